@@ -1,0 +1,1 @@
+//! The programs that vmm runs inside its guests.

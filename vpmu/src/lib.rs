@@ -1,0 +1,1 @@
+//! An x86 performance monitoring unit as a plain state machine.
