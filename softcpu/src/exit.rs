@@ -1,0 +1,111 @@
+//! What the embedder tells a run, and why a run ends.
+
+/// How far a run may go, and what it records on the way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// The run ends with the instruction that brings its cycles to this number or past it.
+    /// Every instruction costs at least one, so a limit of 1 is a single step.
+    pub cycles: u64,
+    /// The same limit on the cycles of ring 0 alone, and on those of the outer rings alone.
+    pub ring_cycles: [u64; 2],
+    /// End the run as soon as a maskable interrupt can be taken.
+    pub interrupt_window: bool,
+    /// End the run after a PAUSE.
+    pub yield_on_pause: bool,
+    /// Record each branch in [`Trace::branches`](crate::Trace::branches).
+    pub trace_branches: bool,
+    /// Record each data access in [`Trace::accesses`](crate::Trace::accesses).
+    pub trace_accesses: bool,
+    /// DEBUGCTL.BTF: RFLAGS.TF traps after taken branches only.
+    pub branch_step: bool,
+}
+
+impl Limits {
+    /// A limit on cycles and nothing else.
+    pub fn cycles(cycles: u64) -> Self {
+        Self {
+            cycles,
+            ring_cycles: [u64::MAX; 2],
+            interrupt_window: false,
+            yield_on_pause: false,
+            trace_branches: false,
+            trace_accesses: false,
+            branch_step: false,
+        }
+    }
+}
+
+/// Why a run ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Exit {
+    /// A limit was reached, or the CPU took a break of its own: it does so at least every few
+    /// milliseconds of host time, whatever the guest does. Run again.
+    Yield,
+    /// An instruction waits for [`Cpu::reply`](crate::Cpu::reply). It has not retired.
+    Request(Request),
+    /// The CPU is halted, until an NMI or [`Cpu::interrupt`](crate::Cpu::interrupt).
+    Halted,
+    /// A PAUSE retired under [`Limits::yield_on_pause`].
+    Pause,
+    /// A #DB was delivered, which clears DEBUGCTL.LBR and DEBUGCTL.BTF on hardware.
+    DebugException,
+    /// A triple fault.
+    Shutdown,
+    /// The guest needs something that this CPU should have and lacks.
+    Unimplemented { rip: u64, bytes: Vec<u8> },
+}
+
+/// What an instruction needs from the world outside the CPU. Sizes are 1 to 8 bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Request {
+    PortRead {
+        port: u16,
+        size: u8,
+    },
+    PortWrite {
+        port: u16,
+        size: u8,
+        value: u32,
+    },
+    /// A physical address outside RAM.
+    MmioRead {
+        address: u64,
+        size: u8,
+    },
+    MmioWrite {
+        address: u64,
+        size: u8,
+        value: u64,
+    },
+    /// An MSR that [`System`](crate::System) does not hold. The privilege check has passed.
+    ReadMsr {
+        msr: u32,
+    },
+    WriteMsr {
+        msr: u32,
+        value: u64,
+    },
+    /// The check of CR4.PCE has passed.
+    Rdpmc {
+        counter: u32,
+    },
+    Cpuid {
+        leaf: u32,
+        subleaf: u32,
+    },
+    ReadCr8,
+    WriteCr8 {
+        value: u8,
+    },
+}
+
+/// The answer to a [`Request`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reply {
+    /// A write was accepted.
+    Done,
+    Value(u64),
+    /// EAX, EBX, ECX and EDX.
+    Cpuid([u32; 4]),
+    GeneralProtection,
+}

@@ -1,0 +1,88 @@
+//! What the CPU reports of the instructions that it has retired.
+
+/// Totals over retired instructions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    pub cycles: u64,
+    pub instructions: u64,
+    pub branches: u64,
+    pub conditional_branches: u64,
+    /// Instructions that read memory, each once.
+    pub loads: u64,
+    /// Instructions that write memory, each once.
+    pub stores: u64,
+}
+
+/// What has retired since the last report.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Retired {
+    /// For ring 0, then for the outer rings. An instruction counts in the ring where it began.
+    pub rings: [Counts; 2],
+    /// The linear address of the last instruction, if that one reached a limit or waited for
+    /// a reply. Otherwise it means nothing.
+    pub last_ip: u64,
+}
+
+/// The kinds of control transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum BranchKind {
+    /// Jcc, LOOP and JRCXZ.
+    Conditional,
+    Jump,
+    IndirectJump,
+    Call,
+    IndirectCall,
+    Return,
+    /// Far jumps, calls and returns, SYSCALL, SYSRET, SYSENTER, SYSEXIT, INT and IRET.
+    Far,
+    /// The delivery of an interrupt or exception, which is not an instruction.
+    Interrupt,
+}
+
+/// One control transfer. Addresses are linear.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Branch {
+    pub from: u64,
+    /// The next instruction to run, also when the branch is not taken.
+    pub to: u64,
+    /// The time-stamp counter once the branch has retired.
+    pub tsc: u64,
+    pub kind: BranchKind,
+    pub taken: bool,
+    /// The instruction's length in bytes, or 0 for [`BranchKind::Interrupt`].
+    pub length: u8,
+    pub from_user: bool,
+    pub to_user: bool,
+}
+
+/// The kinds of data access.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum AccessKind {
+    Load,
+    Store,
+    /// CLFLUSH.
+    Flush,
+}
+
+/// One access by an instruction to its memory operand or the stack. A read-modify-write gives a
+/// load and a store. A REP string instruction gives one for each 64-byte line that it enters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Access {
+    pub linear: u64,
+    pub physical: u64,
+    pub kind: AccessKind,
+    pub user: bool,
+    /// Whether this is its instruction's first access of this kind.
+    pub first: bool,
+}
+
+/// The records that [`Limits`](crate::Limits) asked for, oldest first.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Trace {
+    pub branches: Vec<Branch>,
+    pub accesses: Vec<Access>,
+}
