@@ -1,0 +1,11 @@
+//! Builds the images that `src/lib.rs` exports.
+
+mod compiler;
+
+use compiler::Compiler;
+
+fn main() {
+    let compiler = Compiler::new("guest");
+    compiler.bare_metal_runtime();
+    compiler.bare_metal_program("guest/self_test");
+}
