@@ -1,0 +1,177 @@
+//! The thread that waits for standard input, signals and the time limit.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
+use libc::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGWINCH, c_int};
+use vmm_sys_util::signal::create_sigset;
+use vmm_sys_util::timerfd::TimerFd;
+
+use super::{Control, terminal};
+use crate::outcome::Outcome;
+
+/// How long a signalled command has to end and hand back its files.
+const COMMAND_GRACE: Duration = Duration::from_secs(5);
+/// How long the engine has to stop. It only fails to when it is writing to a full pipe.
+const ENGINE_GRACE: Duration = Duration::from_secs(2);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot watch for signals and the time limit: {0}")]
+    Io(#[from] io::Error),
+    #[error("cannot start the event loop: {0}")]
+    Manager(#[from] event_manager::Error),
+}
+
+/// Starts the thread, which lasts as long as the process.
+///
+/// Call it before any other thread exists, since they must all inherit its signal mask.
+pub fn start(control: &Control, timeout: Option<Duration>) -> Result<(), Error> {
+    let mut watcher = Watcher {
+        control: control.clone(),
+        signals: signal_fd(&[SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGWINCH])?,
+        timer: TimerFd::new().map_err(io::Error::from)?,
+        phase: Phase::Running,
+    };
+    if let Some(timeout) = timeout {
+        watcher.arm(timeout);
+    }
+    let mut manager = EventManager::new()?;
+    manager.add_subscriber(watcher);
+    std::thread::Builder::new().name("events".into()).spawn(move || {
+        loop {
+            manager.run().expect("the epoll descriptor is ours");
+        }
+    })?;
+    Ok(())
+}
+
+/// Blocks `signals` and returns a file that delivers them. One that vmm was started to ignore,
+/// as under nohup, stays ignored.
+fn signal_fd(signals: &[c_int]) -> io::Result<File> {
+    let wanted: Vec<_> = signals.iter().copied().filter(|&signal| !is_ignored(signal)).collect();
+    let set = create_sigset(&wanted)?;
+    // SAFETY: `set` is initialised, and a descriptor from signalfd has no other owner.
+    unsafe {
+        libc::pthread_sigmask(libc::SIG_BLOCK, &set, std::ptr::null_mut());
+        match libc::signalfd(-1, &set, libc::SFD_CLOEXEC) {
+            -1 => Err(io::Error::last_os_error()),
+            fd => Ok(File::from_raw_fd(fd)),
+        }
+    }
+}
+
+pub(super) fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: zeroes are a valid `sigaction`, and with no new action the call only reads.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Cause {
+    Timeout,
+    Signal(c_int),
+}
+
+impl Cause {
+    fn outcome(self) -> Outcome {
+        match self {
+            Self::Timeout => Outcome::Timeout,
+            Self::Signal(signal) => Outcome::Signal(signal),
+        }
+    }
+}
+
+/// The steps of an end that the guest did not ask for. A signal or the timer takes the next one.
+#[derive(Clone, Copy)]
+enum Phase {
+    Running,
+    CommandSignalled(Cause),
+    EngineStopping(Cause),
+}
+
+struct Watcher {
+    control: Control,
+    signals: File,
+    timer: TimerFd,
+    phase: Phase,
+}
+
+impl Watcher {
+    fn arm(&mut self, after: Duration) {
+        // Zero would disarm the timer, and its seconds are signed.
+        let after = after.clamp(Duration::from_nanos(1), Duration::from_secs(i32::MAX as u64));
+        self.timer.reset(after, None).expect("the duration is in range");
+    }
+
+    fn escalate(&mut self, cause: Cause) {
+        let news = self.control.news();
+        match self.phase {
+            Phase::Running if news.command_running.load(SeqCst) => {
+                let signal = match cause {
+                    Cause::Timeout => SIGKILL,
+                    Cause::Signal(signal) => signal,
+                };
+                news.timed_out.store(matches!(cause, Cause::Timeout), SeqCst);
+                news.signal.store(signal, SeqCst);
+                self.control.announce();
+                self.phase = Phase::CommandSignalled(cause);
+                self.arm(COMMAND_GRACE);
+            }
+            Phase::Running => self.stop_engine(cause),
+            Phase::CommandSignalled(first) => self.stop_engine(first),
+            Phase::EngineStopping(first) => {
+                terminal::restore();
+                // SAFETY: `_exit` has no preconditions. Unlike `exit`, it takes no stream's lock.
+                unsafe { libc::_exit(first.outcome().status().into()) }
+            }
+        }
+    }
+
+    fn stop_engine(&mut self, cause: Cause) {
+        self.control.stop(cause.outcome());
+        self.phase = Phase::EngineStopping(cause);
+        self.arm(ENGINE_GRACE);
+    }
+
+    fn take_signal(&mut self) {
+        let mut info = [0; size_of::<libc::signalfd_siginfo>()];
+        self.signals.read_exact(&mut info).expect("epoll reported a signal");
+        // The number is the structure's first field.
+        match c_int::from_ne_bytes([info[0], info[1], info[2], info[3]]) {
+            SIGWINCH => {
+                self.control.news().resized.store(true, SeqCst);
+                self.control.announce();
+            }
+            signal => self.escalate(Cause::Signal(signal)),
+        }
+    }
+}
+
+impl MutEventSubscriber for Watcher {
+    fn init(&mut self, ops: &mut EventOps) {
+        ops.add(Events::new(&self.signals, EventSet::IN)).expect("a signalfd can be polled");
+        ops.add(Events::new(&self.timer, EventSet::IN)).expect("a timerfd can be polled");
+        // epoll refuses files and /dev/null, which are always ready and so need no watching.
+        let _ = ops.add(Events::new(&io::stdin(), EventSet::IN | EventSet::EDGE_TRIGGERED));
+    }
+
+    fn process(&mut self, events: Events, _: &mut EventOps) {
+        if events.fd() == self.signals.as_raw_fd() {
+            self.take_signal();
+        } else if events.fd() == self.timer.as_raw_fd() {
+            // Every step arms the timer again, which also clears this expiry.
+            self.escalate(Cause::Timeout);
+        } else {
+            self.control.news().stdin.store(true, SeqCst);
+            self.control.announce();
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! vmm as a Unix process: its standard streams, terminal, signals and time limit.
+//!
+//! One thread waits for all of these and reports through [`Control`]. It never touches the
+//! machine, so nothing reaches a guest except at a point that the engine chooses.
+
+mod control;
+mod events;
+mod stdio;
+mod terminal;
+
+use std::ops::Range;
+
+pub use control::{Control, News};
+pub use events::{Error, start};
+pub use stdio::{Input, Output};
+pub use terminal::{RawMode, window_size};
+
+/// The far end of the guest's serial port.
+pub trait Console: Send {
+    /// Takes a byte from the guest. An answer to it is ready for `receive` on return.
+    fn transmit(&mut self, byte: u8);
+
+    /// The next byte for the guest. Cheap when there is none.
+    fn receive(&mut self) -> Option<u8>;
+
+    /// The ranges of guest RAM that `transmit` has written since the last call.
+    fn take_written(&mut self) -> Vec<Range<u64>> {
+        Vec::new()
+    }
+}
