@@ -13,6 +13,20 @@ pub struct Counts {
     pub stores: u64,
 }
 
+impl std::ops::AddAssign for Counts {
+    #[inline(always)]
+    fn add_assign(&mut self, other: Self) {
+        // Wrapping lets the compiler use vector additions; no run comes near 2^64.
+        self.cycles = self.cycles.wrapping_add(other.cycles);
+        self.instructions = self.instructions.wrapping_add(other.instructions);
+        self.branches = self.branches.wrapping_add(other.branches);
+        self.conditional_branches =
+            self.conditional_branches.wrapping_add(other.conditional_branches);
+        self.loads = self.loads.wrapping_add(other.loads);
+        self.stores = self.stores.wrapping_add(other.stores);
+    }
+}
+
 /// What has retired since the last report.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Retired {

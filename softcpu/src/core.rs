@@ -1,0 +1,227 @@
+//! One logical processor: its registers, its TLB and the instruction in flight.
+
+use crate::exit::{Limits, Reply, Request};
+use crate::fault::{Fault, GP, Result, require};
+use crate::fpu::Fpu;
+use crate::memory::{Ram, Tlb};
+use crate::op::{HIGH_BYTE, Op};
+use crate::retired::{Retired, Trace};
+use crate::state::{Segment, State, System, cr0, efer, rflags, sreg};
+use crate::status::Status;
+use crate::word::Word;
+
+/// Indexes of [`Core::regs`] past the general registers.
+pub(crate) const RIP: usize = 16;
+pub(crate) const ZERO: usize = 17;
+
+/// `T` is only ever anything but a [`Tlb`] while a core is being built.
+#[repr(C)]
+pub(crate) struct Core<T = Tlb> {
+    /// A power of two long, so that masking an index replaces checking it.
+    pub regs: [u64; 32],
+    pub status: Status,
+    /// RFLAGS without the status flags.
+    pub rflags: u64,
+    /// 0 in ring 0, and 1 in the outer rings.
+    pub ring: usize,
+    /// The default address size in bits.
+    pub bitness: u8,
+    /// Whether the last conditional branch was taken.
+    pub taken: bool,
+    /// Every access takes the slow path, where it is traced and checked.
+    pub observed: bool,
+    /// No block is running, so decoded code may be overwritten.
+    pub stepping: bool,
+    pub sys: System,
+    pub fpu: Fpu,
+    pub fault_address: u64,
+    pub flight: Flight,
+    /// The vector that the embedder has acknowledged.
+    pub interrupt: Option<u8>,
+    pub limits: Limits,
+    pub retired: Retired,
+    /// The time-stamp counter, less the cycles in `retired`.
+    pub tsc_base: u64,
+    pub trace: Trace,
+    /// Held by the selected core, and empty in the others.
+    pub ram: Ram,
+    pub tlb: T,
+}
+
+/// What is known of an instruction that has begun and not retired.
+#[derive(Default)]
+pub(crate) struct Flight {
+    /// The instruction that waits for a reply.
+    pub waiting: Option<Op>,
+    pub request: Option<Request>,
+    /// The replies so far. Each attempt asks the same questions in the same order.
+    pub replies: Vec<Reply>,
+    pub replies_used: usize,
+    /// A single-step trap follows the instruction.
+    pub single_step: bool,
+    /// The instruction loaded SS, so debug traps wait for the next.
+    pub loaded_ss: bool,
+    /// The DR6 bits of the data breakpoints that it has hit.
+    pub watchpoints: u8,
+    /// A bit for each kind of access that it has traced.
+    pub accessed: u8,
+    /// The traced accesses from here on are dropped if it does not retire.
+    pub first_access: usize,
+}
+
+impl Core {
+    pub fn new() -> Box<Self> {
+        let head = Core::<[Tlb; 0]> {
+            regs: [0; 32],
+            status: Status::default(),
+            rflags: 0,
+            ring: 0,
+            bitness: 16,
+            taken: false,
+            observed: false,
+            stepping: true,
+            sys: System::default(),
+            fpu: Fpu::default(),
+            fault_address: 0,
+            flight: Flight::default(),
+            interrupt: None,
+            limits: Limits::cycles(0),
+            retired: Retired::default(),
+            tsc_base: 0,
+            trace: Trace::default(),
+            ram: Ram::default(),
+            tlb: [],
+        };
+        // The TLB is too large for a stack, and its untouched pages should cost nothing.
+        let mut core = Box::<Self>::new_zeroed();
+        // SAFETY: both types are `repr(C)` and agree up to their last field, where `head` ends.
+        // That field holds only integers, so zeroes are a value of it.
+        let mut core = unsafe {
+            core.as_mut_ptr().cast::<Core<[Tlb; 0]>>().write(head);
+            core.assume_init()
+        };
+        core.tlb.finish_zeroed();
+        core.set_state(&State::reset());
+        core
+    }
+
+    pub fn state(&self) -> State {
+        State {
+            gpr: std::array::from_fn(|i| self.regs[i]),
+            rip: self.regs[RIP],
+            rflags: self.full_rflags(),
+            system: self.sys.clone(),
+            fpu: self.fpu.clone(),
+        }
+    }
+
+    pub fn set_state(&mut self, state: &State) {
+        self.regs[..16].copy_from_slice(&state.gpr);
+        self.regs[RIP] = state.rip;
+        self.set_rflags(state.rflags);
+        self.sys = state.system.clone();
+        self.fpu = state.fpu.clone();
+        self.flight = Flight::default();
+        self.interrupt = None;
+        self.tlb.flush_all();
+        self.mode_changed();
+    }
+
+    /// A general register by its number in an [`Op`], zero-extended.
+    #[inline(always)]
+    pub fn gpr<T: Word>(&self, number: u8) -> u64 {
+        let shift = if T::BYTES == 1 && number & HIGH_BYTE != 0 { 8 } else { 0 };
+        self.regs[usize::from(number) % 32] >> shift & T::MASK
+    }
+
+    /// Writing 32 bits clears the upper half; writing 8 or 16 keeps the rest.
+    #[inline(always)]
+    pub fn set_gpr<T: Word>(&mut self, number: u8, value: u64) {
+        let shift = if T::BYTES == 1 && number & HIGH_BYTE != 0 { 8 } else { 0 };
+        let register = &mut self.regs[usize::from(number) % 32];
+        let kept = if T::BYTES < 4 { *register & !(T::MASK << shift) } else { 0 };
+        *register = kept | (value & T::MASK) << shift;
+    }
+
+    /// [`Self::set_gpr`] for a size in bytes that is known only at run time.
+    #[inline(always)]
+    pub fn set_gpr_sized(&mut self, number: usize, bytes: u8, value: u64) {
+        match bytes {
+            8 => self.set_gpr::<u64>(number as u8, value),
+            4 => self.set_gpr::<u32>(number as u8, value),
+            _ => self.set_gpr::<u16>(number as u8, value),
+        }
+    }
+
+    pub fn full_rflags(&self) -> u64 {
+        self.rflags | self.status.to_rflags()
+    }
+
+    pub fn set_rflags(&mut self, value: u64) {
+        self.status = Status::from_rflags(value);
+        self.rflags = value & !rflags::STATUS | rflags::FIXED;
+    }
+
+    pub fn cpl(&self) -> u8 {
+        self.sys.segments[sreg::SS].dpl()
+    }
+
+    pub fn iopl(&self) -> u8 {
+        (self.rflags >> rflags::IOPL.trailing_zeros() & 3) as u8
+    }
+
+    pub fn require_ring_0(&self) -> Result {
+        require(self.ring == 0, GP)
+    }
+
+    pub fn protected_mode(&self) -> bool {
+        self.sys.cr0 & cr0::PE != 0
+    }
+
+    /// 64-bit or compatibility mode.
+    pub fn long_mode(&self) -> bool {
+        self.sys.efer & efer::LMA != 0
+    }
+
+    /// Call after changing CS, SS or EFER.LMA.
+    pub fn mode_changed(&mut self) {
+        let cs = &self.sys.segments[sreg::CS];
+        self.bitness = match (self.long_mode() && cs.has(Segment::L), cs.has(Segment::DB)) {
+            (true, _) => 64,
+            (false, true) => 32,
+            (false, false) => 16,
+        };
+        self.ring = usize::from(self.cpl() != 0);
+    }
+
+    /// The linear address of CS:RIP.
+    #[inline(always)]
+    pub fn linear_ip(&self) -> u64 {
+        if self.bitness == 64 {
+            self.regs[RIP]
+        } else {
+            self.sys.segments[sreg::CS].base.wrapping_add(self.regs[RIP]) & u32::MASK
+        }
+    }
+
+    /// Exact between blocks only.
+    pub fn tsc(&self) -> u64 {
+        let [kernel, user] = &self.retired.rings;
+        self.tsc_base.wrapping_add(kernel.cycles).wrapping_add(user.cycles)
+    }
+
+    /// The embedder's reply. The first attempt ends in [`Fault::Wait`].
+    pub fn ask(&mut self, request: Request) -> Result<Reply> {
+        let Some(&reply) = self.flight.replies.get(self.flight.replies_used) else {
+            self.flight.request = Some(request);
+            return Err(Fault::Wait);
+        };
+        self.flight.replies_used += 1;
+        require(reply != Reply::GeneralProtection, GP)?;
+        Ok(reply)
+    }
+
+    pub fn ask_value(&mut self, request: Request) -> Result<u64> {
+        Ok(if let Reply::Value(value) = self.ask(request)? { value } else { 0 })
+    }
+}

@@ -1,0 +1,2 @@
+mod simd;
+mod x87;

@@ -1,0 +1,138 @@
+//! Memory operands and the stack: effective addresses and segmentation.
+
+use vm_memory::ByteValued;
+
+use crate::core::Core;
+use crate::fault::{Fault, GP, Result, require};
+use crate::op::Op;
+use crate::state::gpr::RSP;
+use crate::state::{Segment, sreg};
+use crate::word::{Word, mask};
+
+impl Core {
+    #[inline(always)]
+    fn unmasked_offset(&self, op: &Op) -> u64 {
+        let index = self.regs[usize::from(op.index) % 32].wrapping_shl(op.scale.into());
+        let base = self.regs[usize::from(op.base) % 32];
+        base.wrapping_add(index).wrapping_add_signed(op.displacement.into())
+    }
+
+    /// The effective address of the memory operand, within its segment.
+    #[inline(always)]
+    pub fn offset(&self, op: &Op) -> u64 {
+        let offset = self.unmasked_offset(op);
+        if op.is(Op::FLAT) { offset } else { offset & mask(op.address_size) }
+    }
+
+    /// The linear address of the memory operand, once its segment allows the access.
+    #[inline(always)]
+    pub fn address(&self, op: &Op, size: usize, write: bool) -> Result<u64> {
+        let offset = self.unmasked_offset(op);
+        if op.is(Op::FLAT) {
+            return Ok(offset);
+        }
+        self.segmented(op.segment.into(), offset & mask(op.address_size), size, write)
+    }
+
+    /// The linear address of `size` bytes in a segment.
+    pub fn segmented(&self, segment: usize, offset: u64, size: usize, write: bool) -> Result<u64> {
+        let hidden = &self.sys.segments[segment];
+        if self.bitness == 64 {
+            let base = if segment >= sreg::FS { hidden.base } else { 0 };
+            return Ok(base.wrapping_add(offset));
+        }
+        let fault = if segment == sreg::SS { Fault::Stack(0) } else { GP };
+        require(!self.protected_mode() || hidden.permits(write), fault)?;
+        require(hidden.contains(offset, size), fault)?;
+        Ok(hidden.base.wrapping_add(offset) & u32::MASK)
+    }
+
+    #[inline(always)]
+    pub fn load<T: ByteValued>(&mut self, op: &Op) -> Result<T> {
+        self.read(self.address(op, size_of::<T>(), false)?)
+    }
+
+    #[inline(always)]
+    pub fn store<T: ByteValued>(&mut self, op: &Op, value: T) -> Result {
+        self.write(self.address(op, size_of::<T>(), true)?, value)
+    }
+
+    /// [`Self::address`] for an operand that must lie on a 16-byte boundary.
+    #[inline(always)]
+    pub fn aligned_address(&self, op: &Op, size: usize, write: bool) -> Result<u64> {
+        let linear = self.address(op, size, write)?;
+        require(linear.is_multiple_of(16), GP)?;
+        Ok(linear)
+    }
+
+    pub fn load_bytes(&mut self, op: &Op, bytes: &mut [u8]) -> Result {
+        self.read_bytes(self.address(op, bytes.len(), false)?, bytes)
+    }
+
+    pub fn store_bytes(&mut self, op: &Op, bytes: &[u8]) -> Result {
+        self.write_bytes(self.address(op, bytes.len(), true)?, bytes)
+    }
+
+    /// The size of the stack pointer in bytes.
+    #[inline(always)]
+    pub fn stack_size(&self) -> u8 {
+        match self.bitness {
+            64 => 8,
+            _ if self.sys.segments[sreg::SS].has(Segment::DB) => 4,
+            _ => 2,
+        }
+    }
+
+    /// The linear address of a `T` at `pointer` on the stack.
+    #[inline(always)]
+    pub fn stack_address<T>(&self, pointer: u64, write: bool) -> Result<u64> {
+        if self.bitness == 64 {
+            return Ok(pointer);
+        }
+        self.segmented(sreg::SS, pointer & mask(self.stack_size()), size_of::<T>(), write)
+    }
+
+    /// Pushes through a copy of the stack pointer, for [`Self::set_stack_pointer`] to commit.
+    #[inline(always)]
+    pub fn push_at<T: Word>(&mut self, pointer: &mut u64, value: u64) -> Result {
+        *pointer = pointer.wrapping_sub(T::BYTES as u64);
+        self.write(self.stack_address::<T>(*pointer, true)?, T::truncate(value))
+    }
+
+    /// Pops through a copy of the stack pointer, for [`Self::set_stack_pointer`] to commit.
+    #[inline(always)]
+    pub fn pop_at<T: Word>(&mut self, pointer: &mut u64) -> Result<u64> {
+        let value = self.read::<T>(self.stack_address::<T>(*pointer, false)?)?;
+        *pointer = pointer.wrapping_add(T::BYTES as u64);
+        Ok(value.zero_extend())
+    }
+
+    #[inline(always)]
+    pub fn set_stack_pointer(&mut self, pointer: u64) {
+        self.set_gpr_sized(RSP, self.stack_size(), pointer);
+    }
+
+    #[inline(always)]
+    pub fn push<T: Word>(&mut self, value: u64) -> Result {
+        let mut pointer = self.regs[RSP];
+        self.push_at::<T>(&mut pointer, value)?;
+        self.set_stack_pointer(pointer);
+        Ok(())
+    }
+}
+
+impl Segment {
+    fn permits(&self, write: bool) -> bool {
+        let (code, read_write) = (self.has(Self::CODE), self.has(Self::READ_WRITE));
+        self.has(Self::P) && if write { !code && read_write } else { !code || read_write }
+    }
+
+    pub(crate) fn contains(&self, offset: u64, size: usize) -> bool {
+        let last = offset.saturating_add(size as u64 - 1);
+        if self.has(Self::DOWN_CONFORMING) && !self.has(Self::CODE) {
+            offset > self.limit.into() && last <= mask(if self.has(Self::DB) { 4 } else { 2 })
+        } else {
+            last <= self.limit.into()
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! A decoded instruction, in the form that the interpreter runs.
+
+use crate::core::Core;
+use crate::fault::Result;
+use crate::retired::{BranchKind, Counts};
+
+/// Runs one instruction. RIP already points past it.
+pub(crate) type Handler = fn(&mut Core, &Op) -> Result;
+
+/// In [`Op::dst`] or [`Op::src`]: the operand is in memory.
+pub(crate) const MEMORY: u8 = 0xFF;
+/// Added to the numbers of RAX to RBX to name AH to BH.
+pub(crate) const HIGH_BYTE: u8 = 0x20;
+
+/// Nothing in an `Op` depends on its address, so every mapping of a page shares it.
+#[derive(Clone, Copy)]
+pub(crate) struct Op {
+    pub handler: Handler,
+    /// The immediate, sign-extended as the instruction does, or a branch's displacement.
+    pub imm: u64,
+    pub displacement: i32,
+    /// Indexes of `Core::regs`, where RIP and a zero follow the general registers.
+    pub base: u8,
+    pub index: u8,
+    /// The index is shifted left by this much.
+    pub scale: u8,
+    pub segment: u8,
+    /// In bytes.
+    pub address_size: u8,
+    /// The register numbers of the first and second operands, each in its own register file.
+    pub dst: u8,
+    pub src: u8,
+    /// For the handler's own use.
+    pub aux: u8,
+    pub length: u8,
+    pub cycles: u8,
+    pub traits: u8,
+    pub branch: Option<BranchKind>,
+}
+
+impl Op {
+    /// The memory operand has a 64-bit address and no segment base.
+    pub const FLAT: u8 = 1 << 0;
+    pub const LOADS: u8 = 1 << 1;
+    pub const STORES: u8 = 1 << 2;
+    /// The instruction may change the mode, unblock an event, read the time or need a reply, so
+    /// it is a block of its own.
+    pub const ALONE: u8 = 1 << 3;
+
+    #[inline(always)]
+    pub fn is(&self, traits: u8) -> bool {
+        self.traits & traits != 0
+    }
+
+    /// Whether the first or second operand is in memory.
+    #[inline(always)]
+    pub fn has_memory(&self) -> bool {
+        self.dst == MEMORY || self.src == MEMORY
+    }
+
+    /// What retiring this instruction adds.
+    #[inline(always)]
+    pub fn counts(&self) -> Counts {
+        Counts {
+            cycles: self.cycles.into(),
+            instructions: 1,
+            branches: self.branch.is_some().into(),
+            conditional_branches: (self.branch == Some(BranchKind::Conditional)).into(),
+            loads: self.is(Self::LOADS).into(),
+            stores: self.is(Self::STORES).into(),
+        }
+    }
+}
