@@ -1,6 +1,8 @@
 //! A virtual machine monitor whose guest gets a whole x86 PMU on any host.
 
+mod devices;
 mod host;
+mod layout;
 mod outcome;
 
 fn main() {}

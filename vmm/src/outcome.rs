@@ -1,17 +1,30 @@
-//! The ways a run can end, and the exit status of each.
+//! The ways in which a run ends, and the exit status of each.
 
-#[derive(Debug, PartialEq, Eq)]
+/// The guest crashed.
+const CRASHED: u8 = 123;
+/// `--timeout` ran out.
+const TIMED_OUT: u8 = 124;
+/// vmm could not do what was asked.
+pub const FAILED: u8 = 125;
+/// Added to a signal's number, as shells do.
+const SIGNALLED: u8 = 128;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
     PowerOff,
     Reboot,
-    /// The command's status, or the value written to the exit port.
+    /// The guest chose this status: through the exit port, or as its command's own.
     Exit(u8),
-    /// A kernel panic or a triple fault, with what is known of it.
+    TripleFault {
+        cpu: usize,
+        rip: u64,
+    },
+    /// The guest cannot go on. This is the whole message.
     Crash(String),
     Timeout,
-    /// vmm itself got this signal.
+    /// vmm was sent this signal, or its reader went away (SIGPIPE).
     Signal(i32),
-    /// vmm could not go on, for this reason.
+    /// The host let us down, for this reason.
     Failure(String),
 }
 
@@ -20,10 +33,22 @@ impl Outcome {
         match self {
             Self::PowerOff | Self::Reboot => 0,
             Self::Exit(status) => *status,
-            Self::Crash(_) => 123,
-            Self::Timeout => 124,
-            Self::Failure(_) => 125,
-            Self::Signal(signal) => 128 + *signal as u8,
+            Self::TripleFault { .. } | Self::Crash(_) => CRASHED,
+            Self::Timeout => TIMED_OUT,
+            Self::Signal(signal) => SIGNALLED | *signal as u8,
+            Self::Failure(_) => FAILED,
+        }
+    }
+
+    /// What the user must be told, if anything.
+    pub fn message(&self) -> Option<String> {
+        match self {
+            Self::PowerOff | Self::Reboot | Self::Exit(_) | Self::Signal(_) => None,
+            Self::TripleFault { cpu, rip } => {
+                Some(format!("the guest crashed: triple fault on CPU {cpu} at {rip:#x}"))
+            }
+            Self::Timeout => Some("the guest was stopped because --timeout ran out".into()),
+            Self::Crash(reason) | Self::Failure(reason) => Some(reason.clone()),
         }
     }
 }

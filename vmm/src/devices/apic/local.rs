@@ -1,0 +1,406 @@
+//! A local APIC in xAPIC mode, after the Intel SDM's chapter on the APIC.
+//!
+//! IPIs arrive at once, so the ICR is never busy. Nothing is wired to LINT0, LINT1 or the thermal
+//! sensor. x2APIC mode and AMD's extended registers are left out.
+
+use std::mem;
+
+use super::REGISTER_STRIDE;
+use super::message::{Delivery, Destination, MASKED, Message};
+use super::timer::Timer;
+use crate::layout::LOCAL_APIC;
+
+const ID: u64 = 0x20;
+const VERSION: u64 = 0x30;
+const TPR: u64 = 0x80;
+const PPR: u64 = 0xA0;
+const EOI: u64 = 0xB0;
+const LDR: u64 = 0xD0;
+const DFR: u64 = 0xE0;
+const SVR: u64 = 0xF0;
+const ISR: u64 = 0x100;
+const TMR: u64 = 0x180;
+const IRR: u64 = 0x200;
+const ESR: u64 = 0x280;
+const ICR_LOW: u64 = 0x300;
+const ICR_HIGH: u64 = 0x310;
+const LVT: u64 = 0x320;
+const INITIAL_COUNT: u64 = 0x380;
+const CURRENT_COUNT: u64 = 0x390;
+const DIVIDE_CONFIGURATION: u64 = 0x3E0;
+
+const LVT_TIMER: usize = 0;
+const LVT_PMI: usize = 2;
+const LVT_ERROR: usize = 5;
+/// Of the entries for the timer, thermal sensor, PMI, LINT0, LINT1 and errors.
+const LVT_WRITABLE: [u32; 6] = [0x7_00FF, 0x1_07FF, 0x1_07FF, 0x1_A7FF, 0x1_A7FF, 0x1_00FF];
+
+const VERSION_VALUE: u32 = (LVT_WRITABLE.len() as u32 - 1) << 16 | 0x14;
+const ID_SHIFT: u32 = 24;
+const ICR_LOW_WRITABLE: u32 = 0x000C_CFFF;
+const DFR_FLAT: u32 = u32::MAX;
+const DFR_RESERVED: u32 = 0x0FFF_FFFF;
+const SVR_RESET: u32 = 0xFF;
+const SVR_ENABLE: u32 = 1 << 8;
+const SVR_WRITABLE: u32 = 0x3FF;
+const ESR_SEND_ILLEGAL_VECTOR: u32 = 1 << 5;
+const ESR_RECEIVE_ILLEGAL_VECTOR: u32 = 1 << 6;
+const FIRST_LEGAL_VECTOR: u8 = 16;
+/// The bits of a vector or a priority that give its class.
+const CLASS: u8 = 0xF0;
+
+const BASE_BSP: u64 = 1 << 8;
+const BASE_ENABLE: u64 = 1 << 11;
+/// The page's address, within the CPU's 40 physical address bits.
+const BASE_ADDRESS: u64 = 0xFF_FFFF_F000;
+
+/// A reserved bit of IA32_APIC_BASE was set, which raises #GP.
+#[derive(Debug, PartialEq, Eq)]
+pub struct InvalidApicBase;
+
+/// What a register write asks of the other APICs.
+pub(super) enum Effect {
+    Send(Message),
+    LevelEoi(u8),
+}
+
+/// A bit for each vector.
+#[derive(Default)]
+struct Vectors([u32; 8]);
+
+impl Vectors {
+    fn set(&mut self, vector: u8, value: bool) {
+        let (word, bit) = (&mut self.0[usize::from(vector / 32)], vector % 32);
+        *word = *word & !(1 << bit) | u32::from(value) << bit;
+    }
+
+    fn contains(&self, vector: u8) -> bool {
+        self.0[usize::from(vector / 32)] >> (vector % 32) & 1 != 0
+    }
+
+    fn highest(&self) -> Option<u8> {
+        let word = self.0.iter().rposition(|&word| word != 0)?;
+        Some(word as u8 * 32 + self.0[word].ilog2() as u8)
+    }
+}
+
+#[derive(Default)]
+pub struct LocalApic {
+    cpu: u8,
+    pmi_masks_lvt: bool,
+    base: u64,
+    id: u8,
+    tpr: u8,
+    logical_id: u8,
+    dfr: u32,
+    svr: u32,
+    isr: Vectors,
+    tmr: Vectors,
+    irr: Vectors,
+    esr: u32,
+    /// Errors that the next write to the ESR makes visible.
+    errors: u32,
+    icr: [u32; 2],
+    lvt: [u32; LVT_WRITABLE.len()],
+    timer: Timer,
+    /// LVTPC is masked because a PMI was delivered, and not because software asked.
+    pmi_in_service: bool,
+    pmi_held: bool,
+    nmi: bool,
+    waits_for_start_up: bool,
+    start_up: Option<u8>,
+    woken: bool,
+}
+
+/// What the processor sees of its APIC.
+impl LocalApic {
+    /// Whether an interrupt outranks the processor's priority.
+    pub fn has_interrupt(&self) -> bool {
+        self.deliverable().is_some()
+    }
+
+    /// Puts the highest deliverable interrupt in service, and gives its vector.
+    pub fn acknowledge(&mut self) -> Option<u8> {
+        let vector = self.deliverable()?;
+        self.irr.set(vector, false);
+        self.isr.set(vector, true);
+        Some(vector)
+    }
+
+    pub fn has_nmi(&self) -> bool {
+        self.nmi
+    }
+
+    pub fn take_nmi(&mut self) -> bool {
+        mem::take(&mut self.nmi)
+    }
+
+    /// The processor must not run: it has had no start-up IPI since power-on or the last INIT.
+    pub fn waits_for_start_up(&self) -> bool {
+        self.waits_for_start_up
+    }
+
+    /// The vector of the start-up IPI that ended the wait. The processor starts afresh from it.
+    pub fn take_start_up(&mut self) -> Option<u8> {
+        self.start_up.take()
+    }
+
+    pub fn cr8(&self) -> u8 {
+        self.tpr >> 4
+    }
+
+    pub fn set_cr8(&mut self, value: u8) {
+        self.tpr = value << 4;
+    }
+
+    /// IA32_APIC_BASE.
+    pub fn base(&self) -> u64 {
+        self.base
+    }
+
+    pub fn set_base(&mut self, value: u64) -> Result<(), InvalidApicBase> {
+        if value & !(BASE_ADDRESS | BASE_ENABLE | BASE_BSP) != 0 {
+            return Err(InvalidApicBase);
+        }
+        self.base = value;
+        if value & BASE_ENABLE == 0 {
+            self.reset();
+        }
+        Ok(())
+    }
+
+    /// IA32_TSC_DEADLINE, on the machine clock.
+    pub fn tsc_deadline(&mut self, now: u64) -> u64 {
+        self.advance(now);
+        self.timer.tsc_deadline()
+    }
+
+    pub fn set_tsc_deadline(&mut self, now: u64, deadline: u64) {
+        self.advance(now);
+        self.timer.set_tsc_deadline(deadline);
+        self.advance(now);
+    }
+
+    /// Signals a performance-monitoring interrupt through LVTPC.
+    ///
+    /// Linux restarts the counters before it clears the mask that the last PMI set. A PMI in that
+    /// gap is held until then: were it dropped, its event would never be sampled again.
+    pub fn raise_pmi(&mut self) {
+        if self.lvt[LVT_PMI] & MASKED != 0 {
+            self.pmi_held |= self.pmi_in_service;
+            return;
+        }
+        self.raise(LVT_PMI);
+        if self.pmi_masks_lvt {
+            self.lvt[LVT_PMI] |= MASKED;
+            self.pmi_in_service = true;
+        }
+    }
+
+    /// Drops a held PMI, because the guest has acknowledged its cause.
+    pub fn withdraw_pmi(&mut self) {
+        self.pmi_held = false;
+    }
+
+    /// When the timer next interrupts.
+    pub fn next_deadline(&self) -> Option<u64> {
+        self.timer.expiry().filter(|_| self.lvt[LVT_TIMER] & MASKED == 0)
+    }
+}
+
+/// What the board sees.
+impl LocalApic {
+    /// As firmware leaves it: the boot processor's is enabled, and the others await start-up.
+    pub(super) fn new(cpu: u8, pmi_masks_lvt: bool) -> Self {
+        let base = LOCAL_APIC | BASE_ENABLE;
+        let mut apic = Self { cpu, id: cpu, pmi_masks_lvt, base, ..Self::default() };
+        apic.reset();
+        if cpu == 0 {
+            apic.base |= BASE_BSP;
+            apic.svr |= SVR_ENABLE;
+        } else {
+            apic.waits_for_start_up = true;
+        }
+        apic
+    }
+
+    /// Where its registers are, unless it is disabled.
+    pub(super) fn page(&self) -> Option<u64> {
+        (self.base & BASE_ENABLE != 0).then_some(self.base & BASE_ADDRESS)
+    }
+
+    pub(in crate::devices) fn advance(&mut self, now: u64) {
+        if self.timer.advance(now) {
+            self.raise(LVT_TIMER);
+        }
+    }
+
+    pub(in crate::devices) fn take_woken(&mut self) -> bool {
+        mem::take(&mut self.woken)
+    }
+
+    pub(super) fn read(&mut self, now: u64, offset: u64) -> u32 {
+        self.advance(now);
+        match offset {
+            ID => u32::from(self.id) << ID_SHIFT,
+            VERSION => VERSION_VALUE,
+            TPR => self.tpr.into(),
+            PPR => self.ppr().into(),
+            LDR => u32::from(self.logical_id) << ID_SHIFT,
+            DFR => self.dfr,
+            SVR => self.svr,
+            ISR..TMR => self.isr.0[index(offset, ISR)],
+            TMR..IRR => self.tmr.0[index(offset, TMR)],
+            IRR..ESR => self.irr.0[index(offset, IRR)],
+            ESR => self.esr,
+            ICR_LOW => self.icr[0],
+            ICR_HIGH => self.icr[1],
+            LVT..INITIAL_COUNT => self.lvt[index(offset, LVT)],
+            INITIAL_COUNT => self.timer.initial_count(),
+            CURRENT_COUNT => self.timer.current_count(now),
+            DIVIDE_CONFIGURATION => self.timer.divide_configuration(),
+            _ => 0,
+        }
+    }
+
+    pub(super) fn write(&mut self, now: u64, offset: u64, value: u32) -> Option<Effect> {
+        self.advance(now);
+        match offset {
+            ID => self.id = (value >> ID_SHIFT) as u8,
+            TPR => self.tpr = value as u8,
+            EOI => return self.end_of_interrupt(),
+            LDR => self.logical_id = (value >> ID_SHIFT) as u8,
+            DFR => self.dfr = value | DFR_RESERVED,
+            SVR => {
+                self.svr = value & SVR_WRITABLE;
+                if !self.enabled() {
+                    self.lvt = self.lvt.map(|entry| entry | MASKED);
+                }
+            }
+            ESR => self.esr = mem::take(&mut self.errors),
+            ICR_LOW => return self.send(value),
+            ICR_HIGH => self.icr[1] = value >> ID_SHIFT << ID_SHIFT,
+            LVT..INITIAL_COUNT => self.write_lvt(index(offset, LVT), value),
+            INITIAL_COUNT => self.timer.set_initial_count(now, value),
+            DIVIDE_CONFIGURATION => self.timer.set_divide_configuration(now, value),
+            _ => {}
+        }
+        None
+    }
+
+    pub(super) fn is_target(&self, destination: Destination) -> bool {
+        let addressed = match destination {
+            Destination::Physical(id) => id == self.id,
+            Destination::Logical(set) if self.dfr == DFR_FLAT => set & self.logical_id != 0,
+            Destination::Logical(set) => {
+                set >> 4 == self.logical_id >> 4 && set & self.logical_id & 0xF != 0
+            }
+            Destination::Only(cpu) => cpu == self.cpu,
+            Destination::AllBut(cpu) => cpu != self.cpu,
+            Destination::All => true,
+        };
+        addressed && self.page().is_some()
+    }
+
+    /// The target with the least of these takes a lowest-priority interrupt.
+    pub(super) fn arbitration_key(&self) -> impl Ord + use<> {
+        (!self.enabled(), self.ppr())
+    }
+
+    pub(super) fn accept(&mut self, message: Message) {
+        match message.delivery {
+            Delivery::Fixed | Delivery::LowestPriority if self.enabled() => {
+                if message.vector < FIRST_LEGAL_VECTOR {
+                    return self.report(ESR_RECEIVE_ILLEGAL_VECTOR);
+                }
+                self.irr.set(message.vector, true);
+                self.tmr.set(message.vector, message.level_triggered);
+            }
+            Delivery::Nmi if !self.waits_for_start_up => self.nmi = true,
+            Delivery::Init => {
+                self.reset();
+                (self.waits_for_start_up, self.start_up) = (true, None);
+            }
+            Delivery::StartUp if self.waits_for_start_up => {
+                (self.waits_for_start_up, self.start_up) = (false, Some(message.vector));
+            }
+            _ => return,
+        }
+        self.woken = true;
+    }
+
+    fn reset(&mut self) {
+        *self = Self {
+            cpu: self.cpu,
+            pmi_masks_lvt: self.pmi_masks_lvt,
+            base: self.base,
+            id: self.id,
+            dfr: DFR_FLAT,
+            svr: SVR_RESET,
+            lvt: [MASKED; _],
+            ..Self::default()
+        };
+    }
+
+    fn enabled(&self) -> bool {
+        self.svr & SVR_ENABLE != 0
+    }
+
+    fn ppr(&self) -> u8 {
+        self.tpr.max(self.isr.highest().unwrap_or(0) & CLASS)
+    }
+
+    fn deliverable(&self) -> Option<u8> {
+        self.irr.highest().filter(|vector| vector & CLASS > self.ppr())
+    }
+
+    fn end_of_interrupt(&mut self) -> Option<Effect> {
+        let vector = self.isr.highest()?;
+        self.isr.set(vector, false);
+        self.tmr.contains(vector).then_some(Effect::LevelEoi(vector))
+    }
+
+    fn send(&mut self, command: u32) -> Option<Effect> {
+        self.icr[0] = command & ICR_LOW_WRITABLE;
+        let message = Message::from_icr(self.icr, self.cpu);
+        let has_vector = matches!(message.delivery, Delivery::Fixed | Delivery::LowestPriority);
+        if has_vector && message.vector < FIRST_LEGAL_VECTOR {
+            self.report(ESR_SEND_ILLEGAL_VECTOR);
+        }
+        Some(Effect::Send(message))
+    }
+
+    fn write_lvt(&mut self, entry: usize, value: u32) {
+        self.lvt[entry] = value & LVT_WRITABLE[entry] | if self.enabled() { 0 } else { MASKED };
+        if entry == LVT_TIMER {
+            self.timer.set_mode(value);
+        } else if entry == LVT_PMI {
+            self.pmi_in_service = false;
+            if mem::take(&mut self.pmi_held) {
+                self.raise_pmi();
+            }
+        }
+    }
+
+    fn raise(&mut self, entry: usize) {
+        let message = Message::new(self.lvt[entry], Destination::Only(self.cpu));
+        if self.lvt[entry] & MASKED == 0
+            && matches!(message.delivery, Delivery::Fixed | Delivery::Nmi)
+        {
+            self.accept(message);
+        }
+    }
+
+    /// Only a new error interrupts, which also ends the recursion of an illegal error vector.
+    fn report(&mut self, error: u32) {
+        if self.errors & error == 0 {
+            self.errors |= error;
+            self.raise(LVT_ERROR);
+        }
+    }
+}
+
+/// Which register of the array that starts at `first` lies at `offset`.
+fn index(offset: u64, first: u64) -> usize {
+    ((offset - first) / REGISTER_STRIDE) as usize
+}

@@ -1,0 +1,94 @@
+//! An interrupt on its way to local APICs.
+//!
+//! The ICR, a redirection entry, an LVT entry and MSI data all share the layout of their low bits.
+
+use crate::layout::LOCAL_APIC;
+
+const DELIVERY_SHIFT: u32 = 8;
+const LOGICAL: u32 = 1 << 11;
+const ASSERT: u32 = 1 << 14;
+pub const LEVEL_TRIGGERED: u32 = 1 << 15;
+pub const MASKED: u32 = 1 << 16;
+const SHORTHAND_SHIFT: u32 = 18;
+
+const MSI_WINDOW_SHIFT: u32 = 20;
+const MSI_DESTINATION_SHIFT: u32 = 12;
+const MSI_LOGICAL: u64 = 1 << 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivery {
+    Fixed,
+    LowestPriority,
+    Nmi,
+    Init,
+    StartUp,
+    /// SMI, ExtINT, INIT de-assert or a reserved mode.
+    Ignored,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Destination {
+    Physical(u8),
+    Logical(u8),
+    /// The shorthands, which name the sending CPU by its number.
+    Only(u8),
+    AllBut(u8),
+    All,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Message {
+    pub destination: Destination,
+    pub delivery: Delivery,
+    pub vector: u8,
+    pub level_triggered: bool,
+}
+
+impl Message {
+    /// An edge-triggered message with the vector and delivery mode in `bits`.
+    pub fn new(bits: u32, destination: Destination) -> Self {
+        let delivery = match bits >> DELIVERY_SHIFT & 0b111 {
+            0b000 => Delivery::Fixed,
+            0b001 => Delivery::LowestPriority,
+            0b100 => Delivery::Nmi,
+            0b101 => Delivery::Init,
+            0b110 => Delivery::StartUp,
+            _ => Delivery::Ignored,
+        };
+        Self { destination, delivery, vector: bits as u8, level_triggered: false }
+    }
+
+    pub fn from_icr([low, high]: [u32; 2], sender: u8) -> Self {
+        let destination = match low >> SHORTHAND_SHIFT & 0b11 {
+            0b00 => addressed(low & LOGICAL != 0, (high >> 24) as u8),
+            0b01 => Destination::Only(sender),
+            0b10 => Destination::All,
+            _ => Destination::AllBut(sender),
+        };
+        let mut message = Self::new(low, destination);
+        if message.delivery == Delivery::Init && low & (LEVEL_TRIGGERED | ASSERT) == LEVEL_TRIGGERED
+        {
+            message.delivery = Delivery::Ignored;
+        }
+        message
+    }
+
+    pub fn from_redirection([low, high]: [u32; 2]) -> Self {
+        let destination = addressed(low & LOGICAL != 0, (high >> 24) as u8);
+        Self { level_triggered: low & LEVEL_TRIGGERED != 0, ..Self::new(low, destination) }
+    }
+
+    pub fn from_msi(address: u64, data: u32) -> Option<Self> {
+        let id = (address >> MSI_DESTINATION_SHIFT) as u8;
+        (address >> MSI_WINDOW_SHIFT == LOCAL_APIC >> MSI_WINDOW_SHIFT)
+            .then(|| Self::new(data, addressed(address & MSI_LOGICAL != 0, id)))
+    }
+}
+
+fn addressed(logical: bool, id: u8) -> Destination {
+    match (logical, id) {
+        (_, u8::MAX) => Destination::All,
+        (true, _) => Destination::Logical(id),
+        (false, _) => Destination::Physical(id),
+    }
+}
