@@ -1,1 +1,53 @@
 //! An x86 performance monitoring unit as a plain state machine.
+//!
+//! A [`Pmu`] is the PMU of one logical processor: its counters, debug store (BTS and PEBS) and
+//! last branch records, for one of six [`Model`]s. It runs no code and does no I/O. The embedder
+//! passes it the guest's register accesses and drives it in a loop:
+//!
+//! 1. [`Pmu::demand`] says how far the CPU may run, and whether to trace branches or accesses.
+//! 2. The CPU runs. Traced records go to [`Pmu::branch`] and [`Pmu::access`].
+//! 3. [`Pmu::retire`] takes the run's totals, and writes any records to guest memory.
+//! 4. [`Pmu::take_pmi`] says whether to raise the local APIC's LVTPC interrupt.
+//!
+//! A VMM that counts with the host's counters uses [`Pmu::armed`] and [`Pmu::add`] in place of
+//! the first three steps. `examples/embed.rs` shows the whole loop.
+//!
+//! ```
+//! use vpmu::{Config, CounterId, Model, Pmu};
+//!
+//! let mut pmu = Pmu::new(&Config::new(Model::Skylake));
+//! pmu.write_msr(0xC1, -100_i64 as u64)?; // IA32_PMC0
+//! pmu.write_msr(0x186, 0x53_00C0)?; // Instructions in all rings, with an interrupt.
+//! pmu.add(CounterId::General(0), 150);
+//! assert!(pmu.take_pmi());
+//! assert_eq!(pmu.rdpmc(0)?, 50);
+//! # Ok::<(), vpmu::MsrError>(())
+//! ```
+//!
+//! Left out: SMT, uncore counters, Processor Trace, TSX, architectural LBRs and AMD's IBS.
+
+#![forbid(unsafe_code)]
+#![deny(missing_docs)]
+
+mod config;
+mod counter;
+mod cpu;
+mod ds;
+mod events;
+mod lbr;
+mod model;
+mod msr;
+mod notice;
+mod pmu;
+mod registers;
+mod signal;
+mod topdown;
+mod uarch;
+
+pub use config::{Config, ConfigError};
+pub use counter::CounterId;
+pub use cpu::{Access, AccessKind, Branch, BranchKind, Counts, Demand, Guest, Registers, Unmapped};
+pub use model::{CacheGeometry, Caches, Model, UnknownModel, Vendor};
+pub use msr::{MSR_RANGES, MsrError};
+pub use notice::Notice;
+pub use pmu::{Armed, Meaning, Pmu};

@@ -1,0 +1,218 @@
+//! A model with its departures, and the values by which the guest discovers the result.
+
+use std::ops::RangeInclusive;
+
+use crate::counter::{FIRST_FIXED_BIT, MAX_GENERAL};
+use crate::model::{Model, PebsFormat, Perfmon, Vendor};
+use crate::registers::{PerfCapabilities, low_bits};
+
+/// Linux probes a counter with a 16-bit pattern, and cannot form a mask of 64 bits.
+const WIDTHS: RangeInclusive<u32> = 16..=63;
+
+/// A [`Model`], and how its PMU departs from the real one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Config {
+    model: Model,
+    width: u8,
+    counters: u8,
+    full_width_writes: bool,
+}
+
+/// A departure that the model's registers cannot express.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ConfigError {
+    /// The width is out of range.
+    #[error("a counter can be {least} to {most} bits wide, not {0}", least = WIDTHS.start(), most = WIDTHS.end())]
+    Width(u32),
+    /// The model has no MSR addresses for this many counters.
+    #[error("{0} can have 1 to {most} general counters, not {1}", most = most_counters(*.0))]
+    Counters(Model, u32),
+    /// The model has only one way to write a counter.
+    #[error("{0} always writes its counters at full width")]
+    AlwaysFullWidth(Model),
+}
+
+fn most_counters(model: Model) -> u8 {
+    match model.vendor() {
+        Vendor::Intel => MAX_GENERAL as u8,
+        Vendor::Amd => model.spec().counters,
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self::new(Model::default())
+    }
+}
+
+impl Config {
+    /// The model as its maker built it.
+    pub fn new(model: Model) -> Self {
+        let spec = model.spec();
+        Self {
+            model,
+            width: spec.width,
+            counters: spec.counters,
+            full_width_writes: spec.full_width_writes,
+        }
+    }
+
+    /// Makes every counter, general or fixed, `bits` wide: 16 to 63.
+    pub fn with_width(self, bits: u32) -> Result<Self, ConfigError> {
+        if !WIDTHS.contains(&bits) {
+            return Err(ConfigError::Width(bits));
+        }
+        Ok(Self { width: bits as u8, ..self })
+    }
+
+    /// Sets the number of general counters: up to 8 on Intel and 6 on AMD.
+    pub fn with_counters(self, counters: u32) -> Result<Self, ConfigError> {
+        if !(1..=most_counters(self.model).into()).contains(&counters) {
+            return Err(ConfigError::Counters(self.model, counters));
+        }
+        Ok(Self { counters: counters as u8, ..self })
+    }
+
+    /// Offers or withholds Intel's IA32_A_PMCx aliases, which write a counter's whole width.
+    pub fn with_full_width_writes(self, offered: bool) -> Result<Self, ConfigError> {
+        if !offered && self.model.vendor() == Vendor::Amd {
+            return Err(ConfigError::AlwaysFullWidth(self.model));
+        }
+        Ok(Self { full_width_writes: offered, ..self })
+    }
+
+    /// The model.
+    pub fn model(&self) -> Model {
+        self.model
+    }
+
+    /// The bits in a counter.
+    pub fn width(&self) -> u32 {
+        self.width.into()
+    }
+
+    /// The number of general counters.
+    pub fn counters(&self) -> u32 {
+        self.counters.into()
+    }
+
+    /// Whether a general counter can be written at its whole width.
+    pub fn full_width_writes(&self) -> bool {
+        self.full_width_writes
+    }
+
+    /// One sentence for each way in which Linux is known to go wrong under these settings.
+    pub fn warnings(&self) -> Vec<String> {
+        let Self { model, width, counters, full_width_writes } = *self;
+        let spec = model.spec();
+        let intel = model.vendor() == Vendor::Intel;
+        let mut warnings = Vec::new();
+        if intel && width < 32 && !full_width_writes {
+            warnings.push(format!(
+                "Linux will lose counts: without full-width writes it programs periods of up to \
+                 2^31 - 1, and misses the whole laps of a {width}-bit counter"
+            ));
+        }
+        if !intel && width != spec.width {
+            warnings.push(format!(
+                "Linux will miscount: it takes AMD counters to be {} bits wide, not {width}",
+                spec.width
+            ));
+        }
+        if self.perfmon().is_some_and(|perfmon| perfmon.topdown) && width < spec.width {
+            warnings.push(format!(
+                "Linux will lose slots from a topdown group each time the {width}-bit slots \
+                 counter wraps; other events are not affected"
+            ));
+        }
+        let assumed = match model {
+            Model::Nehalem | Model::Zen2 => spec.counters,
+            _ => 2,
+        };
+        if counters < assumed {
+            warnings.push(format!(
+                "Linux's PMU driver needs at least {assumed} general counters on {model}, and \
+                 will fail with {counters}"
+            ));
+        }
+        warnings
+    }
+
+    /// The PMU's bits of EAX, EBX, ECX and EDX in a CPUID leaf, to be ORed into the CPU's own.
+    /// They are all of leaf 0xA, and some feature flags in leaves 1 and 0x8000_0001.
+    pub fn cpuid(&self, leaf: u32) -> [u32; 4] {
+        const DTES64: u32 = 1 << 2;
+        const DS_CPL: u32 = 1 << 4;
+        const PDCM: u32 = 1 << 15;
+        const DS: u32 = 1 << 21;
+        const PERF_CTR_EXT_CORE: u32 = 1 << 23;
+        match (leaf, self.perfmon()) {
+            (1, Some(_)) => [0, 0, DTES64 | DS_CPL | PDCM, DS],
+            (0xA, Some(perfmon)) => self.perfmon_leaf(perfmon),
+            (0x8000_0001, None) => [0, 0, PERF_CTR_EXT_CORE, 0],
+            _ => [0; 4],
+        }
+    }
+
+    /// The PMU's read-only bits of IA32_MISC_ENABLE. Those that deny BTS and PEBS are clear.
+    pub fn misc_enable(&self) -> u64 {
+        const PERFMON_AVAILABLE: u64 = 1 << 7;
+        self.perfmon().map_or(0, |_| PERFMON_AVAILABLE)
+    }
+
+    fn perfmon_leaf(&self, perfmon: &Perfmon) -> [u32; 4] {
+        const ANY_THREAD_DEPRECATED: u32 = 1 << 15;
+        let eax = [perfmon.version, self.counters, self.width, perfmon.architectural_events];
+        let eax = u32::from_le_bytes(eax);
+        let edx = u32::from(perfmon.fixed_counters) | self.width() << 5;
+        if perfmon.version >= 5 {
+            [eax, 0, low_bits(perfmon.fixed_counters) as u32, edx | ANY_THREAD_DEPRECATED]
+        } else {
+            [eax, 0, 0, edx]
+        }
+    }
+
+    pub(crate) fn perf_capabilities(&self) -> u64 {
+        self.perfmon().map_or(0, |perfmon| {
+            PerfCapabilities::new()
+                .with_lbr_format(perfmon.lbr.format as u8)
+                .with_pebs_trap(true)
+                .with_pebs_arch_regs(true)
+                .with_pebs_format(perfmon.pebs.format as u8)
+                .with_smm_freeze(perfmon.smm_freeze)
+                .with_full_width_write(self.full_width_writes)
+                .with_pebs_baseline(perfmon.pebs.format == PebsFormat::Adaptive)
+                .with_perf_metrics(perfmon.topdown)
+                .into_bits()
+        })
+    }
+
+    pub(crate) fn perfmon(&self) -> Option<&'static Perfmon> {
+        self.model.spec().perfmon.as_ref()
+    }
+
+    /// The perfmon version, which is 0 on AMD.
+    pub(crate) fn version(&self) -> u8 {
+        self.perfmon().map_or(0, |perfmon| perfmon.version)
+    }
+
+    pub(crate) fn fixed_counters(&self) -> u8 {
+        self.perfmon().map_or(0, |perfmon| perfmon.fixed_counters)
+    }
+
+    /// A counter's largest value.
+    pub(crate) fn counter_mask(&self) -> u64 {
+        low_bits(self.width)
+    }
+
+    /// The general counters' bits in the global registers.
+    pub(crate) fn general_bits(&self) -> u64 {
+        low_bits(self.counters)
+    }
+
+    /// Every counter's bit in the global registers.
+    pub(crate) fn counter_bits(&self) -> u64 {
+        self.general_bits() | low_bits(self.fixed_counters()) << FIRST_FIXED_BIT
+    }
+}

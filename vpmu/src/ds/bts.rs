@@ -1,0 +1,92 @@
+//! The branch trace store. A run's records are gathered, and reach guest memory together when
+//! the run is reported.
+
+use super::{Buffer, Descriptor, Loss};
+use crate::cpu::{Branch, Guest};
+
+/// Source, target and flags.
+type Record = [[u8; 8]; 3];
+const RECORD: usize = size_of::<Record>();
+const PREDICTED: u64 = 1 << 4;
+
+#[derive(Clone, Debug, Default)]
+pub struct Bts {
+    gathered: Vec<Record>,
+}
+
+/// What came of writing a run's records.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Flushed {
+    pub reached_threshold: bool,
+    pub loss: Option<Loss>,
+}
+
+impl Bts {
+    /// Takes in a taken branch.
+    #[inline]
+    pub fn record(&mut self, branch: &Branch, mispredicted: bool) {
+        let flags = if mispredicted { 0 } else { PREDICTED };
+        self.gathered.push([branch.from, branch.to, flags].map(u64::to_le_bytes));
+    }
+
+    /// Writes the gathered records. A `circular` buffer starts again at its base when it is full.
+    pub fn flush(&mut self, guest: &mut impl Guest, area: u64, circular: bool) -> Flushed {
+        let mut flushed = Flushed::default();
+        if !self.gathered.is_empty() {
+            flushed.loss = self.write(guest, area, circular, &mut flushed.reached_threshold).err();
+            self.gathered.clear();
+        }
+        flushed
+    }
+
+    fn write(
+        &self,
+        guest: &mut impl Guest,
+        area: u64,
+        circular: bool,
+        reached_threshold: &mut bool,
+    ) -> Result<(), Loss> {
+        let mut buffer = Descriptor::read(guest, area, Buffer::Bts)?;
+        let mut rest = self.gathered.as_slice();
+        let mut most = rest.len();
+        loop {
+            if circular && buffer.room(RECORD) == 0 {
+                buffer.set_index(guest, buffer.base)?;
+            }
+            if rest.is_empty() {
+                return Ok(());
+            }
+            let count = buffer.room(RECORD).min(most.min(rest.len()) as u64) as usize;
+            if count == 0 {
+                return Err(Loss::Full);
+            }
+            match buffer.append(guest, rest[..count].as_flattened().as_flattened()) {
+                Ok(reached) => {
+                    *reached_threshold |= reached;
+                    rest = &rest[count..];
+                }
+                // The records that come before the hole still belong in the buffer.
+                Err(Loss::Unmapped) if count > 1 => most = count / 2,
+                Err(loss) => return Err(loss),
+            }
+        }
+    }
+}
+
+/// A number of records of which only the last can raise the threshold interrupt. `None` if no
+/// record can.
+pub fn records_until_threshold(guest: &mut impl Guest, area: u64, circular: bool) -> Option<u64> {
+    let mut buffer = Descriptor::read(guest, area, Buffer::Bts).ok()?;
+    if circular && buffer.room(RECORD) == 0 {
+        buffer.index = buffer.base;
+    }
+    let records = buffer.threshold.saturating_sub(buffer.index).div_ceil(RECORD as u64).max(1);
+    let room = buffer.room(RECORD);
+    if records <= room {
+        Some(records)
+    } else {
+        // An index that is out of step with the base may end its lap short of a threshold that
+        // the next lap reaches.
+        (circular && room > 0 && buffer.threshold <= buffer.maximum).then_some(room)
+    }
+}

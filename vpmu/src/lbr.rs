@@ -1,0 +1,137 @@
+//! The last branch records: a ring of MSRs that holds the newest taken branches, and the last
+//! exception record. Nothing here is ever inside a transaction.
+
+use crate::cpu::{Branch, BranchKind};
+use crate::model::{LbrFormat, LbrSpec};
+use crate::msr::LbrRegister;
+use crate::registers::LbrSelect;
+
+const MAX_DEPTH: usize = 32;
+/// In FROM or in INFO, as the format has it.
+const MISPREDICTED: u64 = 1 << 63;
+const TSX_FLAGS: u64 = 0b11 << 61;
+const MAX_CYCLES: u64 = 0xFFFF;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Entry {
+    pub from: u64,
+    pub to: u64,
+    pub info: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Lbr {
+    format: LbrFormat,
+    /// The depth less one.
+    index_mask: usize,
+    select: LbrSelect,
+    tos: usize,
+    entries: [Entry; MAX_DEPTH],
+    /// The time of the newest entry.
+    tsc: u64,
+    /// The source and target of the last branch, and of the last one before an interrupt.
+    last_branch: (u64, u64),
+    last_exception: (u64, u64),
+}
+
+impl Lbr {
+    /// With no `spec` nothing can reach the registers, and their shape does not matter.
+    pub fn new(spec: Option<&LbrSpec>) -> Self {
+        Self {
+            format: spec.map_or(LbrFormat::NoFlags, |spec| spec.format),
+            index_mask: spec.map_or(0, |spec| usize::from(spec.depth) - 1),
+            select: LbrSelect::new(),
+            tos: 0,
+            entries: [Entry::default(); MAX_DEPTH],
+            tsc: 0,
+            last_branch: (0, 0),
+            last_exception: (0, 0),
+        }
+    }
+
+    pub fn read(&self, register: LbrRegister) -> u64 {
+        match register {
+            LbrRegister::Select => self.select.into_bits(),
+            LbrRegister::Tos => self.tos as u64,
+            LbrRegister::From(index) => self.entries[index].from,
+            LbrRegister::To(index) => self.entries[index].to,
+            LbrRegister::Info(index) => self.entries[index].info,
+            LbrRegister::ExceptionFrom => self.last_exception.0,
+            LbrRegister::ExceptionTo => self.last_exception.1,
+        }
+    }
+
+    pub fn write(&mut self, register: LbrRegister, value: u64) {
+        match register {
+            LbrRegister::Select => self.select = value.into(),
+            LbrRegister::Tos => self.tos = value as usize & self.index_mask,
+            LbrRegister::From(index) => self.entries[index].from = value,
+            LbrRegister::To(index) => self.entries[index].to = value,
+            LbrRegister::Info(index) => self.entries[index].info = value,
+            LbrRegister::ExceptionFrom => self.last_exception.0 = value,
+            LbrRegister::ExceptionTo => self.last_exception.1 = value,
+        }
+    }
+
+    pub fn newest_first(&self) -> impl Iterator<Item = Entry> {
+        (0..=self.index_mask).map(|age| self.entries[self.tos.wrapping_sub(age) & self.index_mask])
+    }
+
+    /// Takes in a taken branch.
+    pub fn record(&mut self, branch: &Branch, mispredicted: bool) {
+        if branch.kind == BranchKind::Interrupt {
+            self.last_exception = self.last_branch;
+        }
+        self.last_branch = (branch.from, branch.to);
+        if self.suppresses(branch) {
+            return;
+        }
+        if self.select.en_callstack() {
+            let next = branch.from.wrapping_add(branch.length.into());
+            match branch.kind {
+                BranchKind::Return => return self.pop(),
+                // Code that calls the next instruction wants its own address, and never returns.
+                BranchKind::Call if branch.to == next => return,
+                _ => {}
+            }
+        }
+        self.push(branch, mispredicted);
+    }
+
+    /// The ring filter goes by where the branch ends.
+    fn suppresses(&self, branch: &Branch) -> bool {
+        let select = self.select;
+        let by_ring = if branch.to_user { select.cpl_neq_0() } else { select.cpl_eq_0() };
+        by_ring
+            || match branch.kind {
+                BranchKind::Conditional => select.jcc(),
+                BranchKind::Jump => select.near_rel_jmp(),
+                BranchKind::IndirectJump => select.near_ind_jmp(),
+                BranchKind::Call => select.near_rel_call(),
+                BranchKind::IndirectCall => select.near_ind_call(),
+                BranchKind::Return => select.near_ret(),
+                BranchKind::Far | BranchKind::Interrupt => select.far_branch(),
+            }
+    }
+
+    fn push(&mut self, branch: &Branch, mispredicted: bool) {
+        let flag = if mispredicted { MISPREDICTED } else { 0 };
+        let cycles = branch.tsc.wrapping_sub(self.tsc).min(MAX_CYCLES);
+        let (from, info) = match self.format {
+            LbrFormat::NoFlags => (branch.from, 0),
+            LbrFormat::MispredictInFrom => (branch.from & !MISPREDICTED | flag, 0),
+            LbrFormat::MispredictAndTsxInFrom => {
+                (branch.from & !(MISPREDICTED | TSX_FLAGS) | flag, 0)
+            }
+            LbrFormat::Info => (branch.from, flag | cycles),
+        };
+        self.tsc = branch.tsc;
+        self.tos = (self.tos + 1) & self.index_mask;
+        self.entries[self.tos] = Entry { from, to: branch.to, info };
+    }
+
+    fn pop(&mut self) {
+        self.entries[self.tos] = Entry::default();
+        self.tos = self.tos.wrapping_sub(1) & self.index_mask;
+    }
+}

@@ -1,0 +1,227 @@
+//! The processors on offer. Each is one [`Spec`], from which its CPUID values, its MSRs and
+//! their reserved bits all follow.
+
+mod specs;
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::events::Event;
+
+/// A processor whose identity and PMU the guest sees.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Model {
+    /// Intel Core 2 (Penryn): perfmon version 2 and PEBS format 0.
+    Core2,
+    /// Intel Nehalem: perfmon version 3 and PEBS format 1.
+    Nehalem,
+    /// Intel Haswell: perfmon version 3, PEBS format 2 and LBR call stacks.
+    Haswell,
+    /// Intel Skylake: perfmon version 4 and PEBS format 3.
+    #[default]
+    Skylake,
+    /// Intel Ice Lake: perfmon version 5, adaptive PEBS and topdown metrics.
+    Icelake,
+    /// AMD Zen 2: six core counters.
+    Zen2,
+}
+
+/// Who made a [`Model`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vendor {
+    /// `GenuineIntel`.
+    Intel,
+    /// `AuthenticAMD`.
+    Amd,
+}
+
+/// The shape of one cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CacheGeometry {
+    /// The number of sets, a power of two.
+    pub sets: u32,
+    /// The number of lines in a set.
+    pub ways: u32,
+}
+
+/// The caches that a [`Model`]'s cache events are modelled on, for CPUID to describe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Caches {
+    /// The first-level instruction cache.
+    pub l1i: CacheGeometry,
+    /// The first-level data cache.
+    pub l1d: CacheGeometry,
+    /// The second-level cache.
+    pub l2: CacheGeometry,
+    /// The third-level cache, if there is one.
+    pub l3: Option<CacheGeometry>,
+}
+
+/// A name that is not a [`Model`]'s.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("no CPU model is called '{0}'; the models are {names}", names = Model::ALL.map(Model::name).join(", "))]
+pub struct UnknownModel(String);
+
+impl Model {
+    /// Every model.
+    pub const ALL: [Self; 6] =
+        [Self::Core2, Self::Nehalem, Self::Haswell, Self::Skylake, Self::Icelake, Self::Zen2];
+
+    /// The lower-case name that [`FromStr`] takes.
+    pub fn name(self) -> &'static str {
+        self.spec().name
+    }
+
+    /// The maker.
+    pub fn vendor(self) -> Vendor {
+        if self.spec().perfmon.is_some() { Vendor::Intel } else { Vendor::Amd }
+    }
+
+    /// Family, model and stepping, as in EAX of CPUID leaf 1.
+    pub fn signature(self) -> u32 {
+        self.spec().signature
+    }
+
+    /// The brand string, of fewer than 48 bytes.
+    pub fn brand(self) -> &'static str {
+        self.spec().brand
+    }
+
+    /// The modelled caches.
+    pub fn caches(self) -> Caches {
+        self.spec().caches
+    }
+
+    /// Whether delivering a PMI sets the mask bit of the local APIC's LVTPC entry.
+    pub fn pmi_masks_lvtpc(self) -> bool {
+        self.vendor() == Vendor::Intel
+    }
+
+    pub(crate) fn spec(self) -> &'static Spec {
+        match self {
+            Self::Core2 => &specs::CORE2,
+            Self::Nehalem => &specs::NEHALEM,
+            Self::Haswell => &specs::HASWELL,
+            Self::Skylake => &specs::SKYLAKE,
+            Self::Icelake => &specs::ICELAKE,
+            Self::Zen2 => &specs::ZEN2,
+        }
+    }
+}
+
+impl fmt::Display for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Model {
+    type Err = UnknownModel;
+
+    /// Takes a model's name in any case.
+    fn from_str(name: &str) -> Result<Self, UnknownModel> {
+        let found = Self::ALL.into_iter().find(|model| model.name().eq_ignore_ascii_case(name));
+        found.ok_or_else(|| UnknownModel(name.to_owned()))
+    }
+}
+
+impl Vendor {
+    /// The twelve bytes that CPUID leaf 0 returns in EBX, EDX and ECX.
+    pub fn id(self) -> &'static [u8; 12] {
+        match self {
+            Self::Intel => b"GenuineIntel",
+            Self::Amd => b"AuthenticAMD",
+        }
+    }
+}
+
+impl CacheGeometry {
+    /// The bytes in a line of any cache.
+    pub const LINE: u32 = 64;
+
+    /// The capacity in bytes.
+    pub fn bytes(self) -> u32 {
+        self.sets * self.ways * Self::LINE
+    }
+}
+
+/// Everything that sets one model apart.
+#[derive(Debug)]
+pub(crate) struct Spec {
+    pub name: &'static str,
+    pub brand: &'static str,
+    pub signature: u32,
+    pub counters: u8,
+    pub width: u8,
+    pub full_width_writes: bool,
+    /// Issue slots in a cycle.
+    pub slots: u64,
+    pub caches: Caches,
+    pub events: &'static [&'static [Event]],
+    /// `None` on AMD, which has general counters and nothing else.
+    pub perfmon: Option<Perfmon>,
+}
+
+/// Intel's architectural performance monitoring, and the model-specific parts around it.
+#[derive(Debug)]
+pub(crate) struct Perfmon {
+    pub version: u8,
+    /// How many architectural events CPUID leaf 0xA enumerates.
+    pub architectural_events: u8,
+    pub fixed_counters: u8,
+    pub smm_freeze: bool,
+    pub topdown: bool,
+    /// MSR_PEBS_FRONTEND exists.
+    pub frontend: bool,
+    pub pebs: PebsSpec,
+    pub lbr: LbrSpec,
+    pub offcore: OffcoreSpec,
+}
+
+#[derive(Debug)]
+pub(crate) struct PebsSpec {
+    pub format: PebsFormat,
+    /// The counters that can write records, by their bits in IA32_PEBS_ENABLE.
+    pub counters: u64,
+}
+
+/// The record formats, numbered as in IA32_PERF_CAPABILITIES. Up to 3, each extends the last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum PebsFormat {
+    Registers = 0,
+    LoadLatency = 1,
+    EventingIp = 2,
+    Tsc = 3,
+    Adaptive = 4,
+}
+
+#[derive(Debug)]
+pub(crate) struct LbrSpec {
+    /// A power of two.
+    pub depth: u8,
+    pub format: LbrFormat,
+    /// The first MSR of each bank.
+    pub from: u32,
+    pub to: u32,
+    /// The bits of MSR_LBR_SELECT, or 0 where there is no such MSR.
+    pub select: u64,
+}
+
+/// Where an entry's flags go, numbered as in IA32_PERF_CAPABILITIES.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LbrFormat {
+    NoFlags = 2,
+    MispredictInFrom = 3,
+    MispredictAndTsxInFrom = 4,
+    Info = 5,
+}
+
+/// The MSR_OFFCORE_RSP_x registers. The masks name the bits that select each thing.
+#[derive(Debug)]
+pub(crate) struct OffcoreSpec {
+    pub registers: u8,
+    pub prefetch: u64,
+    pub llc_hit: u64,
+    pub local_dram: u64,
+}

@@ -1,0 +1,171 @@
+//! One table for each model.
+
+use super::{
+    CacheGeometry, Caches, LbrFormat, LbrSpec, OffcoreSpec, PebsFormat, PebsSpec, Perfmon, Spec,
+};
+use crate::events;
+use crate::msr::{LASTBRANCH_0_FROM_IP, LASTBRANCH_0_TO_IP};
+
+const fn cache(kib: u32, ways: u32) -> CacheGeometry {
+    CacheGeometry { sets: kib * 1024 / CacheGeometry::LINE / ways, ways }
+}
+
+const L1: CacheGeometry = cache(32, 8);
+const L3: Option<CacheGeometry> = Some(cache(8192, 16));
+
+const LBR_FILTERS: u64 = 0x1FF;
+const LBR_FILTERS_AND_CALL_STACK: u64 = 0x3FF;
+
+const SKYLAKE_LBR: LbrSpec = LbrSpec {
+    depth: 32,
+    format: LbrFormat::Info,
+    from: LASTBRANCH_0_FROM_IP,
+    to: LASTBRANCH_0_TO_IP,
+    select: LBR_FILTERS_AND_CALL_STACK,
+};
+
+const ANY_RESPONSE: u64 = 1 << 16;
+const SKYLAKE_OFFCORE: OffcoreSpec = OffcoreSpec {
+    registers: 2,
+    prefetch: 1 << 4 | 1 << 7,
+    llc_hit: ANY_RESPONSE | 0b111 << 18,
+    local_dram: ANY_RESPONSE | 1 << 26,
+};
+
+pub(super) static CORE2: Spec = Spec {
+    name: "core2",
+    brand: "Virtual Intel Core 2 (Penryn)",
+    signature: 0x1_067A,
+    counters: 2,
+    width: 40,
+    full_width_writes: false,
+    slots: 4,
+    caches: Caches { l1i: L1, l1d: L1, l2: cache(6144, 24), l3: None },
+    events: events::CORE2,
+    perfmon: Some(Perfmon {
+        version: 2,
+        architectural_events: 7,
+        fixed_counters: 3,
+        smm_freeze: false,
+        topdown: false,
+        frontend: false,
+        pebs: PebsSpec { format: PebsFormat::Registers, counters: 0b1 },
+        lbr: LbrSpec { depth: 4, format: LbrFormat::NoFlags, from: 0x40, to: 0x60, select: 0 },
+        offcore: OffcoreSpec { registers: 0, prefetch: 0, llc_hit: 0, local_dram: 0 },
+    }),
+};
+
+pub(super) static NEHALEM: Spec = Spec {
+    name: "nehalem",
+    brand: "Virtual Intel Core (Nehalem)",
+    signature: 0x1_06A5,
+    counters: 4,
+    width: 48,
+    full_width_writes: false,
+    slots: 4,
+    caches: Caches { l1i: cache(32, 4), l1d: L1, l2: cache(256, 8), l3: L3 },
+    events: events::NEHALEM,
+    perfmon: Some(Perfmon {
+        version: 3,
+        architectural_events: 7,
+        fixed_counters: 3,
+        smm_freeze: true,
+        topdown: false,
+        frontend: false,
+        pebs: PebsSpec { format: PebsFormat::LoadLatency, counters: 0xF },
+        lbr: LbrSpec {
+            depth: 16,
+            format: LbrFormat::MispredictInFrom,
+            select: LBR_FILTERS,
+            ..SKYLAKE_LBR
+        },
+        offcore: OffcoreSpec {
+            registers: 1,
+            prefetch: 1 << 4,
+            llc_hit: 1 << 8,
+            local_dram: 1 << 14,
+        },
+    }),
+};
+
+pub(super) static HASWELL: Spec = Spec {
+    name: "haswell",
+    brand: "Virtual Intel Core (Haswell)",
+    signature: 0x3_06C3,
+    counters: 4,
+    width: 48,
+    full_width_writes: true,
+    slots: 4,
+    caches: Caches { l1i: L1, l1d: L1, l2: cache(256, 8), l3: L3 },
+    events: events::HASWELL,
+    perfmon: Some(Perfmon {
+        version: 3,
+        architectural_events: 7,
+        fixed_counters: 3,
+        smm_freeze: true,
+        topdown: false,
+        frontend: false,
+        pebs: PebsSpec { format: PebsFormat::EventingIp, counters: 0xF },
+        lbr: LbrSpec { depth: 16, format: LbrFormat::MispredictAndTsxInFrom, ..SKYLAKE_LBR },
+        offcore: OffcoreSpec { local_dram: ANY_RESPONSE | 1 << 22, ..SKYLAKE_OFFCORE },
+    }),
+};
+
+pub(super) static SKYLAKE: Spec = Spec {
+    name: "skylake",
+    brand: "Virtual Intel Core (Skylake)",
+    signature: 0x5_06E3,
+    counters: 4,
+    width: 48,
+    full_width_writes: true,
+    slots: 4,
+    caches: Caches { l1i: L1, l1d: L1, l2: cache(256, 4), l3: L3 },
+    events: events::SKYLAKE,
+    perfmon: Some(Perfmon {
+        version: 4,
+        architectural_events: 7,
+        fixed_counters: 3,
+        smm_freeze: true,
+        topdown: false,
+        frontend: true,
+        pebs: PebsSpec { format: PebsFormat::Tsc, counters: 0xF },
+        lbr: SKYLAKE_LBR,
+        offcore: SKYLAKE_OFFCORE,
+    }),
+};
+
+pub(super) static ICELAKE: Spec = Spec {
+    name: "icelake",
+    brand: "Virtual Intel Core (Ice Lake)",
+    signature: 0x7_06E5,
+    counters: 8,
+    width: 48,
+    full_width_writes: true,
+    slots: 5,
+    caches: Caches { l1i: L1, l1d: cache(48, 12), l2: cache(512, 8), l3: L3 },
+    events: events::ICELAKE,
+    perfmon: Some(Perfmon {
+        version: 5,
+        architectural_events: 8,
+        fixed_counters: 4,
+        smm_freeze: true,
+        topdown: true,
+        frontend: true,
+        pebs: PebsSpec { format: PebsFormat::Adaptive, counters: 0xF_0000_00FF },
+        lbr: SKYLAKE_LBR,
+        offcore: SKYLAKE_OFFCORE,
+    }),
+};
+
+pub(super) static ZEN2: Spec = Spec {
+    name: "zen2",
+    brand: "Virtual AMD EPYC (Zen 2)",
+    signature: 0x83_0F10,
+    counters: 6,
+    width: 48,
+    full_width_writes: true,
+    slots: 6,
+    caches: Caches { l1i: L1, l1d: L1, l2: cache(512, 8), l3: Some(cache(16384, 16)) },
+    events: events::ZEN2,
+    perfmon: None,
+};

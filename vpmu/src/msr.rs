@@ -1,0 +1,187 @@
+//! MSR numbers, and which register each one names on a given model.
+
+use std::ops::RangeInclusive;
+
+use crate::config::Config;
+use crate::counter::CounterId;
+use crate::model::{LbrFormat, PebsFormat, Perfmon};
+
+const PMC0: u32 = 0xC1;
+const PERFEVTSEL0: u32 = 0x186;
+const OFFCORE_RSP_0: u32 = 0x1A6;
+const LBR_SELECT: u32 = 0x1C8;
+const LASTBRANCH_TOS: u32 = 0x1C9;
+const DEBUGCTL: u32 = 0x1D9;
+const LER_FROM_LIP: u32 = 0x1DD;
+const LER_TO_LIP: u32 = 0x1DE;
+const FIXED_CTR0: u32 = 0x309;
+const PERF_METRICS: u32 = 0x329;
+const PERF_CAPABILITIES: u32 = 0x345;
+const FIXED_CTR_CTRL: u32 = 0x38D;
+const PERF_GLOBAL_STATUS: u32 = 0x38E;
+const PERF_GLOBAL_CTRL: u32 = 0x38F;
+const PERF_GLOBAL_STATUS_RESET: u32 = 0x390;
+const PERF_GLOBAL_STATUS_SET: u32 = 0x391;
+const PERF_GLOBAL_INUSE: u32 = 0x392;
+const PEBS_ENABLE: u32 = 0x3F1;
+const PEBS_DATA_CFG: u32 = 0x3F2;
+const PEBS_LD_LAT: u32 = 0x3F6;
+const PEBS_FRONTEND: u32 = 0x3F7;
+const A_PMC0: u32 = 0x4C1;
+const DS_AREA: u32 = 0x600;
+pub(crate) const LASTBRANCH_0_FROM_IP: u32 = 0x680;
+pub(crate) const LASTBRANCH_0_TO_IP: u32 = 0x6C0;
+const LBR_INFO_0: u32 = 0xDC0;
+const AMD_LEGACY_PERF_CTL0: u32 = 0xC001_0000;
+const AMD_LEGACY_PERF_CTR0: u32 = 0xC001_0004;
+const AMD_LEGACY_COUNTERS: u8 = 4;
+/// Selects and counters alternate from here.
+const AMD_PERF_CTL0: u32 = 0xC001_0200;
+
+/// Every MSR that belongs to the PMU of any model. Those that a model lacks raise #GP, so a VMM
+/// should intercept them all.
+pub const MSR_RANGES: &[RangeInclusive<u32>] = &[
+    0x40..=0x43,
+    0x60..=0x63,
+    PMC0..=PMC0 + 7,
+    PERFEVTSEL0..=PERFEVTSEL0 + 7,
+    OFFCORE_RSP_0..=OFFCORE_RSP_0 + 1,
+    LBR_SELECT..=LASTBRANCH_TOS,
+    DEBUGCTL..=DEBUGCTL,
+    LER_FROM_LIP..=LER_TO_LIP,
+    FIXED_CTR0..=FIXED_CTR0 + 3,
+    PERF_METRICS..=PERF_METRICS,
+    PERF_CAPABILITIES..=PERF_CAPABILITIES,
+    FIXED_CTR_CTRL..=PERF_GLOBAL_INUSE,
+    PEBS_ENABLE..=PEBS_DATA_CFG,
+    PEBS_LD_LAT..=PEBS_FRONTEND,
+    A_PMC0..=A_PMC0 + 7,
+    DS_AREA..=DS_AREA,
+    LASTBRANCH_0_FROM_IP..=LASTBRANCH_0_FROM_IP + 31,
+    LASTBRANCH_0_TO_IP..=LASTBRANCH_0_TO_IP + 31,
+    LBR_INFO_0..=LBR_INFO_0 + 31,
+    AMD_LEGACY_PERF_CTL0..=AMD_LEGACY_PERF_CTR0 + 3,
+    AMD_PERF_CTL0..=AMD_PERF_CTL0 + 11,
+];
+
+/// Why a register access did not happen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum MsrError {
+    /// The MSR is outside [`MSR_RANGES`].
+    #[error("not a PMU register")]
+    NotOurs,
+    /// The instruction raises #GP(0).
+    #[error("general-protection fault")]
+    GeneralProtection,
+}
+
+/// A register that the model has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Register {
+    /// A counter, written at its whole width.
+    Counter(CounterId),
+    /// A general counter through IA32_PMCx, where a write sign-extends bit 31.
+    LegacyCounter(CounterId),
+    EventSelect(usize),
+    FixedControl,
+    GlobalControl,
+    GlobalStatus,
+    GlobalStatusReset,
+    GlobalStatusSet,
+    GlobalInUse,
+    Capabilities,
+    Metrics,
+    OffcoreResponse(usize),
+    DebugCtl,
+    DsArea,
+    PebsEnable,
+    PebsDataCfg,
+    PebsLoadLatency,
+    PebsFrontend,
+    Lbr(LbrRegister),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LbrRegister {
+    Select,
+    Tos,
+    From(usize),
+    To(usize),
+    Info(usize),
+    ExceptionFrom,
+    ExceptionTo,
+}
+
+impl Register {
+    pub fn decode(config: &Config, msr: u32) -> Result<Self, MsrError> {
+        let register = match config.perfmon() {
+            _ if msr == DEBUGCTL => Some(Self::DebugCtl),
+            Some(perfmon) => {
+                intel_single(perfmon, msr).or_else(|| intel_bank(config, perfmon, msr))
+            }
+            None => amd(config, msr),
+        };
+        register.ok_or_else(|| {
+            let ours = MSR_RANGES.iter().any(|range| range.contains(&msr));
+            if ours { MsrError::GeneralProtection } else { MsrError::NotOurs }
+        })
+    }
+}
+
+/// The place of `msr` in a bank of `count` MSRs.
+fn index(msr: u32, first: u32, count: u8) -> Option<u8> {
+    u8::try_from(msr.checked_sub(first)?).ok().filter(|&index| index < count)
+}
+
+fn intel_single(perfmon: &Perfmon, msr: u32) -> Option<Register> {
+    Some(match msr {
+        FIXED_CTR_CTRL => Register::FixedControl,
+        PERF_GLOBAL_CTRL => Register::GlobalControl,
+        PERF_GLOBAL_STATUS => Register::GlobalStatus,
+        PERF_GLOBAL_STATUS_RESET => Register::GlobalStatusReset,
+        PERF_GLOBAL_STATUS_SET if perfmon.version >= 4 => Register::GlobalStatusSet,
+        PERF_GLOBAL_INUSE if perfmon.version >= 4 => Register::GlobalInUse,
+        PERF_CAPABILITIES => Register::Capabilities,
+        PERF_METRICS if perfmon.topdown => Register::Metrics,
+        DS_AREA => Register::DsArea,
+        PEBS_ENABLE => Register::PebsEnable,
+        PEBS_DATA_CFG if perfmon.pebs.format == PebsFormat::Adaptive => Register::PebsDataCfg,
+        PEBS_LD_LAT if perfmon.pebs.format >= PebsFormat::LoadLatency => Register::PebsLoadLatency,
+        PEBS_FRONTEND if perfmon.frontend => Register::PebsFrontend,
+        LBR_SELECT if perfmon.lbr.select != 0 => Register::Lbr(LbrRegister::Select),
+        LASTBRANCH_TOS => Register::Lbr(LbrRegister::Tos),
+        LER_FROM_LIP => Register::Lbr(LbrRegister::ExceptionFrom),
+        LER_TO_LIP => Register::Lbr(LbrRegister::ExceptionTo),
+        _ => return None,
+    })
+}
+
+fn intel_bank(config: &Config, perfmon: &Perfmon, msr: u32) -> Option<Register> {
+    type Bank = (u32, u8, fn(u8) -> Register);
+    let general = config.counters() as u8;
+    let aliases = if config.full_width_writes() { general } else { 0 };
+    let lbr = &perfmon.lbr;
+    let infos = if lbr.format == LbrFormat::Info { lbr.depth } else { 0 };
+    let banks: [Bank; 8] = [
+        (PERFEVTSEL0, general, |i| Register::EventSelect(i.into())),
+        (PMC0, general, |i| Register::LegacyCounter(CounterId::General(i))),
+        (A_PMC0, aliases, |i| Register::Counter(CounterId::General(i))),
+        (FIXED_CTR0, perfmon.fixed_counters, |i| Register::Counter(CounterId::Fixed(i))),
+        (lbr.from, lbr.depth, |i| Register::Lbr(LbrRegister::From(i.into()))),
+        (lbr.to, lbr.depth, |i| Register::Lbr(LbrRegister::To(i.into()))),
+        (LBR_INFO_0, infos, |i| Register::Lbr(LbrRegister::Info(i.into()))),
+        (OFFCORE_RSP_0, perfmon.offcore.registers, |i| Register::OffcoreResponse(i.into())),
+    ];
+    banks.into_iter().find_map(|(first, count, register)| index(msr, first, count).map(register))
+}
+
+fn amd(config: &Config, msr: u32) -> Option<Register> {
+    let select = |i: u8| Register::EventSelect(i.into());
+    let counter = |i| Register::Counter(CounterId::General(i));
+    let counters = config.counters() as u8;
+    let legacy = counters.min(AMD_LEGACY_COUNTERS);
+    index(msr, AMD_PERF_CTL0, 2 * counters)
+        .map(|i| if i % 2 == 0 { select(i / 2) } else { counter(i / 2) })
+        .or_else(|| index(msr, AMD_LEGACY_PERF_CTL0, legacy).map(select))
+        .or_else(|| index(msr, AMD_LEGACY_PERF_CTR0, legacy).map(counter))
+}

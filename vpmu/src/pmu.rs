@@ -1,0 +1,237 @@
+//! The state of one logical processor's PMU, and what follows from it.
+//!
+//! `access` lets the guest at the registers. `run` counts and records what a CPU reports, and
+//! `host` takes counts from elsewhere.
+
+mod access;
+mod host;
+mod run;
+
+pub use host::{Armed, Meaning};
+
+use crate::config::Config;
+use crate::counter::{Counter, CounterId, Filter, MAX_GENERAL, Program};
+use crate::ds::bts::Bts;
+use crate::events::{self, Code};
+use crate::lbr::Lbr;
+use crate::model::Vendor;
+use crate::notice::{Notice, Notices};
+use crate::registers::{DebugCtl, EventSelect, FixedControl, PebsDataCfg, set_bits, status};
+use crate::signal::{Signals, Tally};
+use crate::topdown::Metrics;
+use crate::uarch::{DataSide, FetchSide, Predictor};
+
+/// The counter whose slots IA32_PERF_METRICS divides up.
+const SLOTS_COUNTER: CounterId = CounterId::Fixed(3);
+
+/// The PMU of one logical processor.
+#[derive(Clone, Debug)]
+pub struct Pmu {
+    config: Config,
+
+    counters: [Counter; CounterId::COUNT],
+    selects: [EventSelect; MAX_GENERAL],
+    fixed_control: u64,
+    /// AMD has no such register, and behaves as if it kept its reset value.
+    global_control: u64,
+    global_status: u64,
+    metrics: Metrics,
+    offcore_response: [u64; 2],
+    debugctl: DebugCtl,
+    ds_area: u64,
+    pebs_enable: u64,
+    pebs_data_cfg: PebsDataCfg,
+    pebs_load_latency: u64,
+    pebs_frontend: u64,
+    lbr: Lbr,
+
+    active: Active,
+    tallies: [Tally; 2],
+    bts: Bts,
+    predictor: Option<Box<Predictor>>,
+    fetch_side: Option<FetchSide>,
+    data_side: Option<DataSide>,
+
+    pmi: bool,
+    notices: Notices,
+}
+
+/// What the registers have switched on, worked out whenever they change.
+#[derive(Clone, Copy, Debug, Default)]
+struct Active {
+    /// The counters that can move, by their global bits.
+    counters: u64,
+    /// Those of them that write PEBS records.
+    pebs: u64,
+    metrics: bool,
+    lbr: bool,
+    /// By the ring in which a branch ends.
+    bts: [bool; 2],
+    branches: bool,
+    predictor: bool,
+    fetches: bool,
+    accesses: bool,
+}
+
+impl Pmu {
+    /// A PMU as it is after a reset.
+    pub fn new(config: &Config) -> Self {
+        Self {
+            config: *config,
+            counters: Default::default(),
+            selects: Default::default(),
+            fixed_control: 0,
+            global_control: config.general_bits(),
+            global_status: 0,
+            metrics: Metrics::default(),
+            offcore_response: [0; 2],
+            debugctl: DebugCtl::new(),
+            ds_area: 0,
+            pebs_enable: 0,
+            pebs_data_cfg: PebsDataCfg::new(),
+            pebs_load_latency: 0,
+            pebs_frontend: 0,
+            lbr: Lbr::new(config.perfmon().map(|perfmon| &perfmon.lbr)),
+            active: Active::default(),
+            tallies: Default::default(),
+            bts: Bts::default(),
+            predictor: None,
+            fetch_side: None,
+            data_side: None,
+            pmi: false,
+            notices: Notices::default(),
+        }
+    }
+
+    /// The configuration that it was made with.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Whether a performance-monitoring interrupt has been raised since the last call.
+    ///
+    /// Deliver it through LVTPC before the next instruction. If a previous PMI has left that entry
+    /// masked, hold this one until the guest unmasks it: Linux restarts the counters first.
+    #[inline]
+    pub fn take_pmi(&mut self) -> bool {
+        std::mem::take(&mut self.pmi)
+    }
+
+    /// The next thing that the user should be told. Register writes and runs both give rise to them.
+    #[inline]
+    pub fn take_notice(&mut self) -> Option<Notice> {
+        self.notices.take()
+    }
+
+    /// Reports that the CPU has delivered a #DB, which clears DEBUGCTL.LBR and DEBUGCTL.BTF.
+    /// Report the run that led to it first.
+    pub fn debug_exception(&mut self) {
+        self.debugctl = self.debugctl.with_lbr(false).with_btf(false);
+        self.refresh();
+    }
+
+    fn raise_pmi(&mut self) {
+        self.pmi = true;
+        // Version 4 freezes by status bits, which leaves the guest's control registers alone.
+        let streamlined = self.config.version() >= 4;
+        match (self.debugctl.freeze_lbrs_on_pmi(), streamlined) {
+            (true, true) => self.global_status |= status::LBR_FRZ,
+            (true, false) => self.debugctl.set_lbr(false),
+            (false, _) => {}
+        }
+        match (self.debugctl.freeze_perfmon_on_pmi(), streamlined) {
+            (true, true) => self.global_status |= status::CTR_FRZ,
+            (true, false) => self.global_control = 0,
+            (false, _) => {}
+        }
+        self.refresh();
+    }
+
+    /// Brings `active` up to date.
+    fn refresh(&mut self) {
+        let frozen = self.global_status & status::CTR_FRZ != 0;
+        let enabled = if frozen { 0 } else { self.global_control & self.config.counter_bits() };
+        let pebs_capable = self.config.perfmon().map_or(0, |perfmon| perfmon.pebs.counters);
+        let mut active = Active::default();
+        let mut signals = Signals::NONE;
+        for id in counters_in(enabled) {
+            let program = &self.counters[id.index()].program;
+            if !program.counts() {
+                continue;
+            }
+            active.counters |= id.bit();
+            signals = signals.with(program.signals);
+            if self.pebs_enable & pebs_capable & id.bit() != 0 {
+                active.pebs |= id.bit();
+                active.accesses |=
+                    program.signals.intersects(Signals::OF_LOADS.with(Signals::OF_STORES));
+            }
+        }
+        active.metrics = self.global_control & status::PERF_METRICS != 0
+            && active.counters & SLOTS_COUNTER.bit() != 0;
+        active.lbr = self.debugctl.lbr()
+            && self.config.perfmon().is_some()
+            && self.global_status & status::LBR_FRZ == 0;
+        active.bts = [false, true].map(|user| self.debugctl.stores_branches(user));
+        let records_branches = active.lbr || active.bts != [false; 2];
+        active.branches = records_branches || signals.intersects(Signals::FROM_BRANCHES);
+        active.predictor = records_branches || signals.intersects(Signals::FROM_PREDICTOR);
+        active.fetches = signals.intersects(Signals::FROM_FETCHES);
+        active.accesses |= signals.intersects(Signals::FROM_ACCESSES);
+        if let (Some(fetch_side), false) = (&mut self.fetch_side, active.fetches) {
+            fetch_side.lose_track();
+        }
+        self.active = active;
+    }
+
+    fn program_general(&mut self, number: usize) {
+        let program = self.decode_select(self.selects[number]);
+        self.counters[number].set_program(program.unwrap_or_default());
+    }
+
+    /// `None` if the select is off, or names an unsupported event.
+    fn decode_select(&mut self, select: EventSelect) -> Option<Program> {
+        // With no SVM on offer, the processor is never in what AMD calls guest mode.
+        let guest_only = select.guest_only() && !select.host_only();
+        if !select.enable() || guest_only || !(select.os() || select.usr()) {
+            return None;
+        }
+        let model = self.config.model();
+        let intel = model.vendor() == Vendor::Intel;
+        let extension = if intel { 0 } else { u16::from(select.extension()) };
+        let code =
+            Code { event: extension << 8 | u16::from(select.event()), umask: select.umask() };
+        let Some(signals) = events::signals(model, code, self.offcore_response) else {
+            self.notices.unsupported(model, code);
+            return None;
+        };
+        Some(Program {
+            signals,
+            rings: [select.os(), select.usr()],
+            interrupt: select.int(),
+            adaptive: intel && select.into_bits() & EventSelect::ADAPTIVE_RECORD != 0,
+            filter: (select.cmask() != 0 || select.edge()).then_some(Filter {
+                threshold: select.cmask().max(1),
+                invert: select.inv() && select.cmask() != 0,
+                edge: select.edge(),
+            }),
+        })
+    }
+
+    fn program_fixed(&mut self, number: u8) {
+        let bits = self.fixed_control >> (number * FixedControl::BITS);
+        let control = FixedControl::from_bits(bits as u8);
+        self.counters[CounterId::Fixed(number).index()].set_program(Program {
+            signals: events::FIXED[usize::from(number)],
+            rings: [control.os(), control.usr()],
+            interrupt: control.pmi(),
+            adaptive: bits & FixedControl::ADAPTIVE_RECORD != 0,
+            filter: None,
+        });
+    }
+}
+
+/// The counters whose global bits are set in `mask`.
+fn counters_in(mask: u64) -> impl Iterator<Item = CounterId> {
+    set_bits(mask).map(CounterId::from_bit)
+}

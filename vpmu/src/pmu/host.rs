@@ -1,0 +1,98 @@
+//! Counting with counts that come from elsewhere, such as the host's own counters.
+
+use super::{Pmu, counters_in};
+use crate::counter::{CounterId, Program};
+use crate::events::quantity;
+use crate::signal::{Signal, Signals};
+
+/// What an event measures, whatever the model calls it. Any host's PMU has these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Meaning {
+    /// Unhalted core cycles.
+    Cycles,
+    /// Unhalted cycles at the rate of the time-stamp counter.
+    ReferenceCycles,
+    /// Retired instructions.
+    Instructions,
+    /// Retired branches.
+    Branches,
+    /// Retired branches that were mispredicted.
+    BranchMisses,
+    /// Requests that reached the last-level cache.
+    CacheReferences,
+    /// Requests that missed the last-level cache.
+    CacheMisses,
+}
+
+/// A counter that is counting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Armed {
+    /// Which counter it is.
+    pub id: CounterId,
+    /// What it counts, or `None` if only [`Pmu::retire`] can move it rightly.
+    pub meaning: Option<Meaning>,
+    /// Whether it counts in ring 0, and in the outer rings.
+    pub rings: [bool; 2],
+    /// The number of events that will overflow it. Never 0.
+    pub until_overflow: u64,
+    /// Whether the overflow raises a PMI.
+    pub interrupt: bool,
+}
+
+impl Pmu {
+    /// The counters that are counting now. One whose event never occurs is not among them.
+    pub fn armed(&self) -> impl Iterator<Item = Armed> {
+        counters_in(self.active.counters).map(|id| {
+            let counter = &self.counters[id.index()];
+            let precise = self.active.pebs & id.bit() != 0;
+            Armed {
+                id,
+                meaning: meaning(&counter.program).filter(|_| !precise),
+                rings: counter.program.rings,
+                until_overflow: counter.until_overflow(self.config.counter_mask()),
+                interrupt: counter.program.interrupt,
+            }
+        })
+    }
+
+    /// Whether something is on that [`add`](Self::add) cannot serve: PEBS, BTS, the LBR, branch
+    /// single-stepping, or an event with no [`Meaning`].
+    pub fn needs_every_instruction(&self) -> bool {
+        self.active.lbr
+            || self.active.bts != [false; 2]
+            || self.debugctl.btf()
+            || self.armed().any(|armed| armed.meaning.is_none())
+    }
+
+    /// Adds events to a counter, with the overflow and PMI that follow but no PEBS record. The
+    /// counter need not still be armed, since a PMI may have frozen it while the events occurred.
+    ///
+    /// # Panics
+    ///
+    /// If the model has no such counter.
+    pub fn add(&mut self, id: CounterId, events: u64) {
+        assert!(counters_in(self.config.counter_bits()).any(|ours| ours == id), "there is no {id}");
+        let counter = &mut self.counters[id.index()];
+        if counter.add(events, self.config.counter_mask()).is_some() {
+            self.global_status |= id.bit();
+            if counter.program.interrupt {
+                self.raise_pmi();
+            }
+        }
+    }
+}
+
+fn meaning(program: &Program) -> Option<Meaning> {
+    const MEANINGS: [(Signals, Meaning); 7] = [
+        (Signals::of(&[Signal::Cycle]), Meaning::Cycles),
+        (Signals::of(&[Signal::ReferenceCycle]), Meaning::ReferenceCycles),
+        (Signals::of(&[Signal::Instruction]), Meaning::Instructions),
+        (Signals::of(&[Signal::Branch]), Meaning::Branches),
+        (Signals::FROM_PREDICTOR, Meaning::BranchMisses),
+        (quantity::LLC_REFERENCES.signals, Meaning::CacheReferences),
+        (quantity::LLC_MISSES.signals, Meaning::CacheMisses),
+    ];
+    let found = MEANINGS.iter().find(|(signals, _)| *signals == program.signals);
+    found.filter(|_| program.filter.is_none()).map(|&(_, meaning)| meaning)
+}

@@ -1,0 +1,198 @@
+//! Watching a CPU that reports what it retires.
+
+use super::{Pmu, SLOTS_COUNTER, counters_in};
+use crate::counter::CounterId;
+use crate::cpu::{Access, Branch, BranchKind, Counts, Demand, Guest};
+use crate::ds::pebs::{MemoryInfo, Sample};
+use crate::ds::{Buffer, bts};
+use crate::registers::{PebsDataCfg, status};
+use crate::signal::{Signal, Signals};
+use crate::uarch::{DataSide, FetchSide, Predictor};
+
+impl Pmu {
+    /// What the next run must do. Ask again after every run and every register write.
+    pub fn demand(&self, guest: &mut impl Guest) -> Demand {
+        let mut demand = Demand {
+            counting: self.active.counters != 0 || self.active.branches,
+            branches: self.active.branches,
+            accesses: self.active.accesses,
+            branch_step: self.debugctl.btf(),
+            ..Demand::NONE
+        };
+        let slots = self.config.model().spec().slots;
+        for id in counters_in(self.active.counters) {
+            let counter = &self.counters[id.index()];
+            let events = counter.until_overflow(self.config.counter_mask());
+            let cycles = match counter.program.fastest_rate(slots) {
+                1 => events,
+                rate => events.div_ceil(rate),
+            };
+            let (limit, cycles) = match counter.program.rings {
+                _ if counter.program.needs_steps() => (&mut demand.cycles, 1),
+                [true, false] => (&mut demand.ring_cycles[0], cycles),
+                [false, true] => (&mut demand.ring_cycles[1], cycles),
+                _ => (&mut demand.cycles, cycles),
+            };
+            *limit = cycles.min(*limit);
+        }
+        if self.active.bts != [false; 2] {
+            let records = bts::records_until_threshold(guest, self.ds_area, !self.debugctl.btint());
+            demand.cycles = demand.cycles.min(records.unwrap_or(u64::MAX));
+        }
+        demand
+    }
+
+    /// Reports one branch of the current run, taken or not. Report them in order.
+    #[inline]
+    pub fn branch(&mut self, branch: &Branch) {
+        if !self.active.branches {
+            return;
+        }
+        let tally = &mut self.tallies[usize::from(branch.from_user)];
+        if let Some(signal) = retirement_signal(branch) {
+            tally.note(signal);
+        }
+        if self.active.fetches {
+            let new = || FetchSide::new(self.config.model().caches());
+            self.fetch_side.get_or_insert_with(new).fetch_through(branch, tally);
+        }
+        if !self.active.predictor {
+            return;
+        }
+        let miss = self.predictor.get_or_insert_with(Predictor::new).resolve(branch);
+        if let Some(signal) = miss {
+            tally.note(signal);
+        }
+        if self.active.lbr && branch.taken {
+            self.lbr.record(branch, miss.is_some());
+        }
+        if self.active.bts[usize::from(branch.to_user)] && branch.taken {
+            self.bts.record(branch, miss.is_some());
+        }
+    }
+
+    /// Reports one data access of the current run. Report them in order.
+    #[inline]
+    pub fn access(&mut self, access: &Access) {
+        if self.active.accesses {
+            let new = || DataSide::new(self.config.model().caches());
+            let tally = &mut self.tallies[usize::from(access.user)];
+            self.data_side.get_or_insert_with(new).access(access, self.pebs_load_latency, tally);
+        }
+    }
+
+    /// Ends a run, whose branches and accesses have been reported, with its totals for each ring.
+    ///
+    /// `last_ip` is the linear address of its last instruction. It is used only if the run
+    /// reached a limit of its [`Demand`]. A run that went past one loses no count, but its PMI is
+    /// late and its PEBS records all describe that last instruction.
+    pub fn retire(&mut self, rings: &[Counts; 2], last_ip: u64, guest: &mut impl Guest) {
+        let slots = self.config.model().spec().slots;
+        for (tally, counts) in self.tallies.iter_mut().zip(rings) {
+            tally.set_totals(counts, slots);
+        }
+        if self.active.metrics {
+            let counted = self.counters[SLOTS_COUNTER.index()].program.rings;
+            for (tally, _) in self.tallies.iter().zip(counted).filter(|(_, counted)| *counted) {
+                self.metrics.add(tally.get(Signal::Slot), tally.get(Signal::MicroOp));
+            }
+        }
+
+        let mut pmi = self.flush_bts(guest);
+        for id in counters_in(self.active.counters) {
+            let counter = &mut self.counters[id.index()];
+            let events = counter.increment(&self.tallies);
+            let Some(excess) = counter.add(events, self.config.counter_mask()) else { continue };
+            pmi |= counter.program.interrupt;
+            self.global_status |= id.bit();
+            if self.active.pebs & id.bit() != 0 {
+                pmi |= self.sample(id, excess, last_ip, guest);
+            }
+        }
+        if self.active.branches || self.active.accesses {
+            self.tallies = Default::default();
+        }
+        if pmi {
+            self.raise_pmi();
+        }
+    }
+
+    /// Returns whether to interrupt.
+    fn flush_bts(&mut self, guest: &mut impl Guest) -> bool {
+        let flushed = self.bts.flush(guest, self.ds_area, !self.debugctl.btint());
+        if let Some(loss) = flushed.loss {
+            self.notices.lost(Buffer::Bts, loss);
+        }
+        flushed.reached_threshold
+    }
+
+    /// Writes the PEBS record of a counter that overflowed `excess` events ago, and reloads it.
+    /// Returns whether to interrupt.
+    ///
+    /// The excess counts towards the next period, so an instruction that spans several periods
+    /// gets a record for each. When a record is lost, the counter stays overflowed and runs on.
+    fn sample(&mut self, id: CounterId, mut excess: u64, ip: u64, guest: &mut impl Guest) -> bool {
+        let Some(perfmon) = self.config.perfmon() else { return false };
+        let mask = self.config.counter_mask();
+        let counter = &mut self.counters[id.index()];
+        let signals = counter.program.signals;
+        let sample = Sample {
+            format: perfmon.pebs.format,
+            groups: if counter.program.adaptive { self.pebs_data_cfg } else { PebsDataCfg::new() },
+            counter: id,
+            eventing_ip: ip,
+            registers: guest.registers(),
+            memory: self
+                .data_side
+                .as_ref()
+                .map_or_else(MemoryInfo::default, |data| memory_info(data, signals)),
+            lbr: &self.lbr,
+        };
+        let mut reached_threshold = false;
+        loop {
+            match sample.write(guest, self.ds_area) {
+                Ok(written) => {
+                    reached_threshold |= written.reached_threshold;
+                    counter.value = written.reset & mask;
+                }
+                Err(loss) => {
+                    self.notices.lost(Buffer::Pebs, loss);
+                    break;
+                }
+            }
+            let Some(rest) = counter.add(excess, mask) else {
+                self.global_status &= !id.bit();
+                break;
+            };
+            excess = rest;
+        }
+        if reached_threshold {
+            self.global_status |= status::OVF_BUF;
+        }
+        reached_threshold
+    }
+}
+
+#[inline]
+fn retirement_signal(branch: &Branch) -> Option<Signal> {
+    Some(match branch.kind {
+        BranchKind::Conditional if branch.taken => Signal::ConditionalTaken,
+        BranchKind::Conditional => Signal::ConditionalNotTaken,
+        BranchKind::Jump => Signal::Jump,
+        BranchKind::IndirectJump => Signal::IndirectJump,
+        BranchKind::Call => Signal::Call,
+        BranchKind::IndirectCall => Signal::IndirectCall,
+        BranchKind::Return => Signal::Return,
+        BranchKind::Far => Signal::Far,
+        BranchKind::Interrupt => return None,
+    })
+}
+
+/// The memory fields for an event. They are zero unless it is of loads alone or stores alone.
+fn memory_info(data: &DataSide, signals: Signals) -> MemoryInfo {
+    match (signals.intersects(Signals::OF_LOADS), signals.intersects(Signals::OF_STORES)) {
+        (true, false) => MemoryInfo::of_load(&data.last_load),
+        (false, true) => MemoryInfo::of_store(&data.last_store),
+        _ => MemoryInfo::default(),
+    }
+}

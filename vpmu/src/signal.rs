@@ -1,0 +1,154 @@
+//! The elementary things that the PMU can see happen. Every event is a sum of some of them.
+
+use crate::cpu::Counts;
+use crate::registers::set_bits;
+
+/// One elementary occurrence. The order matters: the sets below are ranges of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signal {
+    // From a run's totals.
+    Cycle,
+    ReferenceCycle,
+    Slot,
+    MicroOp,
+    Instruction,
+    Branch,
+    Conditional,
+    Load,
+    Store,
+    // From the branch trace.
+    ConditionalTaken,
+    ConditionalNotTaken,
+    Jump,
+    IndirectJump,
+    Call,
+    IndirectCall,
+    Return,
+    Far,
+    // From the branch predictor.
+    MissedTaken,
+    MissedNotTaken,
+    MissedJump,
+    MissedCall,
+    MissedReturn,
+    // From the instruction cache and TLB.
+    FetchHit,
+    FetchMiss,
+    FetchStlbHit,
+    FetchWalk,
+    // From the data caches, by where an instruction's first load was served.
+    LoadL1,
+    LoadL2,
+    LoadLlc,
+    LoadRam,
+    /// A first load that took longer than MSR_PEBS_LD_LAT.
+    SlowLoad,
+    // The same for its further loads, and for all its stores.
+    FurtherLoadL1,
+    FurtherLoadL2,
+    FurtherLoadLlc,
+    FurtherLoadRam,
+    StoreL1,
+    StoreL2,
+    StoreLlc,
+    StoreRam,
+    Prefetch,
+    // From the data TLB.
+    LoadStlbHit,
+    LoadWalk,
+    StoreStlbHit,
+    StoreWalk,
+}
+
+const SIGNALS: usize = Signal::StoreWalk as usize + 1;
+
+/// A set of signals.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Signals(u64);
+
+impl Signals {
+    pub const NONE: Self = Self(0);
+    /// Those that occur in every cycle. The rest occur in their instruction's last cycle.
+    pub const EVERY_CYCLE: Self = Self::range(Signal::Cycle, Signal::Slot);
+    pub const FROM_BRANCHES: Self = Self::range(Signal::ConditionalTaken, Signal::FetchWalk);
+    pub const FROM_PREDICTOR: Self = Self::range(Signal::MissedTaken, Signal::MissedReturn);
+    pub const FROM_FETCHES: Self = Self::range(Signal::FetchHit, Signal::FetchWalk);
+    pub const FROM_ACCESSES: Self = Self::range(Signal::LoadL1, Signal::StoreWalk);
+    /// Those of which one instruction can cause any number.
+    pub const BURSTS: Self =
+        Self::FROM_FETCHES.with(Self::range(Signal::FurtherLoadL1, Signal::StoreWalk));
+    /// Those whose PEBS record describes a load.
+    pub const OF_LOADS: Self = Self::range(Signal::LoadL1, Signal::FurtherLoadRam)
+        .with(Self::of(&[Signal::Load, Signal::LoadStlbHit, Signal::LoadWalk]));
+    /// Those whose PEBS record describes a store.
+    pub const OF_STORES: Self = Self::range(Signal::StoreL1, Signal::StoreRam).with(Self::of(&[
+        Signal::Store,
+        Signal::StoreStlbHit,
+        Signal::StoreWalk,
+    ]));
+
+    pub const fn of(signals: &[Signal]) -> Self {
+        match signals {
+            [] => Self::NONE,
+            [first, rest @ ..] => Self(1 << *first as u8).with(Self::of(rest)),
+        }
+    }
+
+    pub const fn range(first: Signal, last: Signal) -> Self {
+        Self((2 << last as u8) - (1 << first as u8))
+    }
+
+    pub const fn with(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    pub const fn within(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+
+    pub fn intersects(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    pub fn contains(self, signal: Signal) -> bool {
+        self.0 & 1 << signal as u8 != 0
+    }
+}
+
+/// How often each signal has occurred in one ring during the current run.
+#[derive(Clone, Debug)]
+pub struct Tally([u64; SIGNALS]);
+
+impl Default for Tally {
+    fn default() -> Self {
+        Self([0; SIGNALS])
+    }
+}
+
+impl Tally {
+    #[inline]
+    pub fn note(&mut self, signal: Signal) {
+        self.0[signal as usize] += 1;
+    }
+
+    /// Fills in the signals that follow from a run's totals, at `slots` issue slots a cycle.
+    pub fn set_totals(&mut self, counts: &Counts, slots: u64) {
+        self.0[Signal::Cycle as usize] = counts.cycles;
+        self.0[Signal::ReferenceCycle as usize] = counts.cycles;
+        self.0[Signal::Slot as usize] = counts.cycles * slots;
+        self.0[Signal::MicroOp as usize] = counts.instructions;
+        self.0[Signal::Instruction as usize] = counts.instructions;
+        self.0[Signal::Branch as usize] = counts.branches;
+        self.0[Signal::Conditional as usize] = counts.conditional_branches;
+        self.0[Signal::Load as usize] = counts.loads;
+        self.0[Signal::Store as usize] = counts.stores;
+    }
+
+    pub fn get(&self, signal: Signal) -> u64 {
+        self.0[signal as usize]
+    }
+
+    pub fn sum(&self, signals: Signals) -> u64 {
+        set_bits(signals.0).map(|signal| self.0[signal]).sum()
+    }
+}

@@ -1,0 +1,86 @@
+//! A set-associative store of tags with least-recently-used replacement, and the two-level TLB
+//! made of it.
+
+use crate::model::CacheGeometry;
+
+pub const LINE_SHIFT: u32 = CacheGeometry::LINE.trailing_zeros();
+/// The TLBs treat every page as a small one.
+pub const PAGE_SHIFT: u32 = 12;
+
+const EMPTY: u64 = u64::MAX;
+
+#[derive(Clone, Debug)]
+pub struct Cache {
+    set_mask: usize,
+    ways: usize,
+    /// Each set's tags, most recently used first. A tag's low bits are its set's number.
+    tags: Box<[u64]>,
+}
+
+impl Cache {
+    pub fn new(geometry: CacheGeometry) -> Self {
+        let (sets, ways) = (geometry.sets as usize, geometry.ways as usize);
+        Self { set_mask: sets - 1, ways, tags: vec![EMPTY; sets * ways].into() }
+    }
+
+    /// Makes `tag` the most recently used of its set. Returns whether it was there.
+    #[inline]
+    pub fn touch(&mut self, tag: u64) -> bool {
+        let mut displaced = tag;
+        for way in self.set(tag) {
+            displaced = std::mem::replace(way, displaced);
+            if displaced == tag {
+                return true;
+            }
+        }
+        false
+    }
+
+    pub fn evict(&mut self, tag: u64) {
+        let set = self.set(tag);
+        if let Some(way) = set.iter().position(|&held| held == tag) {
+            set[way] = EMPTY;
+            set[way..].rotate_left(1);
+        }
+    }
+
+    #[inline]
+    fn set(&mut self, tag: u64) -> &mut [u64] {
+        &mut self.tags[(tag as usize & self.set_mask) * self.ways..][..self.ways]
+    }
+}
+
+/// Where a translation was found.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Translation {
+    #[default]
+    FirstLevel,
+    SecondLevel,
+    Walk,
+}
+
+#[derive(Clone, Debug)]
+pub struct Tlb {
+    first: Cache,
+    second: Cache,
+}
+
+impl Tlb {
+    pub fn new() -> Self {
+        Self {
+            first: Cache::new(CacheGeometry { sets: 16, ways: 4 }),
+            second: Cache::new(CacheGeometry { sets: 128, ways: 12 }),
+        }
+    }
+
+    #[inline]
+    pub fn translate(&mut self, page: u64) -> Translation {
+        if self.first.touch(page) {
+            Translation::FirstLevel
+        } else if self.second.touch(page) {
+            Translation::SecondLevel
+        } else {
+            Translation::Walk
+        }
+    }
+}

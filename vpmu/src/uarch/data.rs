@@ -1,0 +1,135 @@
+//! The data caches and TLB. The caches are physically addressed and allocate on loads and stores
+//! alike. A miss in the last level also brings the page's next line into that level.
+//!
+//! Left out: write-backs, coherence, fill buffers and TLB flushes.
+
+use super::cache::{Cache, LINE_SHIFT, PAGE_SHIFT, Tlb, Translation};
+use crate::cpu::{Access, AccessKind};
+use crate::model::Caches;
+use crate::signal::{Signal, Tally};
+
+const LINES_PER_PAGE: u64 = 1 << (PAGE_SHIFT - LINE_SHIFT);
+/// The bits in the number of a linear page.
+const PAGE_NUMBER_BITS: u32 = 48 - PAGE_SHIFT;
+
+/// Where data was found. A model with two levels has no `L2`: its second level is the `Llc`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Level {
+    #[default]
+    L1,
+    L2,
+    Llc,
+    Ram,
+}
+
+/// How one access went.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Served {
+    pub linear: u64,
+    pub level: Level,
+    translation: Translation,
+}
+
+impl Served {
+    pub fn walked(&self) -> bool {
+        self.translation == Translation::Walk
+    }
+
+    /// In cycles.
+    pub fn latency(&self) -> u64 {
+        let data = match self.level {
+            Level::L1 => 4,
+            Level::L2 => 12,
+            Level::Llc => 40,
+            Level::Ram => 200,
+        };
+        data + match self.translation {
+            Translation::FirstLevel => 0,
+            Translation::SecondLevel => 8,
+            Translation::Walk => 30,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct DataSide {
+    l1: Cache,
+    l2: Option<Cache>,
+    llc: Cache,
+    tlb: Tlb,
+    /// The first load of the last instruction that had one, and likewise the first store.
+    pub last_load: Served,
+    pub last_store: Served,
+}
+
+impl DataSide {
+    pub fn new(caches: Caches) -> Self {
+        Self {
+            l1: Cache::new(caches.l1d),
+            l2: caches.l3.map(|_| Cache::new(caches.l2)),
+            llc: Cache::new(caches.l3.unwrap_or(caches.l2)),
+            tlb: Tlb::new(),
+            last_load: Served::default(),
+            last_store: Served::default(),
+        }
+    }
+
+    /// Performs an access. A load is slow if its latency is above `slow_above`.
+    #[inline]
+    pub fn access(&mut self, access: &Access, slow_above: u64, tally: &mut Tally) {
+        use Signal::*;
+        let line = access.physical >> LINE_SHIFT;
+        if access.kind == AccessKind::Flush {
+            return self.flush(line);
+        }
+        // The frame is part of the tag, which keeps address spaces apart without any flush.
+        let page = (access.linear >> PAGE_SHIFT) % (1 << PAGE_NUMBER_BITS);
+        let translation =
+            self.tlb.translate(page | access.physical >> PAGE_SHIFT << PAGE_NUMBER_BITS);
+        let served = Served { linear: access.linear, level: self.fill(line, tally), translation };
+
+        let load = access.kind == AccessKind::Load;
+        let by_level = match (load, access.first) {
+            (true, true) => [LoadL1, LoadL2, LoadLlc, LoadRam],
+            (true, false) => [FurtherLoadL1, FurtherLoadL2, FurtherLoadLlc, FurtherLoadRam],
+            (false, _) => [StoreL1, StoreL2, StoreLlc, StoreRam],
+        };
+        tally.note(by_level[served.level as usize]);
+        match translation {
+            Translation::FirstLevel => {}
+            Translation::SecondLevel => tally.note(if load { LoadStlbHit } else { StoreStlbHit }),
+            Translation::Walk => tally.note(if load { LoadWalk } else { StoreWalk }),
+        }
+        if access.first && load {
+            self.last_load = served;
+            if served.latency() > slow_above {
+                tally.note(SlowLoad);
+            }
+        } else if access.first {
+            self.last_store = served;
+        }
+    }
+
+    #[inline]
+    fn fill(&mut self, line: u64, tally: &mut Tally) -> Level {
+        if self.l1.touch(line) {
+            Level::L1
+        } else if self.l2.as_mut().is_some_and(|l2| l2.touch(line)) {
+            Level::L2
+        } else if self.llc.touch(line) {
+            Level::Llc
+        } else {
+            let next = line + 1;
+            if !next.is_multiple_of(LINES_PER_PAGE) && !self.llc.touch(next) {
+                tally.note(Signal::Prefetch);
+            }
+            Level::Ram
+        }
+    }
+
+    fn flush(&mut self, line: u64) {
+        for cache in [&mut self.l1, &mut self.llc].into_iter().chain(&mut self.l2) {
+            cache.evict(line);
+        }
+    }
+}
