@@ -8,4 +8,6 @@ fn main() {
     let compiler = Compiler::new("guest");
     compiler.bare_metal_runtime();
     compiler.bare_metal_program("guest/self_test");
+    println!("cargo::rerun-if-changed=src/protocol.rs");
+    compiler::run(&mut compiler.program("guest/init"));
 }

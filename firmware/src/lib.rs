@@ -2,5 +2,10 @@
 //!
 //! Their sources are the `no_std` crates under `guest/`, which the build script compiles.
 
+pub mod protocol;
+
 /// The PMU self-test that a bare `vmm` runs: a Multiboot kernel in a 64-bit ELF file.
 pub static SELF_TEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/self_test"));
+
+/// Process 1 in command mode: a static Linux executable that speaks [`protocol`].
+pub static LINUX_INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));

@@ -1,7 +1,7 @@
 //! The handle through which the host's events reach an engine and the console.
 
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::time::Duration;
 
 use crate::outcome::Outcome;
@@ -32,8 +32,10 @@ pub struct News {
     pub signal: AtomicI32,
     /// A command is running, so a signal should go to it before it ends the machine.
     pub command_running: AtomicBool,
-    /// `--timeout` has run out, whatever the command goes on to report.
-    pub timed_out: AtomicBool,
+    /// The guest holds files that it would lose if it were stopped without warning.
+    pub files_to_save: AtomicBool,
+    /// Why vmm has killed the command. It stands in place of the command's status.
+    pub verdict: OnceLock<Outcome>,
 }
 
 impl Control {

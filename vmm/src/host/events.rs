@@ -14,7 +14,7 @@ use vmm_sys_util::timerfd::TimerFd;
 use super::{Control, terminal};
 use crate::outcome::Outcome;
 
-/// How long a signalled command has to end and hand back its files.
+/// How long a signalled command has to end, and then how long the guest has to hand back its files.
 const COMMAND_GRACE: Duration = Duration::from_secs(5);
 /// How long the engine has to stop. It only fails to when it is writing to a full pipe.
 const ENGINE_GRACE: Duration = Duration::from_secs(2);
@@ -36,6 +36,7 @@ pub fn start(control: &Control, timeout: Option<Duration>) -> Result<(), Error> 
         signals: signal_fd(&[SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGWINCH])?,
         timer: TimerFd::new().map_err(io::Error::from)?,
         phase: Phase::Running,
+        cause: None,
     };
     if let Some(timeout) = timeout {
         watcher.arm(timeout);
@@ -74,27 +75,13 @@ pub(super) fn is_ignored(signal: c_int) -> bool {
     }
 }
 
-#[derive(Clone, Copy)]
-enum Cause {
-    Timeout,
-    Signal(c_int),
-}
-
-impl Cause {
-    fn outcome(self) -> Outcome {
-        match self {
-            Self::Timeout => Outcome::Timeout,
-            Self::Signal(signal) => Outcome::Signal(signal),
-        }
-    }
-}
-
 /// The steps of an end that the guest did not ask for. A signal or the timer takes the next one.
 #[derive(Clone, Copy)]
 enum Phase {
     Running,
-    CommandSignalled(Cause),
-    EngineStopping(Cause),
+    CommandSignalled,
+    CommandKilled,
+    EngineStopping,
 }
 
 struct Watcher {
@@ -102,6 +89,8 @@ struct Watcher {
     signals: File,
     timer: TimerFd,
     phase: Phase,
+    /// What began the end.
+    cause: Option<Outcome>,
 }
 
 impl Watcher {
@@ -111,34 +100,35 @@ impl Watcher {
         self.timer.reset(after, None).expect("the duration is in range");
     }
 
-    fn escalate(&mut self, cause: Cause) {
+    fn escalate(&mut self, cause: Outcome) {
         let news = self.control.news();
-        match self.phase {
-            Phase::Running if news.command_running.load(SeqCst) => {
-                let signal = match cause {
-                    Cause::Timeout => SIGKILL,
-                    Cause::Signal(signal) => signal,
-                };
-                news.timed_out.store(matches!(cause, Cause::Timeout), SeqCst);
+        let running = news.command_running.load(SeqCst);
+        let cause = self.cause.get_or_insert(cause).clone();
+        let (phase, grace) = match (self.phase, cause) {
+            (Phase::Running, Outcome::Signal(signal)) if running => {
                 news.signal.store(signal, SeqCst);
-                self.control.announce();
-                self.phase = Phase::CommandSignalled(cause);
-                self.arm(COMMAND_GRACE);
+                (Phase::CommandSignalled, COMMAND_GRACE)
             }
-            Phase::Running => self.stop_engine(cause),
-            Phase::CommandSignalled(first) => self.stop_engine(first),
-            Phase::EngineStopping(first) => {
+            (Phase::Running | Phase::CommandSignalled, cause)
+                if running && news.files_to_save.load(SeqCst) =>
+            {
+                news.verdict.get_or_init(|| cause);
+                news.signal.store(SIGKILL, SeqCst);
+                (Phase::CommandKilled, COMMAND_GRACE)
+            }
+            (Phase::EngineStopping, cause) => {
                 terminal::restore();
                 // SAFETY: `_exit` has no preconditions. Unlike `exit`, it takes no stream's lock.
-                unsafe { libc::_exit(first.outcome().status().into()) }
+                unsafe { libc::_exit(cause.status().into()) }
             }
-        }
-    }
-
-    fn stop_engine(&mut self, cause: Cause) {
-        self.control.stop(cause.outcome());
-        self.phase = Phase::EngineStopping(cause);
-        self.arm(ENGINE_GRACE);
+            (_, cause) => {
+                self.control.stop(cause);
+                (Phase::EngineStopping, ENGINE_GRACE)
+            }
+        };
+        self.control.announce();
+        self.phase = phase;
+        self.arm(grace);
     }
 
     fn take_signal(&mut self) {
@@ -150,7 +140,7 @@ impl Watcher {
                 self.control.news().resized.store(true, SeqCst);
                 self.control.announce();
             }
-            signal => self.escalate(Cause::Signal(signal)),
+            signal => self.escalate(Outcome::Signal(signal)),
         }
     }
 }
@@ -168,7 +158,7 @@ impl MutEventSubscriber for Watcher {
             self.take_signal();
         } else if events.fd() == self.timer.as_raw_fd() {
             // Every step arms the timer again, which also clears this expiry.
-            self.escalate(Cause::Timeout);
+            self.escalate(Outcome::Timeout);
         } else {
             self.control.news().stdin.store(true, SeqCst);
             self.control.announce();

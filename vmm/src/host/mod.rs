@@ -10,10 +10,10 @@ mod terminal;
 
 use std::ops::Range;
 
-pub use control::{Control, News};
+pub use control::Control;
 pub use events::{Error, start};
 pub use stdio::{Input, Output};
-pub use terminal::{RawMode, window_size};
+pub use terminal::{ERASE_LINE, RawMode, tell, window_size};
 
 /// The far end of the guest's serial port.
 pub trait Console: Send {

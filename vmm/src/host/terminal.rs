@@ -1,12 +1,17 @@
 //! The user's terminal: its size, and raw mode with its undoing.
 
-use std::io;
+use std::io::{self, IsTerminal, Write};
 use std::os::fd::RawFd;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use libc::{STDIN_FILENO, c_int};
 
+use super::Output;
 use super::events::is_ignored;
+
+/// Clears from the cursor to the end of its line.
+pub const ERASE_LINE: &str = "\x1b[K";
 
 /// Signals that end the process and that the event thread does not take.
 const FATAL_SIGNALS: [c_int; 12] = [
@@ -26,12 +31,12 @@ const FATAL_SIGNALS: [c_int; 12] = [
 
 /// The settings to go back to. Global, since a signal handler needs them.
 static ORIGINAL: OnceLock<libc::termios> = OnceLock::new();
+static IS_RAW: AtomicBool = AtomicBool::new(false);
 
 /// While it lives, each key on standard input goes to the guest as typed, Ctrl-C included.
 pub struct RawMode(());
 
 impl RawMode {
-    /// Output processing stays on, so that vmm's own messages keep their shape.
     pub fn enter() -> io::Result<Self> {
         // SAFETY: zeroes are a valid `termios`, and each call gets a pointer to that live value.
         unsafe {
@@ -39,10 +44,10 @@ impl RawMode {
             if libc::tcgetattr(STDIN_FILENO, &mut settings) != 0 {
                 return Err(io::Error::last_os_error());
             }
-            let original = ORIGINAL.get_or_init(|| settings);
+            ORIGINAL.get_or_init(|| settings);
             restore_on_fatal_signals();
             libc::cfmakeraw(&mut settings);
-            settings.c_oflag = original.c_oflag;
+            IS_RAW.store(true, SeqCst);
             if libc::tcsetattr(STDIN_FILENO, libc::TCSANOW, &settings) != 0 {
                 return Err(io::Error::last_os_error());
             }
@@ -57,9 +62,9 @@ impl Drop for RawMode {
     }
 }
 
-/// Undoes raw mode, if it was ever entered. Safe in a signal handler.
+/// Undoes raw mode, if it is on. Safe in a signal handler.
 pub(super) fn restore() {
-    if let Some(original) = ORIGINAL.get() {
+    if let Some(original) = ORIGINAL.get().filter(|_| IS_RAW.swap(false, SeqCst)) {
         // SAFETY: the pointer is to settings that `tcgetattr` filled in.
         unsafe { libc::tcsetattr(STDIN_FILENO, libc::TCSANOW, original) };
     }
@@ -88,6 +93,18 @@ pub(super) fn in_foreground() -> bool {
     let (owner, group) = unsafe { (libc::tcgetpgrp(STDIN_FILENO), libc::getpgrp()) };
     // A terminal that does not control us has no jobs to speak of.
     owner == -1 || owner == group
+}
+
+/// Writes one of vmm's own messages to standard error. On a terminal it takes the place of the
+/// progress line, and keeps its shape in raw mode.
+pub fn tell(message: &str) {
+    let mut text = format!("vmm: {message}\n");
+    if io::stderr().is_terminal() {
+        let line_end = if IS_RAW.load(SeqCst) { "\r\n" } else { "\n" };
+        text = format!("{ERASE_LINE}{}", text.replace('\n', line_end));
+    }
+    // There is nowhere left to report a failure.
+    let _ = Output::stderr().write_all(text.as_bytes());
 }
 
 /// The rows and columns of the terminal on `fd`.

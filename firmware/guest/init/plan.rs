@@ -1,0 +1,83 @@
+//! Reads vmm's plan, and carries out the steps that prepare the system.
+
+use core::ffi::CStr;
+
+use crate::linux::{self, Fd, MS_BIND, MS_RDONLY, MS_REMOUNT, O_RDONLY, O_WRONLY};
+use crate::mailbox::Mailbox;
+use crate::protocol::{OPERANDS, PLAN, Request, Step};
+
+type Operands = [&'static CStr; OPERANDS];
+
+/// The steps that have yet to be read.
+#[derive(Clone)]
+pub struct Plan(&'static [u8]);
+
+impl Iterator for Plan {
+    type Item = (Step, Operands);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let step = Step::from_code((*self.0.split_off_first()?).into())?;
+        let mut operands = [c""; OPERANDS];
+        for operand in &mut operands {
+            *operand = CStr::from_bytes_until_nul(self.0).ok()?;
+            self.0 = &self.0[operand.count_bytes() + 1..];
+        }
+        Some((step, operands))
+    }
+}
+
+impl Plan {
+    pub fn load() -> linux::Result<Self> {
+        Fd::open(PLAN, O_RDONLY)?.map().map(Self)
+    }
+
+    /// The first operand of each step of one kind.
+    pub fn all(&self, wanted: Step) -> impl Iterator<Item = &'static CStr> + Clone + use<> {
+        self.clone().filter(move |&(step, _)| step == wanted).map(|(_, operands)| operands[0])
+    }
+
+    pub fn has(&self, step: Step) -> bool {
+        self.all(step).next().is_some()
+    }
+
+    pub fn prepare(&self, mailbox: &mut Mailbox) {
+        for (index, (step, operands)) in self.clone().enumerate() {
+            if let Err(errno) = perform(step, operands) {
+                mailbox.send(Request::StepFailed, [index as u32, errno.0], &[]);
+            }
+        }
+    }
+}
+
+fn perform(step: Step, [first, second, third, fourth]: Operands) -> linux::Result<()> {
+    match step {
+        Step::Mount | Step::Bind => {
+            // If the target can be neither found nor made, the mount says so.
+            let _ = linux::make_directory(second);
+            let flags = if step == Step::Bind { MS_BIND } else { 0 };
+            linux::mount(first, second, third, flags, fourth)
+        }
+        Step::Remount => linux::mount(c"", first, c"", MS_REMOUNT, second),
+        Step::MakeReadOnly => linux::mount(c"", first, c"", MS_REMOUNT | MS_BIND | MS_RDONLY, c""),
+        Step::Unmount => linux::detach(first),
+        Step::Symlink => linux::symlink(first, second),
+        Step::Write => Fd::open(first, O_WRONLY)?.write(second.to_bytes()).map(drop),
+        Step::LoadModule => linux::load_module(Fd::open(first, O_RDONLY)?.map()?),
+        Step::Loopback => raise_loopback(),
+        Step::ChangeDirectory => linux::change_directory(first),
+        Step::Program
+        | Step::Argument
+        | Step::Variable
+        | Step::Terminal
+        | Step::MergeErrors
+        | Step::Collect => Ok(()),
+    }
+}
+
+fn raise_loopback() -> linux::Result<()> {
+    const IFF_UP: u16 = 1;
+    let mut request = linux::InterfaceFlags { name: [0; _], flags: [0; _] };
+    request.name[..2].copy_from_slice(b"lo");
+    request.flags[0] = IFF_UP;
+    Fd::udp_socket()?.ioctl(linux::SIOCSIFFLAGS, &mut request)
+}

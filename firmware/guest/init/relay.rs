@@ -1,0 +1,130 @@
+//! Moves the command's input, output and signals until it ends.
+
+use core::ops::Range;
+
+use crate::linux::{self, EAGAIN, EINTR, Fd, Interest, POLLIN, POLLOUT, SIGKILL};
+use crate::mailbox::Mailbox;
+use crate::process::{self, Command};
+use crate::protocol::{CAPACITY, Reply, Request};
+use crate::{Context, Failure};
+
+pub struct Ending {
+    /// As a shell would give it.
+    pub status: u32,
+    /// Bytes of input that came from vmm and that the command never read.
+    pub unread: u32,
+}
+
+/// The command's standard input.
+struct Feed {
+    /// `None` once the input has ended.
+    file: Option<Fd>,
+    buffer: &'static mut [u8],
+    /// The part of `buffer` for which `file` has had no room.
+    waiting: Range<usize>,
+}
+
+impl Feed {
+    fn has_room(&self) -> bool {
+        self.file.is_some() && self.waiting.is_empty()
+    }
+
+    fn interest(&self) -> Interest {
+        let file = self.file.as_ref().filter(|_| !self.waiting.is_empty());
+        file.map_or(Interest::NONE, |file| file.interest(POLLOUT))
+    }
+
+    fn accept(&mut self, bytes: &[u8]) {
+        if bytes.is_empty() {
+            self.file = None;
+        }
+        self.buffer[..bytes.len()].copy_from_slice(bytes);
+        self.waiting = 0..bytes.len();
+        self.flush();
+    }
+
+    fn flush(&mut self) {
+        let Some(file) = &self.file else { return };
+        match file.write(&self.buffer[self.waiting.clone()]) {
+            Ok(count) => self.waiting.start += count,
+            Err(EAGAIN) => {}
+            Err(_) => self.file = None,
+        }
+    }
+}
+
+pub fn run(command: Command, mailbox: &mut Mailbox) -> Result<Ending, Failure> {
+    let Command { id, input, mut outputs, far_input } = command;
+    let buffer = linux::allocate(CAPACITY).to("allocate a buffer")?;
+    let mut feed = Feed { file: Some(input), buffer, waiting: 0..0 };
+    let mut should_ask = true;
+    let status = loop {
+        while mailbox.take_attention() | should_ask {
+            let answer = mailbox.send(Request::Poll, [feed.has_room().into(), 0], &[]);
+            should_ask = answer.reply != Reply::Done;
+            match answer.reply {
+                Reply::Input => feed.accept(&mailbox.data()[..answer.length]),
+                Reply::Signal => linux::kill(-id, answer.values[0]),
+                Reply::Resize => process::resize(&far_input, answer.values),
+                Reply::Done | Reply::Closed => {}
+            }
+        }
+
+        let [stdout, stderr] = outputs
+            .each_ref()
+            .map(|file| file.as_ref().map_or(Interest::NONE, |file| file.interest(POLLIN)));
+        let mut interests = [mailbox.interest(), feed.interest(), stdout, stderr];
+        match linux::poll_with_children(&mut interests) {
+            Ok(()) | Err(EINTR) => {}
+            Err(errno) => return Err(Failure("wait for the command", errno)),
+        }
+        // Output that never lets up keeps SIGCHLD from being delivered, so always look.
+        if let Some((_, status)) = core::iter::from_fn(linux::reap).find(|child| child.0 == id) {
+            break status;
+        }
+        let [called, has_room, has_output @ ..] = interests.map(|interest| interest.is_ready());
+        if called {
+            mailbox.listen();
+        }
+        if has_room {
+            feed.flush();
+            should_ask = feed.has_room();
+        }
+        for (index, output) in outputs.iter_mut().enumerate() {
+            if has_output[index] {
+                forward(index, output, mailbox);
+            }
+        }
+    };
+
+    // What the command left running would otherwise write for ever.
+    linux::kill(-1, SIGKILL);
+    for (index, output) in outputs.iter_mut().enumerate() {
+        while forward(index, output, mailbox) {}
+    }
+    let mut unread = 0;
+    far_input.ioctl(linux::FIONREAD, &mut unread).to("measure the unread input")?;
+    Ok(Ending { status: exit_status(status), unread: unread + feed.waiting.len() as u32 })
+}
+
+/// Sends what the command has written to one stream, and says whether there was anything.
+fn forward(index: usize, output: &mut Option<Fd>, mailbox: &mut Mailbox) -> bool {
+    let Some(file) = output else { return false };
+    match file.read(mailbox.data()) {
+        Err(EAGAIN) => return false,
+        Ok(0) | Err(_) => *output = None,
+        Ok(length) => {
+            if mailbox.call(Request::Output, [index as u32 + 1, 0], length).reply == Reply::Closed {
+                *output = None;
+            }
+        }
+    }
+    output.is_some()
+}
+
+fn exit_status(wait_status: u32) -> u32 {
+    match wait_status & 0x7F {
+        0 => wait_status >> 8 & 0xFF,
+        signal => 128 + signal,
+    }
+}

@@ -1,0 +1,84 @@
+//! The console of a guest that runs our init: kernel messages, with init's signals among them.
+//!
+//! Each request is answered within the port write that announces it, however long the host takes.
+//! So no guest time passes, and a slow reader of the output cannot change a run.
+
+mod mailbox;
+mod out;
+mod server;
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use firmware::protocol::{signal, wake};
+use vm_memory::GuestMemoryMmap;
+
+use self::mailbox::Mailbox;
+pub use self::server::Server;
+use super::kernel_log::KernelLog;
+use crate::host::Console;
+
+const LAST_DIGIT: u8 = signal::DIGIT + 3;
+
+pub struct Channel {
+    log: Arc<Mutex<KernelLog>>,
+    memory: GuestMemoryMmap,
+    server: Server,
+    /// The digits of the mailbox's frame number so far.
+    frame: u64,
+    mailbox: Option<Mailbox>,
+    /// Init is owed a `wake::ANSWERED`.
+    answered: bool,
+}
+
+impl Channel {
+    pub fn new(log: Arc<Mutex<KernelLog>>, memory: GuestMemoryMmap, server: Server) -> Self {
+        Self { log, memory, server, frame: 0, mailbox: None, answered: false }
+    }
+
+    fn open(&mut self) {
+        self.log.lock().unwrap().awaits_init = false;
+        self.mailbox = Mailbox::open(&self.memory, self.frame);
+        if self.mailbox.is_none() {
+            self.server.fail("the guest's init gave an address that is not in its memory".into());
+        }
+    }
+
+    fn lacks(&self, option: &str) {
+        self.server.fail(format!("to run a command, the kernel needs {option}"));
+    }
+}
+
+impl Console for Channel {
+    fn transmit(&mut self, byte: u8) {
+        match (&mut self.mailbox, byte) {
+            (Some(mailbox), signal::RING) => {
+                if let Some(message) = mailbox.read() {
+                    mailbox.write(self.server.serve(message));
+                    self.answered = true;
+                }
+            }
+            (None, signal::DIGIT..=LAST_DIGIT) => {
+                self.frame = self.frame << 2 | u64::from(byte - signal::DIGIT);
+            }
+            (None, signal::OPEN) => self.open(),
+            (None, signal::NO_PROC) => self.lacks("CONFIG_PROC_FS"),
+            (None, signal::NO_PAGEMAP) => self.lacks("CONFIG_PROC_PAGE_MONITOR"),
+            _ => self.log.lock().unwrap().push(byte),
+        }
+    }
+
+    fn receive(&mut self) -> Option<u8> {
+        if std::mem::take(&mut self.answered) {
+            return Some(wake::ANSWERED);
+        }
+        self.server.should_call().then_some(wake::ATTENTION)
+    }
+
+    fn take_written(&mut self) -> Vec<Range<u64>> {
+        self.mailbox
+            .as_mut()
+            .map(|mailbox| std::mem::take(&mut mailbox.written))
+            .unwrap_or_default()
+    }
+}

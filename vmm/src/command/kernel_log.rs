@@ -1,0 +1,184 @@
+//! The guest's console output: where it goes, and what it says of how the kernel is faring.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{ErrorKind, LineWriter, Write};
+
+use crate::host::{Control, Output};
+use crate::outcome::Outcome;
+
+const LINE_LIMIT: usize = 1024;
+/// Enough for an oops and the panic after it.
+const LINES_KEPT: usize = 200;
+
+const PANIC: &str = "Kernel panic - not syncing";
+/// What a panicking kernel says last, if it is not going to reboot at once.
+const PANIC_ENDS: [&str; 2] = ["---[ end Kernel panic", "Rebooting in "];
+/// How the report of a panic's cause may begin.
+const CAUSES: [&str; 7] = [
+    "BUG: ",
+    "Oops: ",
+    "[#1]",
+    "[ cut here ]",
+    "sysrq: ",
+    "invoked oom-killer",
+    "Failed to execute",
+];
+
+/// What a kernel says when it cannot start our init, and what that means.
+const START_FAILURES: [(&str, &str); 6] = [
+    ("Initramfs unpacking failed: write error", "the guest's files do not fit: raise --memory"),
+    (
+        "Initramfs unpacking failed",
+        "the kernel cannot unpack the initrd: see its CONFIG_RD_ options",
+    ),
+    ("deadlocked on memory", "the kernel ran out of memory while it started: raise --memory"),
+    ("(error -8)", "the kernel cannot run programs: it needs CONFIG_BINFMT_ELF"),
+    ("Unable to mount root fs", NO_INITRAMFS),
+    ("No working init found", NO_INITRAMFS),
+];
+const NO_INITRAMFS: &str = "the kernel ignored the initramfs: it needs CONFIG_BLK_DEV_INITRD";
+const NO_SERIAL_PORT: &str = "the kernel stopped without a word on its serial port: it needs \
+                              CONFIG_SERIAL_8250, CONFIG_SERIAL_8250_CONSOLE, \
+                              CONFIG_BLK_DEV_INITRD and CONFIG_BINFMT_ELF";
+
+pub struct KernelLog {
+    control: Control,
+    /// Whether the console is on standard output.
+    shown: bool,
+    file: Option<LineWriter<File>>,
+    line: Vec<u8>,
+    lines: VecDeque<String>,
+    panicked: bool,
+    /// The kernel is to start our init, which has not spoken yet.
+    pub awaits_init: bool,
+}
+
+impl KernelLog {
+    pub fn new(control: &Control, shown: bool, file: Option<File>, awaits_init: bool) -> Self {
+        Self {
+            control: control.clone(),
+            shown,
+            file: file.map(LineWriter::new),
+            line: Vec::new(),
+            lines: VecDeque::new(),
+            panicked: false,
+            awaits_init,
+        }
+    }
+
+    pub fn push(&mut self, byte: u8) {
+        if self.shown
+            && let Err(error) = Output::stdout().write_all(&[byte])
+        {
+            self.control.stop(match error.kind() {
+                ErrorKind::BrokenPipe => Outcome::Signal(libc::SIGPIPE),
+                _ => Outcome::Failure(format!("cannot write to standard output: {error}")),
+            });
+        }
+        if byte == b'\r' {
+            return;
+        }
+        if let Some(Err(error)) = self.file.as_mut().map(|file| file.write_all(&[byte])) {
+            self.control.stop(Outcome::Failure(format!("cannot write the console log: {error}")));
+        }
+        if byte == b'\n' {
+            self.end_line();
+        } else if self.line.len() < LINE_LIMIT {
+            self.line.push(byte);
+        }
+    }
+
+    fn end_line(&mut self) {
+        // The text may end up on the user's terminal.
+        let line = String::from_utf8_lossy(&self.line).replace(char::is_control, " ");
+        self.line.clear();
+        if self.awaits_init
+            && let Some((_, meaning)) = START_FAILURES.iter().find(|(text, _)| line.contains(text))
+        {
+            self.control.stop(Outcome::Failure(format!("{meaning}. It said:\n{line}")));
+        }
+        let is_last = self.panicked && PANIC_ENDS.iter().any(|end| line.contains(end));
+        self.panicked |= line.contains(PANIC);
+        if self.lines.len() == LINES_KEPT {
+            self.lines.pop_front();
+        }
+        self.lines.push_back(line);
+        if is_last {
+            self.control.stop(Outcome::Crash(self.panic_text()));
+        }
+    }
+
+    /// Tells a kernel that reboots because it has panicked from one that was asked to.
+    pub fn conclude(&mut self, outcome: Outcome) -> Outcome {
+        match outcome {
+            Outcome::Reboot | Outcome::TripleFault { .. } if self.panicked => {
+                Outcome::Crash(self.panic_text())
+            }
+            Outcome::Reboot | Outcome::PowerOff if self.awaits_init => {
+                Outcome::Failure(match self.lines.back() {
+                    Some(line) => format!("the kernel stopped before the command began:\n{line}"),
+                    None => NO_SERIAL_PORT.into(),
+                })
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// From the report of the cause on, or only the panic's own line if the user has seen it all.
+    fn panic_text(&self) -> String {
+        let lines = Vec::from_iter(self.lines.iter().map(String::as_str));
+        let panic = lines.iter().position(|line| line.contains(PANIC)).unwrap_or(0);
+        let is_cause = |line: &&str| CAUSES.iter().any(|cause| line.contains(cause));
+        let cause = lines[..panic].iter().position(is_cause).unwrap_or(panic);
+        let text = if self.shown { &lines[panic..=panic] } else { &lines[cause..] };
+        format!("the guest kernel panicked:\n{}", text.join("\n"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn log_of(text: &str, awaits_init: bool) -> (KernelLog, Control) {
+        let control = Control::new();
+        let mut log = KernelLog::new(&control, false, None, awaits_init);
+        text.bytes().for_each(|byte| log.push(byte));
+        (log, control)
+    }
+
+    #[test]
+    fn a_reboot_after_a_panic_gives_its_text_from_the_cause_on() {
+        let text = "boot\r\nBUG: null\r\nRIP: \x1bf\r\nKernel panic - not syncing: Fatal\r\n";
+        let expected =
+            "the guest kernel panicked:\nBUG: null\nRIP:  f\nKernel panic - not syncing: Fatal";
+        assert_eq!(
+            log_of(text, false).0.conclude(Outcome::Reboot),
+            Outcome::Crash(expected.into())
+        );
+        assert_eq!(log_of("boot\r\n", false).0.conclude(Outcome::Reboot), Outcome::Reboot);
+    }
+
+    #[test]
+    fn a_panic_that_will_not_reboot_stops_the_machine() {
+        let (mut log, control) = log_of("Kernel panic - not syncing: x\n", false);
+        assert!(!control.stopping());
+        "---[ end Kernel panic - not syncing: x ]---\n".bytes().for_each(|byte| log.push(byte));
+        assert!(matches!(control.take_outcome(), Some(Outcome::Crash(_))));
+    }
+
+    #[test]
+    fn a_kernel_that_cannot_start_init_is_told_its_missing_option() {
+        let names =
+            |outcome, option| matches!(outcome, Outcome::Failure(text) if text.contains(option));
+        let (_, control) = log_of("Failed to execute /.vmm/init (error -8)\n", true);
+        assert!(names(control.take_outcome().unwrap(), "CONFIG_BINFMT_ELF"));
+        assert!(names(log_of("", true).0.conclude(Outcome::Reboot), "CONFIG_SERIAL_8250"));
+    }
+
+    #[test]
+    fn a_flood_is_not_kept() {
+        let (log, _) = log_of(&("x".repeat(5000) + "\n").repeat(300), false);
+        assert_eq!(log.lines.iter().map(String::len).sum::<usize>(), LINES_KEPT * LINE_LIMIT);
+    }
+}

@@ -1,0 +1,107 @@
+//! What is on the other side of the guest's console: a command that runs under our init, a shell
+//! that does, or the guest's own doings.
+
+mod channel;
+mod error;
+mod feed;
+mod image;
+mod kernel_log;
+mod options;
+mod plain;
+mod plan;
+mod progress;
+mod streams;
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
+
+use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+
+use self::channel::{Channel, Server};
+use self::error::Context;
+pub use self::error::Error;
+use self::feed::Feed;
+use self::kernel_log::KernelLog;
+pub use self::options::Options;
+use self::plain::Plain;
+use self::streams::Streams;
+use crate::host::{Console, Control, Input};
+use crate::outcome::Outcome;
+
+/// A host folder that the machine must serve over virtio-fs.
+pub struct Share {
+    pub tag: String,
+    pub path: PathBuf,
+    pub writable: bool,
+}
+
+impl Share {
+    fn read_only(tag: &str, path: PathBuf) -> Self {
+        Self { tag: tag.into(), path, writable: false }
+    }
+}
+
+/// What a machine needs in order to do as the options say.
+pub struct Session {
+    pub initrd: Option<Vec<u8>>,
+    /// They go after the machine's own, and before the user's.
+    pub kernel_arguments: String,
+    pub shares: Vec<Share>,
+    pub console: Box<dyn Console>,
+    pub witness: Witness,
+}
+
+/// Keeps what the console has shown, to explain how the machine ended.
+pub struct Witness(Arc<Mutex<KernelLog>>);
+
+impl Witness {
+    pub fn conclude(self, outcome: Outcome) -> Outcome {
+        self.0.lock().unwrap().conclude(outcome)
+    }
+}
+
+impl Session {
+    pub fn prepare(
+        options: &Options,
+        is_linux: bool,
+        initrd: Option<Vec<u8>>,
+        memory: &GuestMemoryMmap,
+        control: &Control,
+    ) -> Result<Self, Error> {
+        let is_console = options.command.is_empty();
+        let has_init = is_linux && !(is_console && initrd.is_some());
+        if let Some(option) = options.first_needing_init().filter(|_| !has_init) {
+            return Err(if is_linux { Error::NoCommand(option) } else { Error::NotLinux(option) });
+        }
+        let file = options.console_log.as_deref().map(|path| File::create(path).to("write", path));
+        let log = KernelLog::new(control, is_console, file.transpose()?, has_init);
+        let log = Arc::new(Mutex::new(log));
+        let witness = Witness(log.clone());
+        let input = Input::new(control);
+        let mut streams = Streams::of_host(&input);
+        streams.merged |= is_console;
+        let feed = Feed::new(input, control);
+        if !has_init {
+            let console = Box::new(Plain::new(log, feed, is_linux && streams.terminal));
+            let (kernel_arguments, shares) = Default::default();
+            return Ok(Self { initrd, kernel_arguments, shares, console, witness });
+        }
+
+        let size = memory.iter().map(GuestMemoryRegion::len).sum();
+        let image = image::build(options, streams, initrd, size)?;
+        let writes_files = !options.out.is_empty() || !options.share.is_empty();
+        control.news().files_to_save.store(writes_files, SeqCst);
+        let server = Server::new(control, image.manifest, feed, streams.terminal, is_console);
+        // Messages that nobody will see are not worth an exit for each byte. A panic is still heard.
+        let quiet = if is_console || options.console_log.is_some() { "" } else { " quiet" };
+        Ok(Self {
+            initrd: Some(image.archive),
+            kernel_arguments: format!("rdinit={}{quiet}", image::INIT),
+            shares: image.shares,
+            console: Box::new(Channel::new(log, memory.clone(), server)),
+            witness,
+        })
+    }
+}
