@@ -1,9 +1,75 @@
 //! A virtual machine monitor whose guest gets a whole x86 PMU on any host.
 
+mod boot;
+mod cli;
 mod command;
 mod devices;
 mod host;
 mod layout;
+mod machine;
+mod memory;
 mod outcome;
 
-fn main() {}
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+use cli::{Action, Cli};
+use outcome::FAILED;
+
+fn main() -> ExitCode {
+    log::set_logger(&Notices).expect("nothing else sets a logger");
+    log::set_max_level(log::LevelFilter::Warn);
+    ExitCode::from(match Cli::try_parse() {
+        Ok(Cli { action: None, options }) => run(&options),
+        Ok(Cli { action: Some(Action::Completions { shell }), .. }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "vmm", &mut script);
+            printed(io::stdout().write_all(&script))
+        }
+        Err(error) if error.use_stderr() => {
+            let message = error.to_string();
+            host::tell(message.trim_start_matches("error: ").trim_end());
+            FAILED
+        }
+        Err(help) => printed(help.print()),
+    })
+}
+
+fn run(options: &cli::Options) -> u8 {
+    let (message, status) = match machine::run(options) {
+        Ok(outcome) => (outcome.message(), outcome.status()),
+        Err(error) => (Some(error.to_string()), error.status()),
+    };
+    if let Some(message) = message {
+        host::tell(&message);
+    }
+    status
+}
+
+/// The status after printing. A reader that has left early, as `head` does, is no failure.
+fn printed(result: io::Result<()>) -> u8 {
+    match result.and_then(|()| io::stdout().flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            host::tell(&format!("cannot write to standard output: {error}"));
+            FAILED
+        }
+        _ => 0,
+    }
+}
+
+/// Passes `log`'s warnings to the user.
+struct Notices;
+
+impl log::Log for Notices {
+    fn enabled(&self, _: &log::Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record) {
+        host::tell(&record.args().to_string());
+    }
+
+    fn flush(&self) {}
+}

@@ -1,0 +1,107 @@
+//! The command line.
+
+mod pmu;
+mod values;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand};
+use vpmu::{Config, ConfigError, Model};
+
+use crate::command;
+use pmu::Departure;
+
+const USAGE: &str = "\
+vmm [OPTIONS]                              run the built-in PMU self-test
+       vmm --kernel FILE [OPTIONS]                boot FILE, with its console on stdin and stdout
+       vmm --kernel FILE [OPTIONS] -- COMMAND...  run a host command inside that Linux kernel
+       vmm SUBCOMMAND";
+
+const EXAMPLES: &str = "\
+Examples:
+  Count a program's instructions exactly:
+    vmm --kernel vmlinuz --with ./program -- perf stat -e instructions:u ./program
+  Record a profile, and bring it back to the host:
+    vmm --kernel vmlinuz --with ./program --out out -- perf record -o out/perf.data ./program
+  Run tests with all the host's tools, in a folder that they may write:
+    vmm --kernel vmlinuz --root / --share . --cpus 4 --timeout 10m -- make check
+  Open a shell on an Ice Lake with 32-bit counters:
+    vmm --kernel vmlinuz --cpu icelake --pmu width=32
+
+Exit status:
+  The command's own, or 0 when the guest powers off or reboots
+  123  the guest crashed        124       --timeout ran out
+  125  vmm could not do it      126, 127  the command cannot be run, or was not found";
+
+/// Runs an unmodified guest with a whole x86 PMU, whatever the host has
+#[derive(Debug, Parser)]
+#[command(version, override_usage = USAGE, after_help = EXAMPLES)]
+#[command(args_override_self = true, args_conflicts_with_subcommands = true)]
+#[command(subcommand_help_heading = "Subcommands", disable_help_subcommand = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub action: Option<Action>,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Action {
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Debug, Args)]
+pub struct Options {
+    /// A bzImage, a vmlinux or a Multiboot kernel
+    #[arg(long, value_name = "FILE")]
+    pub kernel: Option<PathBuf>,
+
+    /// An initramfs for Linux, or the module of a Multiboot kernel
+    #[arg(long, value_name = "FILE", requires = "kernel")]
+    pub initrd: Option<PathBuf>,
+
+    /// Kernel arguments, to follow vmm's own
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub append: Vec<String>,
+
+    /// The guest's memory, such as 512M or 2GiB
+    #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = values::memory)]
+    #[arg(allow_negative_numbers = true)]
+    pub memory: u64,
+
+    /// The number of CPUs, each with its own PMU
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = values::cpus)]
+    #[arg(allow_negative_numbers = true)]
+    pub cpus: usize,
+
+    /// The processor whose identity and PMU the guest sees
+    #[arg(long, value_name = "MODEL", default_value_t, ignore_case = true, value_parser = models())]
+    pub cpu: Model,
+
+    /// Departures from that PMU: width=BITS, counters=N, full-width-writes=on|off
+    #[arg(long, value_name = "KEY=VALUE,...", value_delimiter = ',')]
+    #[arg(value_parser = Departure::parse)]
+    pmu: Vec<Departure>,
+
+    /// Stop the guest after this much host time, such as 90s or 10m
+    #[arg(long, value_name = "DURATION", value_parser = values::timeout)]
+    #[arg(allow_negative_numbers = true)]
+    pub timeout: Option<Duration>,
+
+    #[command(flatten)]
+    pub command: command::Options,
+}
+
+impl Options {
+    /// The PMU that `--cpu` and `--pmu` describe together.
+    pub fn pmu(&self) -> Result<Config, ConfigError> {
+        self.pmu.iter().try_fold(Config::new(self.cpu), |config, departure| departure.apply(config))
+    }
+}
+
+fn models() -> impl TypedValueParser<Value = Model> {
+    PossibleValuesParser::new(Model::ALL.map(Model::name)).try_map(|name| name.parse::<Model>())
+}

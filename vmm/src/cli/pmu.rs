@@ -1,0 +1,50 @@
+//! The settings of `--pmu`.
+
+use vpmu::{Config, ConfigError};
+
+const KEYS: [&str; 3] = ["width", "counters", "full-width-writes"];
+
+/// One `KEY=VALUE`: a way in which the PMU departs from the model's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Departure {
+    Width(u32),
+    Counters(u32),
+    FullWidthWrites(bool),
+}
+
+impl Departure {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let text = text.to_lowercase();
+        let (key, value) = text.split_once('=').unwrap_or((&text, ""));
+        let (key, value) = (key.trim(), value.trim());
+        let number = || value.parse().map_err(|_| format!("expected {key}=NUMBER"));
+        match key {
+            "width" => number().map(Self::Width),
+            "counters" => number().map(Self::Counters),
+            "full-width-writes" => match value {
+                "" | "on" | "yes" | "true" | "1" => Ok(Self::FullWidthWrites(true)),
+                "off" | "no" | "false" | "0" => Ok(Self::FullWidthWrites(false)),
+                _ => Err(format!("expected {key}=on or {key}=off")),
+            },
+            _ => Err(unknown_key(key)),
+        }
+    }
+
+    pub fn apply(self, config: Config) -> Result<Config, ConfigError> {
+        match self {
+            Self::Width(bits) => config.with_width(bits),
+            Self::Counters(count) => config.with_counters(count),
+            Self::FullWidthWrites(offered) => config.with_full_width_writes(offered),
+        }
+    }
+}
+
+fn unknown_key(key: &str) -> String {
+    /// The similarity from which clap suggests an option.
+    const SIMILAR: f64 = 0.7;
+    let scores = KEYS.iter().map(|known| (strsim::jaro(key, known), known));
+    match scores.filter(|(score, _)| *score > SIMILAR).max_by(|a, b| a.0.total_cmp(&b.0)) {
+        Some((_, known)) => format!("there is no key '{key}'; did you mean '{known}'?"),
+        None => format!("there is no key '{key}'; the keys are {}", KEYS.join(", ")),
+    }
+}

@@ -1,0 +1,91 @@
+//! Builds the machine that the options describe, and runs it to its end.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::time::{Duration, SystemTime};
+
+use crate::boot::{self, Entropy, Kernel, Parameters};
+use crate::cli::Options;
+use crate::command::{self, Session};
+use crate::devices::{Board, BoardConfig};
+use crate::host::{self, Control};
+use crate::memory::{self, Ram};
+use crate::outcome::{self, Outcome};
+
+/// 2030-01-01, the date of every repeatable run. It is later than the files that a guest is given,
+/// since make and tar complain of files from the future.
+const FIXED_DATE: Duration = Duration::from_secs(1_893_456_000);
+const FIXED_ENTROPY: Entropy = *b"the same seed for every soft run";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("--pmu: {0}")]
+    Pmu(#[from] vpmu::ConfigError),
+    #[error("cannot seed the guest from /dev/urandom: {0}")]
+    Entropy(io::Error),
+    #[error(transparent)]
+    Boot(#[from] boot::Error),
+    #[error(transparent)]
+    Command(#[from] command::Error),
+    #[error(transparent)]
+    Host(#[from] host::Error),
+    #[error(transparent)]
+    Memory(#[from] memory::Error),
+}
+
+impl Error {
+    pub fn status(&self) -> u8 {
+        match self {
+            Self::Command(error) => error.status(),
+            _ => outcome::FAILED,
+        }
+    }
+}
+
+pub fn run(options: &Options) -> Result<Outcome, Error> {
+    let control = Control::new();
+    host::start(&control, options.timeout)?;
+    let pmu = options.pmu()?;
+    let kernel = options.kernel.as_deref().map_or_else(|| Ok(Kernel::self_test()), Kernel::open)?;
+    let is_linux = kernel.is_linux();
+    let initrd = options.initrd.as_deref().map(boot::read_initrd).transpose()?;
+    let (clock_hz, repeatable) = (3_000_000_000, true);
+
+    let ram = Ram::new(options.memory)?;
+    let Session { initrd, kernel_arguments, shares, console, witness } =
+        Session::prepare(&options.command, is_linux, initrd, ram.memory(), &control)?;
+    let has_pci = !shares.is_empty();
+    let parameters = Parameters {
+        cpus: options.cpus,
+        has_pci,
+        initrd: initrd.as_deref(),
+        linux_arguments: &boot::linux_arguments(clock_hz, has_pci, &kernel_arguments),
+        append: &options.append.join(" "),
+        entropy: if repeatable { FIXED_ENTROPY } else { host_entropy().map_err(Error::Entropy)? },
+    };
+    let entry = kernel.load(&ram, &parameters)?;
+    drop(initrd);
+    if is_linux {
+        pmu.warnings().iter().for_each(|warning| log::warn!("{warning}"));
+    }
+
+    let config = BoardConfig {
+        cpus: options.cpus,
+        clock_hz,
+        date: if repeatable { SystemTime::UNIX_EPOCH + FIXED_DATE } else { SystemTime::now() },
+        pmi_masks_lvt: options.cpu.pmi_masks_lvtpc(),
+    };
+    let board = Board::new(&config, ram.memory().clone(), console);
+    drop((board, entry));
+    let outcome = match Outcome::Failure("this build has no engine".into()) {
+        Outcome::TripleFault { .. } if is_linux && boot::asked_to_reboot(&ram) => Outcome::Reboot,
+        outcome => outcome,
+    };
+    Ok(witness.conclude(outcome))
+}
+
+fn host_entropy() -> io::Result<Entropy> {
+    let mut entropy = Entropy::default();
+    File::open("/dev/urandom")?.read_exact(&mut entropy)?;
+    Ok(entropy)
+}
