@@ -1,1 +1,46 @@
-//! Tests that run in guests of vmm.
+//! The harness of the tests that run in guests of vmm. `docs/testing.md` shows how to add one.
+//!
+//! A test returns a [`Result`] and may also panic, so `assert_eq!` works as usual. Whatever a test
+//! needs and this host lacks comes back as [`Stop::Skipped`], which `?` passes on.
+
+mod bare;
+pub mod files;
+mod linux;
+pub mod oracle;
+mod process;
+mod suite;
+mod vmm;
+
+pub use files::{Kernel, Program};
+pub use linux::{Check, Guest, Setup};
+pub use process::{Output, run};
+pub use suite::Suite;
+pub use vmm::{Engine, Launcher, Vmm};
+
+/// The values of `--cpu`.
+pub const MODELS: [&str; 6] = ["core2", "nehalem", "haswell", "skylake", "icelake", "zen2"];
+
+pub type Result<T = ()> = std::result::Result<T, Stop>;
+
+/// Why a test did not pass.
+#[derive(Clone, Debug)]
+pub enum Stop {
+    /// It cannot run on this host.
+    Skipped(String),
+    Failed(String),
+}
+
+impl<E: std::error::Error> From<E> for Stop {
+    #[track_caller]
+    fn from(error: E) -> Self {
+        Self::Failed(format!("{}: {error}", std::panic::Location::caller()))
+    }
+}
+
+pub fn skip<T>(reason: impl Into<String>) -> Result<T> {
+    Err(Stop::Skipped(reason.into()))
+}
+
+pub fn fail<T>(message: impl Into<String>) -> Result<T> {
+    Err(Stop::Failed(message.into()))
+}
