@@ -21,6 +21,7 @@ use softcpu::State;
 pub use arguments::linux_arguments;
 pub use error::Error;
 pub use linux::{Entropy, asked_to_reboot};
+pub use unpack::decompress;
 
 use crate::devices::power::PULSE_RESET;
 use crate::layout::{self, GIB, MIB, port};

@@ -4,7 +4,7 @@ use std::io::{self, Read};
 
 use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
 
-use super::MAX_KERNEL;
+use super::{MAX_INITRD, MAX_KERNEL};
 
 const LZ4_LEGACY_MAGIC: &[u8] = b"\x02\x21\x4C\x18";
 const LZ4_LEGACY_BLOCK: usize = 8 << 20;
@@ -46,6 +46,15 @@ impl Compression {
             Self::Zstd => Box::new(Zstd(StreamingDecoder::new(data).map_err(io::Error::other)?)),
         })
     }
+}
+
+/// Unpacks a whole module or initrd.
+pub fn decompress(data: &[u8]) -> io::Result<Vec<u8>> {
+    let unknown = || io::Error::other("it is not compressed with gzip, xz, lz4 or zstd");
+    let mut bytes = Vec::new();
+    let mut reader = Compression::of(data).ok_or_else(unknown)?.reader(data)?.take(MAX_INITRD);
+    reader.read_to_end(&mut bytes)?;
+    if reader.limit() == 0 { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(bytes) }
 }
 
 struct Lz4<'a> {

@@ -15,9 +15,9 @@ use libc::{S_IFCHR, S_IFDIR, S_IFLNK, S_IFREG};
 use super::tree::{Node, Tree};
 use crate::command::error::{Context, Error};
 
-const MAGIC: &[u8] = b"070701";
-const TRAILER: &[u8] = b"TRAILER!!!";
-const ALIGNMENT: usize = 4;
+pub const MAGIC: &[u8] = b"070701";
+pub const TRAILER: &[u8] = b"TRAILER!!!";
+pub const ALIGNMENT: usize = 4;
 
 /// Appends the tree's nodes to `archive`, which may already hold the user's initrd.
 pub fn append(archive: &mut Vec<u8>, tree: &Tree) -> Result<(), Error> {

@@ -35,7 +35,7 @@ impl Environment {
         self.0.extend(env::var_os(&name).map(|value| (name.as_ref().into(), value)));
     }
 
-    /// Appends the usual folders to PATH, for a system that is not laid out like the host.
+    /// Appends the usual folders to PATH, for programs that the user's own does not reach.
     pub fn extend_path(&mut self) {
         self.set("PATH", [self.get("PATH"), DEFAULT_PATH.into()].join(OsStr::new(":")));
     }

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -125,9 +126,10 @@ impl<'a> Importer<'a> {
         Ok(())
     }
 
-    /// Brings a program, if there is one of that name.
-    fn program(&mut self, name: &OsStr) -> Result<(), Error> {
-        self.find_program(name).map_or(Ok(()), |(_, walk)| self.bring(walk, Origin::Implied))
+    /// Brings a program that may be of use, if there is one of that name that we can read.
+    pub fn program(&mut self, name: &OsStr) -> Result<(), Error> {
+        let found = self.find_program(name).filter(|(_, walk)| File::open(&walk.path).is_ok());
+        found.map_or(Ok(()), |(_, walk)| self.bring(walk, Origin::Implied))
     }
 
     /// The first program of that name, and its path as the guest will spell it. One that a root or

@@ -4,12 +4,14 @@ mod archive;
 mod elf;
 mod environment;
 mod import;
+mod initrd;
 mod loader;
+mod modules;
 mod mounts;
 mod script;
 mod tree;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ffi::{CStr, OsStr, OsString};
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
@@ -28,6 +30,8 @@ use super::{Options, Share};
 
 pub const INIT: &str = "/.vmm/init";
 const SERIAL_DEVICE: Node = Node::Device { major: 4, minor: 64 };
+/// The kernel runs this when it wants a module.
+const MODPROBE: &str = "/sbin/modprobe";
 const MAX_SIZE: u64 = 1 << 30;
 
 const ACCOUNTS: [(&str, &str); 3] = [
@@ -62,7 +66,7 @@ pub fn build(
 ) -> Result<Image, Error> {
     let folder = env::current_dir().to("find", "the working directory".as_ref())?;
     let root = options.root.as_deref().map(|root| host_folder("use as root", root)).transpose()?;
-    let listing = BTreeMap::new();
+    let listing = initrd::list(initrd.as_deref().unwrap_or_default())?;
     // The archive and its unpacked copy are in memory together, and the copy may fill half the rest.
     let mut tree = Tree::new(root.clone(), listing, (memory / 3).min(MAX_SIZE));
     let mut plan = Plan::default();
@@ -74,6 +78,9 @@ pub fn build(
     for (index, path) in options.share.iter().enumerate() {
         shares.push(add_share(&mut tree, path, format!("share{index}"))?);
     }
+    if let Some(folder) = &options.modules {
+        shares.push(modules::add(&mut tree, &mut plan, folder)?);
+    }
     let out = add_out_folders(&mut tree, &mut plan, &options.out)?;
     add_working_folders(&mut tree, &folder, &environment, &out)?;
 
@@ -81,6 +88,9 @@ pub fn build(
     let mut importer = Importer::new(&mut tree, &folder, &environment);
     options.with.iter().try_for_each(|name| importer.with(name))?;
     let program = importer.command(&words)?;
+    if options.modules.is_some() {
+        importer.program(MODPROBE.as_ref())?;
+    }
     if tree.root.is_none() {
         for (path, text) in ACCOUNTS {
             tree.provide(path.as_ref(), text.into())?;
@@ -121,7 +131,8 @@ fn environment(
     let mut environment = Environment::new();
     environment.set("HOME", home(tree));
     environment.set("PWD", folder);
-    if !tree.initrd.is_empty() || tree.root.as_ref().is_some_and(|root| root != Path::new("/")) {
+    let is_foreign = tree.root.as_ref().is_some_and(|root| root != Path::new("/"));
+    if is_foreign || !tree.initrd.is_empty() || options.modules.is_some() {
         environment.extend_path();
     }
     if streams.terminal {
