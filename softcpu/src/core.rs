@@ -61,6 +61,8 @@ pub(crate) struct Flight {
     pub single_step: bool,
     /// The instruction loaded SS, so debug traps wait for the next.
     pub loaded_ss: bool,
+    /// The instruction is PAUSE.
+    pub paused: bool,
     /// The DR6 bits of the data breakpoints that it has hit.
     pub watchpoints: u8,
     /// A bit for each kind of access that it has traced.

@@ -4,6 +4,8 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fault {
     DivideError,
+    /// The #DB for touching a debug register while DR7.GD is set.
+    GeneralDetect,
     BoundRange,
     InvalidOpcode,
     DeviceNotAvailable,

@@ -1,18 +1,31 @@
 //! An x86-64 system CPU in software that stops on an exact instruction.
+//!
+//! It implements x86-64-v2 with x87 and MMX, in real, protected, compatibility and 64-bit mode.
+//! It knows nothing of devices, CPUID's answers or performance counters: [`Cpu::run`] returns
+//! when it needs one, and reports what has retired.
 
+mod blocks;
 mod core;
+mod cpu;
 mod debug;
+mod decode;
+mod descriptor;
 mod exec;
 mod exit;
 mod fault;
 mod fpu;
+mod interrupt;
 mod memory;
+mod msr;
 mod op;
 mod retired;
+mod run;
 mod state;
 mod status;
+mod step;
 mod word;
 
+pub use cpu::{Cpu, Unmapped};
 pub use exit::{Exit, Limits, Reply, Request};
 pub use fpu::Fpu;
 pub use retired::{Access, AccessKind, Branch, BranchKind, Counts, Retired, Trace};

@@ -9,6 +9,8 @@ pub(crate) type Handler = fn(&mut Core, &Op) -> Result;
 
 /// In [`Op::dst`] or [`Op::src`]: the operand is in memory.
 pub(crate) const MEMORY: u8 = 0xFF;
+/// Likewise: the operand is [`Op::imm`].
+pub(crate) const IMMEDIATE: u8 = 0xFE;
 /// Added to the numbers of RAX to RBX to name AH to BH.
 pub(crate) const HIGH_BYTE: u8 = 0x20;
 

@@ -41,6 +41,11 @@ impl Status {
     }
 
     #[inline(always)]
+    pub fn carry(self) -> bool {
+        self.has(Self::CF)
+    }
+
+    #[inline(always)]
     pub fn with(self, flags: u16, set: bool) -> Self {
         Self(self.0 & !flags | (u16::from(set) * flags))
     }

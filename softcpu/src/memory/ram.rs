@@ -97,7 +97,8 @@ impl Ram {
     }
 
     pub fn forget_code(&mut self, page: u64) {
-        if std::mem::take(&mut self.code_lines[(page / PAGE_SIZE) as usize]) != 0 {
+        if self.is_code_page(page) {
+            self.code_lines[(page / PAGE_SIZE) as usize] = 0;
             self.stale_pages.push(page);
         }
     }

@@ -1,0 +1,182 @@
+//! The cache of decoded blocks, by physical address and mode.
+//!
+//! A block runs to its first branch and lies within one page. A store to a line that holds
+//! decoded code drops the blocks of that page. When the cache is full it starts afresh.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasherDefault, Hasher};
+use std::ops::Range;
+
+use iced_x86::{DecoderError, Instruction};
+
+use crate::decode::{MAX_LENGTH, OpMaker, decoder};
+use crate::memory::{PAGE_OFFSET, PAGE_SIZE, Ram};
+use crate::op::Op;
+use crate::retired::Counts;
+
+const MAX_BLOCK_OPS: usize = 32;
+/// 24 MiB of them.
+const MAX_OPS: usize = 3 << 18;
+const MAX_BLOCKS: usize = MAX_OPS / 4;
+const RECENT_SLOTS: usize = 1 << 15;
+
+/// What a block's code depends on: where its bytes are, and the mode that runs them.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Key(pub u64);
+
+impl Key {
+    const MODE_SHIFT: u32 = 48;
+    /// No block has it.
+    pub const NONE: Self = Self(u64::MAX);
+
+    #[inline(always)]
+    pub fn new(physical: u64, bitness: u8) -> Self {
+        Self(physical | u64::from(bitness) << Self::MODE_SHIFT)
+    }
+
+    pub fn physical(self) -> u64 {
+        self.0 & ((1 << Self::MODE_SHIFT) - 1)
+    }
+
+    fn bitness(self) -> u8 {
+        (self.0 >> Self::MODE_SHIFT) as u8
+    }
+}
+
+/// One multiplication: keys are guest addresses, and collisions only slow that guest down.
+#[derive(Default)]
+pub(crate) struct AddressHasher(u64);
+
+impl Hasher for AddressHasher {
+    fn write(&mut self, _: &[u8]) {
+        unreachable!("addresses are hashed whole");
+    }
+
+    #[inline(always)]
+    fn write_u64(&mut self, address: u64) {
+        self.0 = address.wrapping_mul(0x9E37_79B9_7F4A_7C15).rotate_left(26);
+    }
+
+    #[inline(always)]
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+pub(crate) type AddressMap<K, V> = HashMap<K, V, BuildHasherDefault<AddressHasher>>;
+
+pub(crate) struct Block {
+    key: Key,
+    /// Empty if the first instruction runs on into the next page.
+    ops: Range<u32>,
+    pub counts: Counts,
+    /// In bytes.
+    pub length: u16,
+    /// It is one instruction that must be stepped, or none.
+    pub alone: bool,
+}
+
+pub(crate) struct Blocks {
+    ops: Vec<Op>,
+    blocks: Vec<Block>,
+    by_key: AddressMap<Key, u32>,
+    by_page: AddressMap<u64, Vec<u32>>,
+    /// A direct-mapped front to `by_key`, whose entries are checked against the block.
+    recent: Box<[u32; RECENT_SLOTS]>,
+    pub maker: OpMaker,
+}
+
+impl Blocks {
+    pub fn new() -> Self {
+        Self {
+            ops: Vec::with_capacity(MAX_OPS),
+            blocks: Vec::with_capacity(MAX_BLOCKS),
+            by_key: AddressMap::default(),
+            by_page: AddressMap::default(),
+            recent: Box::new([0; RECENT_SLOTS]),
+            maker: OpMaker::new(),
+        }
+    }
+
+    #[inline(always)]
+    fn recent_slot(key: Key) -> usize {
+        (key.0 ^ key.0 >> 15) as usize % RECENT_SLOTS
+    }
+
+    #[inline(always)]
+    pub fn find(&mut self, key: Key) -> Option<usize> {
+        let recent = &mut self.recent[Self::recent_slot(key)];
+        if self.blocks.get(*recent as usize).is_none_or(|block| block.key != key) {
+            *recent = *self.by_key.get(&key)?;
+        }
+        Some(*recent as usize)
+    }
+
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> (&Block, &[Op]) {
+        let block = &self.blocks[index];
+        (block, &self.ops[block.ops.start as usize..block.ops.end as usize])
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.ops.len() + MAX_BLOCK_OPS > MAX_OPS || self.blocks.len() == MAX_BLOCKS
+    }
+
+    /// Decodes the block at `key`, which lies in RAM.
+    pub fn decode(&mut self, key: Key, ram: &mut Ram) -> usize {
+        let offset = key.physical() & PAGE_OFFSET;
+        let mut bytes = [0; 8 * MAX_LENGTH];
+        let available = bytes.len().min((PAGE_SIZE - offset) as usize);
+        ram.read(key.physical(), &mut bytes[..available]);
+        let mut decoder = decoder(key.bitness(), &bytes[..available], offset);
+
+        let start = self.ops.len() as u32;
+        let mut block =
+            Block { key, ops: start..start, counts: Counts::default(), length: 0, alone: true };
+        let mut instruction = Instruction::default();
+        while block.ops.len() < MAX_BLOCK_OPS {
+            decoder.decode_out(&mut instruction);
+            if decoder.last_error() == DecoderError::NoMoreBytes {
+                break;
+            }
+            let op = self.maker.make(&instruction);
+            if op.is(Op::ALONE) && !block.ops.is_empty() {
+                break;
+            }
+            self.ops.push(op);
+            block.ops.end += 1;
+            block.counts += op.counts();
+            block.length += u16::from(op.length);
+            block.alone = op.is(Op::ALONE);
+            if block.alone || op.branch.is_some() {
+                break;
+            }
+        }
+        ram.mark_code(
+            key.physical(),
+            if block.length == 0 { available } else { block.length.into() },
+        );
+
+        let index = self.blocks.len();
+        self.blocks.push(block);
+        self.by_key.insert(key, index as u32);
+        self.by_page.entry(key.physical() & !PAGE_OFFSET).or_default().push(index as u32);
+        index
+    }
+
+    pub fn drop_page(&mut self, page: u64) {
+        for index in self.by_page.remove(&page).unwrap_or_default() {
+            let key = std::mem::replace(&mut self.blocks[index as usize].key, Key::NONE);
+            self.by_key.remove(&key);
+        }
+        if self.by_page.is_empty() {
+            self.ops.clear();
+            self.blocks.clear();
+        }
+    }
+
+    /// The pages that have blocks.
+    pub fn pages(&self) -> impl ExactSizeIterator<Item = u64> {
+        self.by_page.keys().copied()
+    }
+}

@@ -1,0 +1,153 @@
+//! The public face of the CPU.
+
+use std::ops::Range;
+
+use vm_memory::GuestMemoryMmap;
+
+use crate::blocks::Blocks;
+use crate::core::Core;
+use crate::exit::{Exit, Limits, Reply};
+use crate::memory::{Intent, PAGE_OFFSET, PAGE_SIZE, Ram};
+use crate::retired::{Retired, Trace};
+use crate::state::{State, rflags};
+
+/// A linear address is not mapped to RAM with the rights needed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Unmapped;
+
+/// The logical processors of one machine. They run one at a time, and share a code cache.
+///
+/// Most methods concern the selected processor.
+pub struct Cpu {
+    pub(crate) core: Box<Core>,
+    /// The other processors, with a gap at the selected one.
+    pub(crate) parked: Vec<Option<Box<Core>>>,
+    selected: usize,
+    pub(crate) blocks: Blocks,
+}
+
+impl Cpu {
+    /// Every processor starts in [`State::reset`], and number 0 is selected.
+    pub fn new(memory: GuestMemoryMmap, processors: usize) -> Self {
+        let mut core = Core::new();
+        core.ram = Ram::new(memory);
+        let parked = (0..processors).map(|number| (number != 0).then(Core::new)).collect();
+        Self { core, parked, selected: 0, blocks: Blocks::new() }
+    }
+
+    /// Turns to another processor. The current one must not be waiting for a reply.
+    pub fn select(&mut self, processor: usize) {
+        if let Some(mut next) = self.parked[processor].take() {
+            std::mem::swap(&mut next.ram, &mut self.core.ram);
+            std::mem::swap(&mut next.trace, &mut self.core.trace);
+            self.parked[self.selected] = Some(std::mem::replace(&mut self.core, next));
+            self.selected = processor;
+        }
+    }
+
+    pub fn state(&self) -> State {
+        self.core.state()
+    }
+
+    /// Replaces the state, and flushes the TLB.
+    pub fn set_state(&mut self, state: &State) {
+        self.core.set_state(state);
+    }
+
+    /// RDTSC gives `tsc` plus the cycles that retire from now on.
+    pub fn set_tsc(&mut self, tsc: u64) {
+        self.core.tsc_base = self.core.tsc_base.wrapping_add(tsc.wrapping_sub(self.core.tsc()));
+    }
+
+    /// Runs until a limit is reached or the embedder is needed.
+    ///
+    /// # Panics
+    ///
+    /// If an instruction is waiting for [`Self::reply`].
+    pub fn run(&mut self, limits: &Limits) -> Exit {
+        assert!(self.core.flight.waiting.is_none(), "an instruction is waiting for a reply");
+        self.core.limits = *limits;
+        self.run_to_limits()
+    }
+
+    /// Answers an [`Exit::Request`] and goes on with that instruction, but with no other.
+    ///
+    /// # Panics
+    ///
+    /// If no instruction is waiting.
+    pub fn reply(&mut self, reply: Reply) -> Exit {
+        let op = self.core.flight.waiting.take().expect("an instruction is waiting for a reply");
+        self.core.flight.replies.push(reply);
+        self.core.step(&op).exit().unwrap_or(Exit::Yield)
+    }
+
+    /// What has retired since the last call.
+    pub fn take_retired(&mut self) -> Retired {
+        self.core.tsc_base = self.core.tsc();
+        std::mem::take(&mut self.core.retired)
+    }
+
+    /// The records so far, for the embedder to drain.
+    pub fn trace(&mut self) -> &mut Trace {
+        &mut self.core.trace
+    }
+
+    /// Latches an NMI, which a run delivers as soon as it can.
+    pub fn nmi(&mut self) {
+        self.core.sys.nmi_pending = true;
+    }
+
+    /// Whether only a new interrupt can make the processor do anything.
+    pub fn halted(&self) -> bool {
+        let sys = &self.core.sys;
+        sys.halted && self.core.interrupt.is_none() && (!sys.nmi_pending || sys.nmi_blocked)
+    }
+
+    /// Whether [`Self::interrupt`] may be called.
+    pub fn interruptible(&self) -> bool {
+        let core = &self.core;
+        core.rflags & rflags::IF != 0
+            && !core.sys.interrupt_shadow
+            && (!core.sys.nmi_pending || core.sys.nmi_blocked)
+            && core.interrupt.is_none()
+            && core.flight.waiting.is_none()
+    }
+
+    /// Takes a maskable interrupt, which the next run delivers before all else.
+    pub fn interrupt(&mut self, vector: u8) {
+        self.core.interrupt = Some(vector);
+    }
+
+    /// Reads RAM through the page tables, with supervisor rights.
+    pub fn read_linear(&mut self, address: u64, bytes: &mut [u8]) -> Result<(), Unmapped> {
+        let read =
+            self.core.for_each_ram_page(address, bytes.len(), Intent::Read, |core, at, part| {
+                core.ram.read(at, &mut bytes[part]);
+            });
+        read.ok_or(Unmapped)
+    }
+
+    /// Writes RAM through the page tables, with supervisor rights: all of `bytes` or none.
+    pub fn write_linear(&mut self, address: u64, bytes: &[u8]) -> Result<(), Unmapped> {
+        let (core, size) = (&mut self.core, bytes.len());
+        if (address & PAGE_OFFSET) as usize + size > PAGE_SIZE as usize {
+            core.for_each_ram_page(address, size, Intent::Write, |_, _, _| ()).ok_or(Unmapped)?;
+        }
+        core.for_each_ram_page(address, size, Intent::Write, |core, at, part| {
+            core.ram.write(at, &bytes[part]);
+        })
+        .ok_or(Unmapped)
+    }
+
+    /// Drops decoded code in a range of RAM that something else has written.
+    pub fn memory_changed(&mut self, physical: Range<u64>) {
+        let ram = &mut self.core.ram;
+        let pages = physical.start & !PAGE_OFFSET..physical.end;
+        if pages.end.saturating_sub(pages.start) / PAGE_SIZE < self.blocks.pages().len() as u64 {
+            pages.step_by(PAGE_SIZE as usize).for_each(|page| ram.forget_code(page));
+        } else {
+            let changed = self.blocks.pages().filter(|page| pages.contains(page));
+            changed.for_each(|page| ram.forget_code(page));
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! From bytes to [`Op`]s, and what each instruction costs and counts as.
+
+use iced_x86::{
+    CodeSize, CpuidFeature, Decoder, DecoderOptions, Instruction, InstructionInfoFactory,
+    InstructionInfoOptions, Mnemonic, OpAccess, OpKind, Register,
+};
+
+use crate::core::{RIP, ZERO};
+use crate::exec;
+use crate::op::{HIGH_BYTE, IMMEDIATE, MEMORY, Op};
+use crate::state::sreg;
+
+pub(crate) const MAX_LENGTH: usize = 15;
+
+/// Without BMI1 and LZCNT, their encodings are BSF and BSR with a prefix that is ignored.
+const OPTIONS: u32 = DecoderOptions::NO_MPFX_0FBC | DecoderOptions::NO_MPFX_0FBD;
+
+/// A decoder of code that starts at `offset` in its page.
+pub(crate) fn decoder(bitness: u8, bytes: &[u8], offset: u64) -> Decoder<'_> {
+    Decoder::with_ip(bitness.into(), bytes, offset, OPTIONS)
+}
+
+/// Turns instructions into [`Op`]s.
+pub(crate) struct OpMaker(InstructionInfoFactory);
+
+impl OpMaker {
+    pub fn new() -> Self {
+        Self(InstructionInfoFactory::new())
+    }
+
+    pub fn make(&mut self, instruction: &Instruction) -> Op {
+        let mut op = Op {
+            handler: exec::invalid_opcode,
+            imm: 0,
+            displacement: 0,
+            base: ZERO as u8,
+            index: ZERO as u8,
+            scale: 0,
+            segment: sreg::SS as u8,
+            address_size: 8,
+            dst: 0,
+            src: 0,
+            aux: 0,
+            length: instruction.len() as u8,
+            cycles: cycles(instruction),
+            traits: Op::ALONE,
+            branch: None,
+        };
+        if !exists(instruction) {
+            return op;
+        }
+        op.traits = self.memory_traits(instruction);
+        fill_operands(instruction, &mut op);
+        op.handler = exec::decode(instruction, &mut op).unwrap_or_else(|| {
+            op.traits |= Op::ALONE;
+            exec::unimplemented
+        });
+        op
+    }
+
+    fn memory_traits(&mut self, instruction: &Instruction) -> u8 {
+        let info = self.0.info_options(instruction, InstructionInfoOptions::NO_REGISTER_USAGE);
+        info.used_memory().iter().fold(0, |traits, memory| {
+            traits
+                | match memory.access() {
+                    OpAccess::Read | OpAccess::CondRead => Op::LOADS,
+                    OpAccess::Write | OpAccess::CondWrite => Op::STORES,
+                    OpAccess::ReadWrite | OpAccess::ReadCondWrite => Op::LOADS | Op::STORES,
+                    _ => 0,
+                }
+        })
+    }
+}
+
+/// Whether this CPU has the instruction: x86-64-v2 with x87 and MMX.
+fn exists(instruction: &Instruction) -> bool {
+    use CpuidFeature::*;
+    let advertised = |feature: &CpuidFeature| {
+        matches!(
+            feature,
+            INTEL8086
+                | INTEL186
+                | INTEL286
+                | INTEL386
+                | INTEL486
+                | X64
+                | CLFSH
+                | CMOV
+                | CMPXCHG16B
+                | CPUID
+                | CX8
+                | FPU
+                | FPU287
+                | FPU387
+                | FXSR
+                | MMX
+                | MSR
+                | MULTIBYTENOP
+                | PAUSE
+                | POPCNT
+                | RDPMC
+                | RDTSCP
+                | SEP
+                | SSE
+                | SSE2
+                | SSE3
+                | SSSE3
+                | SSE4_1
+                | SSE4_2
+                | SYSCALL
+                | TSC
+                | WBNOINVD
+        )
+    };
+    use Mnemonic::{INVALID, Rsm, Ud0, Ud1, Ud2};
+    !matches!(instruction.mnemonic(), INVALID | Ud0 | Ud1 | Ud2 | Rsm)
+        && (instruction.cpuid_features().iter().all(advertised) || exec::is_hint(instruction))
+}
+
+/// The cycle model: a fixed cost for each instruction, which is 1 for all but the slowest.
+fn cycles(instruction: &Instruction) -> u8 {
+    use Mnemonic::*;
+    match instruction.mnemonic() {
+        Divss | Divsd | Divps | Divpd | Sqrtss | Sqrtsd | Sqrtps | Sqrtpd => 8,
+        Fdiv | Fdivp | Fdivr | Fdivrp | Fidiv | Fidivr | Fsqrt => 8,
+        Div | Idiv | Rdtsc | Rdtscp => 16,
+        Fsin | Fcos | Fsincos | Fptan | Fpatan | F2xm1 | Fyl2x | Fyl2xp1 => 64,
+        Pause => 128,
+        _ => 1,
+    }
+}
+
+/// The number of a register in an [`Op`].
+pub(crate) fn register_number(register: Register) -> u8 {
+    match register {
+        Register::AH | Register::CH | Register::DH | Register::BH => {
+            register.full_register().number() as u8 | HIGH_BYTE
+        }
+        _ if register.is_gpr() => register.full_register().number() as u8,
+        _ => register.number() as u8,
+    }
+}
+
+fn fill_operands(instruction: &Instruction, op: &mut Op) {
+    for operand in 0..instruction.op_count() {
+        let place = match instruction.op_kind(operand) {
+            OpKind::Register => register_number(instruction.op_register(operand)),
+            OpKind::Memory => {
+                fill_memory_operand(instruction, op);
+                MEMORY
+            }
+            kind @ (OpKind::MemorySegDI | OpKind::MemorySegEDI | OpKind::MemorySegRDI) => {
+                op.base = register_number(Register::RDI);
+                op.segment = instruction.memory_segment().number() as u8;
+                op.address_size = 2 << (kind as u8 - OpKind::MemorySegDI as u8);
+                MEMORY
+            }
+            OpKind::Immediate8_2nd => IMMEDIATE,
+            _ => {
+                op.imm = instruction.try_immediate(operand).unwrap_or(op.imm);
+                IMMEDIATE
+            }
+        };
+        match operand {
+            0 => op.dst = place,
+            1 => op.src = place,
+            _ => {}
+        }
+    }
+}
+
+fn fill_memory_operand(instruction: &Instruction, op: &mut Op) {
+    let (base, index) = (instruction.memory_base(), instruction.memory_index());
+    let mut displacement = instruction.memory_displacement64();
+    if base.is_ip() {
+        op.base = RIP as u8;
+        displacement = displacement.wrapping_sub(instruction.next_ip());
+    } else if base != Register::None {
+        op.base = register_number(base);
+    }
+    if index != Register::None {
+        op.index = register_number(index);
+        op.scale = instruction.memory_index_scale().ilog2() as u8;
+    }
+    op.displacement = displacement as i32;
+    op.address_size = match (base, index) {
+        (Register::None, Register::None) => instruction.memory_displ_size() as u8,
+        (Register::None, register) | (register, _) => register.size() as u8,
+    };
+    op.segment = instruction.memory_segment().number() as u8;
+    let unbased = usize::from(op.segment) < sreg::FS;
+    if instruction.code_size() == CodeSize::Code64 && op.address_size == 8 && unbased {
+        op.traits |= Op::FLAT;
+    }
+}

@@ -1,0 +1,126 @@
+//! The instructions that reach outside the CPU: ports, MSRs, CPUID, counters and waiting.
+
+use iced_x86::{Instruction, Mnemonic};
+
+use super::{alone, operand_size};
+use crate::core::Core;
+use crate::exit::{Reply, Request};
+use crate::fault::{GP, Result, require};
+use crate::op::{Handler, IMMEDIATE, Op};
+use crate::state::cr4;
+use crate::state::gpr::{RAX, RBX, RCX, RDX};
+use crate::word::{Word, sized};
+
+/// Where a TSS keeps the offset of its I/O permission bitmap.
+const TSS_IO_MAP_BASE: u64 = 0x66;
+
+pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> {
+    use Mnemonic::*;
+    let handler: Handler = match instruction.mnemonic() {
+        In => sized!(operand_size(instruction, 0), port_in),
+        Out => sized!(operand_size(instruction, 1), port_out),
+        Cpuid => cpuid,
+        Rdmsr => rdmsr,
+        Wrmsr => wrmsr,
+        Rdpmc => rdpmc,
+        Rdtsc => rdtsc,
+        Rdtscp => rdtscp,
+        Hlt => hlt,
+        Pause => pause,
+        _ => return None,
+    };
+    Some(alone(op, handler))
+}
+
+pub(super) fn check_port(core: &mut Core, port: u16, size: usize) -> Result {
+    if core.cpl() <= core.iopl() {
+        return Ok(());
+    }
+    let tss = core.sys.tr;
+    let mut read = |offset: u64| {
+        require(offset < tss.limit.into(), GP)?;
+        core.read_system::<u16>(tss.base.wrapping_add(offset))
+    };
+    let bitmap = read(TSS_IO_MAP_BASE)?;
+    let denied = read(u64::from(bitmap) + u64::from(port / 8))? >> (port % 8);
+    require(denied & ((1 << size) - 1) == 0, GP)
+}
+
+pub(super) fn read_port<T: Word>(core: &mut Core, port: u16) -> Result<u64> {
+    core.ask_value(Request::PortRead { port, size: T::BYTES as u8 })
+}
+
+pub(super) fn write_port<T: Word>(core: &mut Core, port: u16, value: u64) -> Result {
+    core.ask(Request::PortWrite { port, size: T::BYTES as u8, value: value as u32 }).map(drop)
+}
+
+fn permitted_port<T: Word>(core: &mut Core, op: &Op, operand: u8) -> Result<u16> {
+    let port = if operand == IMMEDIATE { op.imm } else { core.regs[RDX] } as u16;
+    check_port(core, port, T::BYTES).map(|()| port)
+}
+
+fn port_in<T: Word>(core: &mut Core, op: &Op) -> Result {
+    let port = permitted_port::<T>(core, op, op.src)?;
+    let value = read_port::<T>(core, port)?;
+    core.set_gpr::<T>(RAX as u8, value);
+    Ok(())
+}
+
+fn port_out<T: Word>(core: &mut Core, op: &Op) -> Result {
+    let port = permitted_port::<T>(core, op, op.dst)?;
+    write_port::<T>(core, port, core.gpr::<T>(RAX as u8))
+}
+
+fn cpuid(core: &mut Core, _: &Op) -> Result {
+    let request = Request::Cpuid { leaf: core.regs[RAX] as u32, subleaf: core.regs[RCX] as u32 };
+    let values = if let Reply::Cpuid(values) = core.ask(request)? { values } else { [0; 4] };
+    for (register, value) in [RAX, RBX, RCX, RDX].into_iter().zip(values) {
+        core.regs[register] = value.into();
+    }
+    Ok(())
+}
+
+fn set_edx_eax(core: &mut Core, value: u64) -> Result {
+    core.regs[RAX] = value & u32::MASK;
+    core.regs[RDX] = value >> 32;
+    Ok(())
+}
+
+fn rdmsr(core: &mut Core, _: &Op) -> Result {
+    core.require_ring_0()?;
+    let value = core.read_msr(core.regs[RCX] as u32)?;
+    set_edx_eax(core, value)
+}
+
+fn wrmsr(core: &mut Core, _: &Op) -> Result {
+    core.require_ring_0()?;
+    core.write_msr(core.regs[RCX] as u32, core.regs[RDX] << 32 | core.regs[RAX] & u32::MASK)
+}
+
+fn rdpmc(core: &mut Core, _: &Op) -> Result {
+    require(core.ring == 0 || core.sys.cr4 & cr4::PCE != 0, GP)?;
+    let value = core.ask_value(Request::Rdpmc { counter: core.regs[RCX] as u32 })?;
+    set_edx_eax(core, value)
+}
+
+fn rdtsc(core: &mut Core, _: &Op) -> Result {
+    require(core.ring == 0 || core.sys.cr4 & cr4::TSD == 0, GP)?;
+    set_edx_eax(core, core.tsc())
+}
+
+fn rdtscp(core: &mut Core, op: &Op) -> Result {
+    rdtsc(core, op)?;
+    core.regs[RCX] = core.sys.tsc_aux & u32::MASK;
+    Ok(())
+}
+
+fn hlt(core: &mut Core, _: &Op) -> Result {
+    core.require_ring_0()?;
+    core.sys.halted = true;
+    Ok(())
+}
+
+fn pause(core: &mut Core, _: &Op) -> Result {
+    core.flight.paused = true;
+    Ok(())
+}

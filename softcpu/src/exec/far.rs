@@ -1,0 +1,164 @@
+//! Far jumps, calls and returns, software interrupts and IRET.
+//!
+//! Call gates, task switches and virtual-8086 mode are not implemented, and say so.
+
+use iced_x86::{Code, Instruction, Mnemonic, OpKind};
+
+use super::alone;
+use super::flags::restore_flags;
+use crate::core::{Core, RIP};
+use crate::descriptor::{bad_selector, kind, rpl};
+use crate::fault::{Fault, GP, Result, require};
+use crate::interrupt::{Event, vector};
+use crate::op::{Handler, MEMORY, Op};
+use crate::retired::BranchKind;
+use crate::state::gpr::RSP;
+use crate::state::{Segment, rflags, sreg};
+use crate::status::Status;
+use crate::word::{Word, sized};
+
+pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> {
+    use Mnemonic::*;
+    let size = || instruction.op_code().operand_size() / 8;
+    let handler: Handler = match instruction.mnemonic() {
+        Jmp | Call => {
+            if instruction.op0_kind() != OpKind::Memory {
+                let selector = u64::from(instruction.far_branch_selector());
+                op.imm = selector << 32 | u64::from(instruction.far_branch32());
+            }
+            match instruction.mnemonic() {
+                Jmp => sized!(size(), transfer, false),
+                _ => sized!(size(), transfer, true),
+            }
+        }
+        Retf => sized!(size(), retf),
+        Iret | Iretd | Iretq => sized!(size(), iret),
+        Int => |core, op| software_interrupt(core, op.imm as u8),
+        Int3 => |core, _| software_interrupt(core, vector::BREAKPOINT),
+        Into => into,
+        _ if instruction.code() == Code::Int1 => int1,
+        _ => return None,
+    };
+    op.branch = Some(BranchKind::Far);
+    Some(alone(op, handler))
+}
+
+/// The selector and offset in a memory operand.
+pub(super) fn far_pointer<T: Word>(core: &mut Core, op: &Op) -> Result<(u16, u64)> {
+    let mut bytes = [0; 16];
+    core.load_bytes(op, &mut bytes[..T::BYTES + 2])?;
+    let pointer = u128::from_le_bytes(bytes);
+    Ok(((pointer >> T::BITS) as u16, pointer as u64 & T::MASK))
+}
+
+fn transfer<T: Word, const CALL: bool>(core: &mut Core, op: &Op) -> Result {
+    let (selector, offset) = if op.dst == MEMORY {
+        far_pointer::<T>(core, op)?
+    } else {
+        ((op.imm >> 32) as u16, op.imm & T::MASK)
+    };
+    let code = if core.protected_mode() {
+        let target = core.descriptor(selector)?;
+        let legacy = [kind::CALL_GATE_16, kind::TASK_GATE, kind::TSS, kind::TSS_16];
+        let gate_or_task = target.kind() == kind::CALL_GATE
+            || !core.long_mode() && legacy.contains(&target.kind());
+        require(!(gate_or_task && target.is_visible(core.cpl())), Fault::Unimplemented)?;
+        require(target.is_conforming() || rpl(selector) <= core.cpl(), bad_selector(selector))?;
+        core.code_segment(target, core.cpl())?
+    } else {
+        core.sys.segments[sreg::CS].in_real_mode(selector)
+    };
+    let offset = core.entry_point(&code, offset)?;
+    if CALL {
+        let mut pointer = core.regs[RSP];
+        core.push_at::<T>(&mut pointer, core.sys.segments[sreg::CS].selector.into())?;
+        core.push_at::<T>(&mut pointer, core.regs[RIP])?;
+        core.set_stack_pointer(pointer);
+    }
+    core.enter_code(code, offset);
+    Ok(())
+}
+
+fn retf<T: Word>(core: &mut Core, op: &Op) -> Result {
+    far_return::<T>(core, false, op.imm)
+}
+
+fn iret<T: Word>(core: &mut Core, _: &Op) -> Result {
+    // Even an IRET that faults ends NMI blocking.
+    core.sys.nmi_blocked = false;
+    if core.protected_mode() && core.rflags & rflags::NT != 0 {
+        return Err(if core.long_mode() { GP } else { Fault::Unimplemented });
+    }
+    far_return::<T>(core, true, 0)
+}
+
+/// RETF, which drops `released` bytes of parameters, or IRET.
+fn far_return<T: Word>(core: &mut Core, is_iret: bool, released: u64) -> Result {
+    let mut pointer = core.regs[RSP];
+    let offset = core.pop_at::<T>(&mut pointer)?;
+    let selector = core.pop_at::<T>(&mut pointer)? as u16;
+    let flags = if is_iret { Some(core.pop_at::<T>(&mut pointer)?) } else { None };
+    pointer = pointer.wrapping_add(released);
+
+    let (mut code, mut stack) = (core.sys.segments[sreg::CS].in_real_mode(selector), None);
+    let old_cpl = core.cpl();
+    if core.protected_mode() {
+        let to_vm86 = flags.is_some_and(|flags| flags & rflags::VM != 0);
+        require(!(to_vm86 && old_cpl == 0 && !core.long_mode()), Fault::Unimplemented)?;
+        let cpl = rpl(selector);
+        require(cpl >= old_cpl, bad_selector(selector))?;
+        let target = core.descriptor(selector)?;
+        code = core.code_segment(target, cpl)?;
+        if cpl > old_cpl || is_iret && core.bitness == 64 {
+            let outer_pointer = core.pop_at::<T>(&mut pointer)?;
+            let selector = core.pop_at::<T>(&mut pointer)? as u16;
+            stack = Some(core.stack_segment(selector, cpl, core.is_64_bit_code(&code))?);
+            pointer = outer_pointer.wrapping_add(released);
+        }
+    }
+    let offset = core.entry_point(&code, offset)?;
+
+    if let Some(flags) = flags {
+        restore_flags(core, flags, T::MASK);
+    }
+    let Some(stack) = stack else {
+        core.set_stack_pointer(pointer);
+        core.enter_code(code, offset);
+        return Ok(());
+    };
+    core.sys.segments[sreg::SS] = stack;
+    core.enter_code(code, offset);
+    core.set_stack_pointer(pointer);
+    if core.cpl() > old_cpl {
+        drop_inner_segments(core);
+    }
+    Ok(())
+}
+
+fn drop_inner_segments(core: &mut Core) {
+    let cpl = core.cpl();
+    for register in [sreg::ES, sreg::DS, sreg::FS, sreg::GS] {
+        let segment = &mut core.sys.segments[register];
+        if segment.has(Segment::P) && !segment.is_conforming() && segment.dpl() < cpl {
+            *segment = Segment { base: segment.base, ..Segment::null(0, 0) };
+        }
+    }
+}
+
+fn software_interrupt(core: &mut Core, vector: u8) -> Result {
+    core.vector_to(Event::software(vector))?;
+    core.flight.single_step = false;
+    Ok(())
+}
+
+fn into(core: &mut Core, _: &Op) -> Result {
+    core.taken = core.status.has(Status::OF);
+    if core.taken { software_interrupt(core, vector::OVERFLOW) } else { Ok(()) }
+}
+
+/// Unlike the others, it ignores the gate's DPL.
+fn int1(core: &mut Core, _: &Op) -> Result {
+    core.vector_to(Event::external(vector::DEBUG))?;
+    core.flight.single_step = false;
+    Ok(())
+}

@@ -1,0 +1,238 @@
+//! Segment registers, descriptor-table registers, and questions about descriptors.
+
+use iced_x86::{Code, Instruction, MemorySize, Mnemonic, Register};
+
+use super::far::far_pointer;
+use super::place::{First, Second, Source, Target};
+use super::{alone, operand_size};
+use crate::core::Core;
+use crate::descriptor::{
+    ACCESS_BYTE, TABLE_INDICATOR, bad_selector, is_null, kind, rpl, without_rpl,
+};
+use crate::fault::{Fault, GP, Result, require};
+use crate::memory::is_canonical;
+use crate::op::{Handler, Op};
+use crate::state::gpr::RSP;
+use crate::state::{DescriptorTable, Segment, sreg};
+use crate::status::Status;
+use crate::word::{Word, sized};
+
+pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> {
+    use Mnemonic::*;
+    let size = || operand_size(instruction, 0);
+    let stack_size = || instruction.stack_pointer_increment().abs();
+    let mut far_load = |register: Register| {
+        op.aux = register.number() as u8;
+        sized!(size(), load_far_pointer)
+    };
+    let handler: Handler = match instruction.mnemonic() {
+        Swapgs => return Some(swapgs),
+        Mov if instruction.op1_register().is_segment_register() => {
+            return Some(sized!(size(), store_selector));
+        }
+        Mov => mov_to_segment,
+        Push => sized!(stack_size(), push_selector),
+        Pop => sized!(stack_size(), pop_segment),
+        Lds => far_load(Register::DS),
+        Les => far_load(Register::ES),
+        Lfs => far_load(Register::FS),
+        Lgs => far_load(Register::GS),
+        Lss => far_load(Register::SS),
+        Lgdt | Lidt | Sgdt | Sidt => {
+            let narrow = matches!(instruction.code(), Code::Lgdt_m1632_16 | Code::Lidt_m1632_16);
+            op.imm = if narrow { 0xFF_FFFF } else { u64::MAX };
+            op.aux = if instruction.memory_size() == MemorySize::Fword10 { 10 } else { 6 };
+            match instruction.mnemonic() {
+                Lgdt => |core, op| load_table(core, op).map(|table| core.sys.gdtr = table),
+                Lidt => |core, op| load_table(core, op).map(|table| core.sys.idtr = table),
+                Sgdt => |core, op| store_table(core, op, core.sys.gdtr),
+                _ => |core, op| store_table(core, op, core.sys.idtr),
+            }
+        }
+        Lldt => lldt,
+        Ltr => ltr,
+        Sldt => sized!(size(), store_system_selector, false),
+        Str => sized!(size(), store_system_selector, true),
+        Lar => sized!(size(), lar),
+        Lsl => sized!(size(), lsl),
+        Verr => |core, op| verify(core, op, Segment::is_readable),
+        Verw => |core, op| verify(core, op, Segment::is_writable),
+        Arpl => arpl,
+        _ => return None,
+    };
+    Some(alone(op, handler))
+}
+
+fn swapgs(core: &mut Core, _: &Op) -> Result {
+    core.require_ring_0()?;
+    std::mem::swap(&mut core.sys.segments[sreg::GS].base, &mut core.sys.kernel_gs_base);
+    Ok(())
+}
+
+fn selector(core: &Core, register: u8) -> u64 {
+    core.sys.segments[usize::from(register)].selector.into()
+}
+
+fn store_selector<T: Word>(core: &mut Core, op: &Op) -> Result {
+    First::write::<T>(core, op, selector(core, op.src))
+}
+
+fn push_selector<T: Word>(core: &mut Core, op: &Op) -> Result {
+    core.push::<T>(selector(core, op.dst))
+}
+
+/// After MOV SS or POP SS, events wait for the instruction that loads the stack pointer.
+fn load_with_shadow(core: &mut Core, register: usize, segment: Segment) {
+    core.sys.segments[register] = segment;
+    core.flight.loaded_ss = register == sreg::SS;
+    core.sys.interrupt_shadow = register == sreg::SS;
+}
+
+fn mov_to_segment(core: &mut Core, op: &Op) -> Result {
+    let selector = Second::read::<u16>(core, op)? as u16;
+    let segment = core.data_segment(op.dst.into(), selector)?;
+    load_with_shadow(core, op.dst.into(), segment);
+    Ok(())
+}
+
+fn pop_segment<T: Word>(core: &mut Core, op: &Op) -> Result {
+    let mut pointer = core.regs[RSP];
+    let selector = core.pop_at::<T>(&mut pointer)? as u16;
+    let segment = core.data_segment(op.dst.into(), selector)?;
+    core.set_stack_pointer(pointer);
+    load_with_shadow(core, op.dst.into(), segment);
+    Ok(())
+}
+
+fn load_far_pointer<T: Word>(core: &mut Core, op: &Op) -> Result {
+    let (selector, offset) = far_pointer::<T>(core, op)?;
+    core.sys.segments[usize::from(op.aux)] = core.data_segment(op.aux.into(), selector)?;
+    core.set_gpr::<T>(op.dst, offset);
+    Ok(())
+}
+
+/// The operand is `aux` bytes long, and `imm` masks its base.
+fn load_table(core: &mut Core, op: &Op) -> Result<DescriptorTable> {
+    core.require_ring_0()?;
+    let mut bytes = [0; 16];
+    core.load_bytes(op, &mut bytes[..op.aux.into()])?;
+    let operand = u128::from_le_bytes(bytes);
+    let base = (operand >> 16) as u64 & op.imm;
+    require(is_canonical(base), GP)?;
+    Ok(DescriptorTable { base, limit: operand as u16 })
+}
+
+fn store_table(core: &mut Core, op: &Op, table: DescriptorTable) -> Result {
+    let operand = u128::from(table.base) << 16 | u128::from(table.limit);
+    core.store_bytes(op, &operand.to_le_bytes()[..op.aux.into()])
+}
+
+fn require_protected_mode(core: &Core) -> Result {
+    require(core.protected_mode(), Fault::InvalidOpcode)
+}
+
+fn privileged_selector(core: &mut Core, op: &Op) -> Result<u16> {
+    require_protected_mode(core)?;
+    core.require_ring_0()?;
+    Ok(First::read::<u16>(core, op)? as u16)
+}
+
+/// An LDT or TSS descriptor from the GDT, where long mode doubles its size, and its address.
+fn system_segment(core: &mut Core, selector: u16, kinds: &[u16]) -> Result<(Segment, u64)> {
+    require(selector & TABLE_INDICATOR == 0, bad_selector(selector))?;
+    let address = core.descriptor_address(selector, if core.long_mode() { 16 } else { 8 })?;
+    let mut segment = core.descriptor(selector)?;
+    if core.long_mode() {
+        segment.base |= u64::from(core.read_system::<u32>(address.wrapping_add(8))?) << 32;
+    }
+    require(kinds.contains(&segment.kind()) && is_canonical(segment.base), bad_selector(selector))?;
+    require(segment.has(Segment::P), Fault::SegmentNotPresent(without_rpl(selector)))?;
+    Ok((segment, address))
+}
+
+fn lldt(core: &mut Core, op: &Op) -> Result {
+    let selector = privileged_selector(core, op)?;
+    core.sys.ldtr = if is_null(selector) {
+        Segment::null(selector, 0)
+    } else {
+        system_segment(core, selector, &[kind::LDT])?.0
+    };
+    Ok(())
+}
+
+fn ltr(core: &mut Core, op: &Op) -> Result {
+    let selector = privileged_selector(core, op)?;
+    let kinds: &[u16] = if core.long_mode() { &[kind::TSS] } else { &[kind::TSS, kind::TSS_16] };
+    let (mut tss, address) = system_segment(core, selector, kinds)?;
+    tss.attributes |= kind::BUSY_TSS ^ kind::TSS;
+    core.write_system(address.wrapping_add(ACCESS_BYTE), &[tss.attributes as u8], 0)?;
+    core.sys.tr = tss;
+    Ok(())
+}
+
+fn store_system_selector<T: Word, const TASK: bool>(core: &mut Core, op: &Op) -> Result {
+    require_protected_mode(core)?;
+    let register = if TASK { core.sys.tr } else { core.sys.ldtr };
+    First::write::<T>(core, op, register.selector.into())
+}
+
+/// The descriptor, if the current ring may see it and it is `wanted`. ZF says whether.
+fn inspect<S: Source>(
+    core: &mut Core,
+    op: &Op,
+    wanted: impl Fn(&Segment) -> bool,
+) -> Result<Option<Segment>> {
+    require_protected_mode(core)?;
+    let selector = S::read::<u16>(core, op)? as u16;
+    let found = match core.descriptor(selector) {
+        Err(Fault::GeneralProtection(_)) => None,
+        other => Some(other?).filter(|found| found.is_visible(core.cpl()) && wanted(found)),
+    };
+    core.status = core.status.with(Status::ZF, found.is_some());
+    Ok(found)
+}
+
+fn has_limit(segment: &Segment, long_mode: bool) -> bool {
+    match segment.kind() {
+        kind::LDT | kind::TSS | kind::BUSY_TSS => true,
+        kind::TSS_16 | kind::BUSY_TSS_16 => !long_mode,
+        _ => segment.has(Segment::S),
+    }
+}
+
+fn lar<T: Word>(core: &mut Core, op: &Op) -> Result {
+    let long_mode = core.long_mode();
+    let has_rights = |segment: &Segment| match segment.kind() {
+        kind::CALL_GATE => true,
+        kind::CALL_GATE_16 | kind::TASK_GATE => !long_mode,
+        _ => has_limit(segment, long_mode),
+    };
+    if let Some(segment) = inspect::<Second>(core, op, has_rights)? {
+        core.set_gpr::<T>(op.dst, u64::from(segment.attributes) << 8);
+    }
+    Ok(())
+}
+
+fn lsl<T: Word>(core: &mut Core, op: &Op) -> Result {
+    let long_mode = core.long_mode();
+    if let Some(segment) = inspect::<Second>(core, op, |segment| has_limit(segment, long_mode))? {
+        core.set_gpr::<T>(op.dst, segment.limit.into());
+    }
+    Ok(())
+}
+
+fn verify(core: &mut Core, op: &Op, allowed: fn(&Segment) -> bool) -> Result {
+    inspect::<First>(core, op, allowed).map(drop)
+}
+
+fn arpl(core: &mut Core, op: &Op) -> Result {
+    require_protected_mode(core)?;
+    let selector = First::read::<u16>(core, op)? as u16;
+    let floor = rpl(core.gpr::<u16>(op.src) as u16);
+    let raised = rpl(selector) < floor;
+    if raised {
+        First::write::<u16>(core, op, u64::from(without_rpl(selector)) | u64::from(floor))?;
+    }
+    core.status = core.status.with(Status::ZF, raised);
+    Ok(())
+}

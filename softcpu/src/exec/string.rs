@@ -1,0 +1,226 @@
+//! String instructions. With a REP prefix each iteration commits, and the whole retires once.
+
+use std::ptr::with_exposed_provenance_mut;
+
+use iced_x86::{Instruction, Mnemonic, OpKind};
+
+use super::alone;
+use super::arithmetic::subtract;
+use super::external::{check_port, read_port, write_port};
+use crate::core::Core;
+use crate::fault::{Fault, Result, require};
+use crate::memory::{LINE_SIZE, PAGE_OFFSET, PAGE_SIZE};
+use crate::op::{Handler, Op};
+use crate::retired::AccessKind;
+use crate::state::gpr::{RAX, RCX, RDI, RDX, RSI};
+use crate::state::{rflags, sreg};
+use crate::status::Status;
+use crate::word::{Word, mask, sized};
+
+const MOVS: u8 = 0;
+const STOS: u8 = 1;
+const LODS: u8 = 2;
+const CMPS: u8 = 3;
+const SCAS: u8 = 4;
+const INS: u8 = 5;
+const OUTS: u8 = 6;
+
+/// Values of [`Op::aux`].
+const ONCE: u8 = 0;
+const REPE: u8 = 1;
+const REPNE: u8 = 2;
+
+/// The iterations after which the run loop gets a turn.
+const BURST: u64 = 1 << 16;
+
+pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> {
+    use Mnemonic::*;
+    if !instruction.is_string_instruction() {
+        return None;
+    }
+    op.address_size = instruction.op_kinds().find_map(|kind| match kind {
+        OpKind::MemorySegSI | OpKind::MemoryESDI => Some(2),
+        OpKind::MemorySegESI | OpKind::MemoryESEDI => Some(4),
+        OpKind::MemorySegRSI | OpKind::MemoryESRDI => Some(8),
+        _ => None,
+    })?;
+    op.segment = instruction.memory_segment().number() as u8;
+    if instruction.has_repe_prefix() || instruction.has_repne_prefix() {
+        op.aux = if instruction.has_repe_prefix() { REPE } else { REPNE };
+        // Whether it loads or stores depends on its count, so the handler reports that.
+        op.traits &= !(Op::LOADS | Op::STORES);
+    }
+    let size = instruction.memory_size().size();
+    Some(match instruction.mnemonic() {
+        Movsb | Movsw | Movsd | Movsq => sized!(size, string, MOVS),
+        Stosb | Stosw | Stosd | Stosq => sized!(size, string, STOS),
+        Lodsb | Lodsw | Lodsd | Lodsq => sized!(size, string, LODS),
+        Cmpsb | Cmpsw | Cmpsd | Cmpsq => sized!(size, string, CMPS),
+        Scasb | Scasw | Scasd | Scasq => sized!(size, string, SCAS),
+        Insb | Insw | Insd => alone(op, sized!(size, string, INS)),
+        _ => alone(op, sized!(size, string, OUTS)),
+    })
+}
+
+const fn uses_source(kind: u8) -> bool {
+    matches!(kind, MOVS | LODS | CMPS | OUTS)
+}
+
+const fn uses_destination(kind: u8) -> bool {
+    !matches!(kind, LODS | OUTS)
+}
+
+const fn stores(kind: u8) -> bool {
+    matches!(kind, MOVS | STOS | INS)
+}
+
+fn string<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
+    if KIND == INS || KIND == OUTS {
+        check_port(core, core.regs[RDX] as u16, T::BYTES)?;
+    }
+    if op.aux == ONCE {
+        return iteration::<T, KIND>(core, op);
+    }
+    let mut count = core.regs[RCX] & mask(op.address_size);
+    if count == 0 {
+        return Ok(());
+    }
+    require(count <= BURST || core.stepping, Fault::Retry)?;
+    let mut allowance = if core.flight.single_step { 1 } else { BURST };
+    let mut first = true;
+    while count > 0 {
+        require(allowance > 0 && core.flight.watchpoints == 0, Fault::Unfinished)?;
+        let mut done = in_bulk::<T, KIND>(core, op, count.min(allowance), first);
+        if done == 0 {
+            iteration::<T, KIND>(core, op)?;
+            if !first {
+                keep_accesses_that_enter_lines::<T>(core);
+            }
+            done = 1;
+        }
+        (count, allowance, first) = (count - done, allowance - done, false);
+        core.set_gpr_sized(RCX, op.address_size, count);
+        core.commit_progress();
+        if matches!(KIND, CMPS | SCAS) && core.status.has(Status::ZF) != (op.aux == REPE) {
+            break;
+        }
+    }
+    let counts = &mut core.retired.rings[core.ring];
+    counts.loads += u64::from(!matches!(KIND, STOS | INS));
+    counts.stores += u64::from(stores(KIND));
+    Ok(())
+}
+
+fn source(core: &Core, op: &Op, size: usize) -> Result<u64> {
+    core.segmented(op.segment.into(), core.regs[RSI] & mask(op.address_size), size, false)
+}
+
+fn destination(core: &Core, op: &Op, size: usize, write: bool) -> Result<u64> {
+    core.segmented(sreg::ES, core.regs[RDI] & mask(op.address_size), size, write)
+}
+
+fn advance<const KIND: u8>(core: &mut Core, op: &Op, bytes: u64) {
+    let step = if core.rflags & rflags::DF == 0 { bytes } else { bytes.wrapping_neg() };
+    for (used, register) in [(uses_source(KIND), RSI), (uses_destination(KIND), RDI)] {
+        if used {
+            core.set_gpr_sized(register, op.address_size, core.regs[register].wrapping_add(step));
+        }
+    }
+}
+
+fn iteration<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
+    let port = core.regs[RDX] as u16;
+    let value = match KIND {
+        STOS | SCAS => core.gpr::<T>(RAX as u8),
+        INS => {
+            core.probe_write(destination(core, op, T::BYTES, true)?, T::BYTES)?;
+            read_port::<T>(core, port)?
+        }
+        _ => core.read::<T>(source(core, op, T::BYTES)?)?.zero_extend(),
+    };
+    match KIND {
+        LODS => core.set_gpr::<T>(RAX as u8, value),
+        OUTS => write_port::<T>(core, port, value)?,
+        CMPS | SCAS => {
+            let other = core.read::<T>(destination(core, op, T::BYTES, false)?)?;
+            core.status = subtract::<T>(value, other.zero_extend(), false).1;
+        }
+        _ => core.write(destination(core, op, T::BYTES, true)?, T::truncate(value))?,
+    }
+    advance::<KIND>(core, op, T::BYTES as u64);
+    Ok(())
+}
+
+fn keep_accesses_that_enter_lines<T: Word>(core: &mut Core) {
+    let backward = core.rflags & rflags::DF != 0;
+    let mut at = core.flight.first_access;
+    while let Some(access) = core.trace.accesses.get(at).filter(|_| core.observed) {
+        let depth = if backward { !access.linear } else { access.linear } % LINE_SIZE;
+        if depth < T::BYTES as u64 {
+            at += 1;
+        } else {
+            core.trace.accesses.remove(at);
+        }
+    }
+}
+
+/// Does up to `count` iterations of a forward MOVS or STOS at once, within pages that the TLB has
+/// ready. Returns how many.
+fn in_bulk<T: Word, const KIND: u8>(core: &mut Core, op: &Op, count: u64, first: bool) -> u64 {
+    if !matches!(KIND, MOVS | STOS) || core.rflags & rflags::DF != 0 || core.checks_accesses() {
+        return 0;
+    }
+    let size = T::BYTES as u64;
+    let (Ok(to), Ok(from)) = (destination(core, op, 1, true), source(core, op, 1)) else {
+        return 0;
+    };
+    let from = if KIND == MOVS { from } else { to };
+    let room = PAGE_SIZE - (to & PAGE_OFFSET).max(from & PAGE_OFFSET);
+    let count = count.min(room / size);
+    let bytes = (count * size) as usize;
+    let wraps = |register: usize| !core.regs[register] & mask(op.address_size) < bytes as u64;
+    if count == 0
+        || wraps(RDI)
+        || destination(core, op, bytes, true).is_err()
+        || KIND == MOVS && (wraps(RSI) || source(core, op, bytes).is_err())
+    {
+        return 0;
+    }
+    let table = &core.tlb.data[core.ring];
+    let (Some(to_host), Some(from_host)) =
+        (table.host_address(to, bytes, true), table.host_address(from, bytes, false))
+    else {
+        return 0;
+    };
+    let target = with_exposed_provenance_mut::<T>(to_host);
+    if KIND == STOS {
+        let value = T::truncate(core.regs[RAX]);
+        for i in 0..count as usize {
+            // SAFETY: the TLB holds only pages of mapped RAM, and `bytes` lie in one of them.
+            unsafe { target.add(i).write_unaligned(value) };
+        }
+    } else if (1..bytes).contains(&to_host.wrapping_sub(from_host)) {
+        // The copy would read what it has just written.
+        return 0;
+    } else {
+        // SAFETY: as above, for both ranges.
+        unsafe { target.cast::<u8>().copy_from(with_exposed_provenance_mut(from_host), bytes) };
+    }
+    if core.observed {
+        if KIND == MOVS {
+            trace_lines::<T>(core, from, bytes, AccessKind::Load, first);
+        }
+        trace_lines::<T>(core, to, bytes, AccessKind::Store, first);
+    }
+    advance::<KIND>(core, op, bytes as u64);
+    count
+}
+
+fn trace_lines<T: Word>(core: &mut Core, start: u64, bytes: usize, kind: AccessKind, first: bool) {
+    let Some(physical) = core.tlb.data[core.ring].physical(start, false) else { return };
+    let enters_line = first || start % LINE_SIZE < T::BYTES as u64;
+    let later_lines = (LINE_SIZE - start % LINE_SIZE..bytes as u64).step_by(LINE_SIZE as usize);
+    for offset in enters_line.then_some(0).into_iter().chain(later_lines) {
+        core.trace_access(start + offset, physical + offset, kind);
+    }
+}

@@ -1,0 +1,196 @@
+//! The run loop: events between instructions, then whole blocks while the limits allow.
+
+use crate::blocks::Key;
+use crate::core::{Core, RIP};
+use crate::cpu::Cpu;
+use crate::exit::Exit;
+use crate::fault::Result;
+use crate::interrupt::{Event, vector};
+use crate::memory::Intent;
+use crate::op::Op;
+use crate::state::rflags;
+use crate::step::Step;
+
+/// The longest run, and the longest that records a trace.
+const MAX_CYCLES: u64 = 1 << 19;
+pub(crate) const MAX_TRACED_CYCLES: u64 = 1 << 13;
+/// A guest can fault for ever without retiring anything, so a run is also limited by that.
+const MAX_FRUITLESS_TURNS: u32 = 256;
+
+/// The values of the retired cycles at which a run ends.
+struct Deadline {
+    total: u64,
+    rings: [u64; 2],
+}
+
+impl Deadline {
+    fn new(core: &Core) -> Self {
+        let limits = &core.limits;
+        let traced = limits.trace_branches || limits.trace_accesses;
+        let cycles = limits.cycles.min(if traced { MAX_TRACED_CYCLES } else { MAX_CYCLES });
+        let spent = core.retired.rings.map(|ring| ring.cycles);
+        let rings = [0, 1].map(|ring| spent[ring].saturating_add(limits.ring_cycles[ring].max(1)));
+        Self { total: spent[0] + spent[1] + cycles, rings }
+    }
+
+    /// The cycles that the current ring has left.
+    #[inline(always)]
+    fn budget(&self, core: &Core) -> u64 {
+        let spent = core.retired.rings.map(|ring| ring.cycles);
+        let left = [0, 1].map(|ring| self.rings[ring].saturating_sub(spent[ring]));
+        let in_total = self.total.saturating_sub(spent[0] + spent[1]);
+        if left.contains(&0) { 0 } else { in_total.min(left[core.ring % 2]) }
+    }
+}
+
+impl Cpu {
+    pub(crate) fn run_to_limits(&mut self) -> Exit {
+        let deadline = Deadline::new(&self.core);
+        if let Some(vector) = self.core.interrupt.take()
+            && let Some(exit) = self.core.deliver(Event::external(vector))
+        {
+            return exit;
+        }
+        let mut fruitless_turns = 0;
+        loop {
+            if let Some(exit) = self.core.take_nmi() {
+                return exit;
+            }
+            let core = &mut *self.core;
+            let window = core.rflags & rflags::IF != 0 && !core.sys.interrupt_shadow;
+            if window && core.limits.interrupt_window {
+                return Exit::Yield;
+            }
+            if core.sys.halted {
+                return Exit::Halted;
+            }
+            let (budget, started) = (deadline.budget(core), core.tsc());
+            core.observed = core.limits.trace_accesses || core.checks_accesses();
+            if budget > 0
+                && let Some(exit) = self.run_blocks(budget)
+            {
+                return exit;
+            }
+            fruitless_turns = if self.core.tsc() == started { fruitless_turns + 1 } else { 0 };
+            if deadline.budget(&self.core) == 0 || fruitless_turns == MAX_FRUITLESS_TURNS {
+                return Exit::Yield;
+            }
+        }
+    }
+
+    /// Runs code in the current mode, until something happens that the outer loop must see.
+    fn run_blocks(&mut self, budget: u64) -> Option<Exit> {
+        self.drop_stale_code();
+        let ring = self.core.ring % 2;
+        let end = self.core.retired.rings[ring].cycles + budget;
+        let once = self.core.must_step_once();
+        loop {
+            let index = match self.block_at_rip() {
+                Ok(Some(index)) => index,
+                Ok(None) => return self.step_uncached(),
+                Err(fault) => return self.core.raise(fault),
+            };
+            let (block, ops) = self.blocks.get(index);
+            let core = &mut *self.core;
+            let Some(first) = ops.first() else { return self.step_uncached() };
+            if block.alone || once {
+                return core.step(first).exit();
+            }
+            let fits = core.retired.rings[ring].cycles + block.counts.cycles < end;
+            if !fits || core.observed || !core.can_fetch(block.length.into()) {
+                return core.step_through(ops, end);
+            }
+            let from = core.linear_ip();
+            if let Err(done) = core.run_block(ops) {
+                ops[..done].iter().for_each(|op| core.retired.rings[ring] += op.counts());
+                return core.step(&ops[done]).exit();
+            }
+            core.retired.rings[ring] += block.counts;
+            if core.limits.trace_branches {
+                let last = &ops[ops.len() - 1];
+                let offset = block.length - u16::from(last.length);
+                core.trace_branch(last, from.wrapping_add(offset.into()), ring);
+            }
+        }
+    }
+
+    /// The block at RIP, unless that is outside RAM.
+    #[inline(always)]
+    fn block_at_rip(&mut self) -> Result<Option<usize>> {
+        let core = &mut *self.core;
+        let physical = core.translate(core.linear_ip(), Intent::Fetch, core.ring % 2)?;
+        let key = Key::new(physical, core.bitness);
+        Ok(self.blocks.find(key).or_else(|| self.decode_block(key)))
+    }
+
+    #[cold]
+    fn decode_block(&mut self, key: Key) -> Option<usize> {
+        self.core.ram.host_address(key.physical())?;
+        if self.blocks.is_full() {
+            self.memory_changed(0..u64::MAX);
+        }
+        self.drop_stale_code();
+        if !self.core.ram.is_code_page(key.physical()) {
+            for core in self.parked.iter_mut().flatten().chain([&mut self.core]) {
+                core.tlb.untag_writes();
+            }
+        }
+        Some(self.blocks.decode(key, &mut self.core.ram))
+    }
+
+    #[inline(always)]
+    fn drop_stale_code(&mut self) {
+        while let Some(page) = self.core.ram.stale_pages.pop() {
+            self.blocks.drop_page(page);
+        }
+    }
+
+    fn step_uncached(&mut self) -> Option<Exit> {
+        match self.core.fetch() {
+            Ok((instruction, _)) => self.core.step(&self.blocks.maker.make(&instruction)).exit(),
+            Err(fault) => self.core.raise(fault),
+        }
+    }
+}
+
+impl Core {
+    #[inline(always)]
+    fn take_nmi(&mut self) -> Option<Exit> {
+        let sys = &mut self.sys;
+        if !sys.nmi_pending || sys.nmi_blocked || sys.interrupt_shadow {
+            return None;
+        }
+        (sys.nmi_pending, sys.nmi_blocked) = (false, true);
+        self.deliver(Event::external(vector::NMI))
+    }
+
+    /// Runs a whole block with no checks. If an instruction cannot finish, leaves RIP there and
+    /// tells how many came before; stepping it then finds out why.
+    #[inline(always)]
+    fn run_block(&mut self, ops: &[Op]) -> std::result::Result<(), usize> {
+        self.stepping = false;
+        let mut rip = self.regs[RIP];
+        let failed = ops.iter().position(|op| {
+            rip = rip.wrapping_add(op.length.into());
+            self.regs[RIP] = rip;
+            (op.handler)(self, op).is_err()
+        });
+        self.stepping = true;
+        let Some(done) = failed else { return Ok(()) };
+        self.regs[RIP] = rip.wrapping_sub(ops[done].length.into());
+        Err(done)
+    }
+
+    /// Steps through a block until this ring's cycles reach `end`.
+    fn step_through(&mut self, ops: &[Op], end: u64) -> Option<Exit> {
+        for op in ops {
+            if let Step::Diverted(exit) = self.step(op) {
+                return exit;
+            }
+            if self.retired.rings[self.ring].cycles >= end || !self.ram.stale_pages.is_empty() {
+                break;
+            }
+        }
+        None
+    }
+}
