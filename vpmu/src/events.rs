@@ -1,15 +1,94 @@
-//! Each model's event encodings, and what they count.
+//! Each model's event encodings, and what they count. An encoding that is in none of a model's
+//! tables is unsupported.
 
-pub mod quantity;
+mod amd;
+#[rustfmt::skip]
+mod families;
+mod intel;
+pub(crate) mod quantity;
 
 use std::fmt;
 
-use crate::model::Model;
+use crate::model::{Model, OffcoreSpec};
 use crate::signal::Signals;
-use quantity::*;
+use quantity::Quantity;
 
+pub(crate) use amd::ZEN2;
+pub(crate) use intel::{CORE2, HASWELL, ICELAKE, NEHALEM, SKYLAKE};
+
+/// What each of Intel's fixed counters counts.
+pub(crate) const FIXED: [Signals; 4] = [
+    quantity::INSTRUCTIONS.signals,
+    quantity::CYCLES.signals,
+    quantity::REFERENCE_CYCLES.signals,
+    quantity::SLOTS.signals,
+];
+
+/// How far an event's count can be trusted, when the PMU sees every instruction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// Equal to what the program retires.
+    Exact,
+    /// Repeatable, but from a small model of a processor and not a measurement of any.
+    Modelled,
+}
+
+/// An event that a model's general counters support.
+#[derive(Debug)]
+pub struct Event {
+    code: Code,
+    name: &'static str,
+    quantity: Quantity,
+}
+
+impl Event {
+    /// The event select and unit mask, placed as in an event-select register.
+    pub fn encoding(&self) -> u64 {
+        let Code { event, umask } = self.code;
+        u64::from(event >> 8) << 32 | u64::from(umask) << 8 | u64::from(event & 0xFF)
+    }
+
+    /// The vendor's name for it.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// Whether it is exact or modelled.
+    pub fn class(&self) -> Class {
+        self.quantity.class
+    }
+
+    /// What it counts here, in a few words.
+    pub fn description(&self) -> &'static str {
+        self.quantity.description
+    }
+}
+
+const fn event(event: u16, umask: u8, name: &'static str, quantity: Quantity) -> Event {
+    Event { code: Code { event, umask }, name, quantity }
+}
+
+/// One model's events.
+#[derive(Debug)]
+pub(crate) struct Catalogue {
+    tables: &'static [&'static [Event]],
+    /// The names of event selects, whatever the unit mask. They serve to name unsupported events.
+    families: &'static [(u16, &'static str)],
+}
+
+impl Catalogue {
+    pub fn events(&self) -> impl Iterator<Item = &'static Event> + use<> {
+        self.tables.iter().copied().flatten()
+    }
+
+    pub fn family(&self, code: Code) -> Option<&'static str> {
+        self.families.iter().find(|(event, _)| *event == code.event).map(|&(_, name)| name)
+    }
+}
+
+/// The fields of an event-select register that choose the event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Code {
+pub(crate) struct Code {
     pub event: u16,
     pub umask: u8,
 }
@@ -20,45 +99,35 @@ impl fmt::Display for Code {
     }
 }
 
-#[derive(Debug)]
-pub struct Event {
-    code: Code,
-    quantity: Quantity,
+/// What an event counts, given the MSR_OFFCORE_RSP_x values. `None` if it is unsupported.
+pub(crate) fn signals(model: Model, code: Code, offcore_response: [u64; 2]) -> Option<Signals> {
+    let quantity = model.events().find(|event| event.code == code)?.quantity;
+    match quantity.offcore_register {
+        Some(register) => {
+            offcore(&model.spec().perfmon.as_ref()?.offcore, offcore_response[register])
+        }
+        None => Some(quantity.signals),
+    }
 }
 
-const fn event(event: u16, umask: u8, quantity: Quantity) -> Event {
-    Event { code: Code { event, umask }, quantity }
-}
-
-const ARCHITECTURAL: &[Event] = &[
-    event(0x3C, 0x00, CYCLES),
-    event(0x3C, 0x01, REFERENCE_CYCLES),
-    event(0xC0, 0x00, INSTRUCTIONS),
-    event(0xC0, 0x01, INSTRUCTIONS),
-    event(0x2E, 0x4F, LLC_REFERENCES),
-    event(0x2E, 0x41, LLC_MISSES),
-    event(0xC4, 0x00, BRANCHES),
-    event(0xC5, 0x00, MISPREDICTED),
-];
-pub const CORE2: &[&[Event]] = &[ARCHITECTURAL];
-pub const NEHALEM: &[&[Event]] = CORE2;
-pub const HASWELL: &[&[Event]] = CORE2;
-pub const SKYLAKE: &[&[Event]] = CORE2;
-pub const ICELAKE: &[&[Event]] = CORE2;
-pub const ZEN2: &[&[Event]] = &[&[
-    event(0x76, 0, CYCLES),
-    event(0xC0, 0, INSTRUCTIONS),
-    event(0xC2, 0, BRANCHES),
-    event(0xC3, 0, MISPREDICTED),
-]];
-pub const FIXED: [Signals; 4] =
-    [INSTRUCTIONS.signals, CYCLES.signals, REFERENCE_CYCLES.signals, SLOTS.signals];
-
-pub fn signals(model: Model, code: Code, _: [u64; 2]) -> Option<Signals> {
-    let mut events = model.spec().events.iter().copied().flatten();
-    events.find(|event| event.code == code).map(|event| event.quantity.signals)
-}
-
-pub fn family(_: Model, _: Code) -> Option<&'static str> {
-    None
+/// An offcore event counts the kinds of request that it selects, if they get a response that it
+/// selects. Snoop results are not compared, and there is no remote memory.
+fn offcore(spec: &OffcoreSpec, selection: u64) -> Option<Signals> {
+    const DEMAND_DATA_RD: u64 = 1 << 0;
+    const DEMAND_RFO: u64 = 1 << 1;
+    let chosen = |choices: &[(u64, Quantity)]| {
+        let chosen = choices.iter().filter(|(bits, _)| selection & bits != 0);
+        chosen.map(|(_, quantity)| quantity.signals).reduce(Signals::with)
+    };
+    let requests = chosen(&[
+        (DEMAND_DATA_RD, quantity::LLC_LOADS),
+        (DEMAND_RFO, quantity::LLC_STORES),
+        (spec.prefetch, quantity::PREFETCHES),
+    ])?;
+    let responses = chosen(&[
+        (spec.llc_hit, quantity::LLC_HITS),
+        (spec.local_dram, quantity::LLC_MISSES),
+        (spec.local_dram, quantity::PREFETCHES),
+    ]);
+    Some(requests.within(responses.unwrap_or_default()))
 }

@@ -47,6 +47,7 @@ mod uarch;
 pub use config::{Config, ConfigError};
 pub use counter::CounterId;
 pub use cpu::{Access, AccessKind, Branch, BranchKind, Counts, Demand, Guest, Registers, Unmapped};
+pub use events::{Class, Event};
 pub use model::{CacheGeometry, Caches, Model, UnknownModel, Vendor};
 pub use msr::{MSR_RANGES, MsrError};
 pub use notice::Notice;

@@ -6,7 +6,7 @@ mod specs;
 use std::fmt;
 use std::str::FromStr;
 
-use crate::events::Event;
+use crate::events::{Catalogue, Event};
 
 /// A processor whose identity and PMU the guest sees.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -93,6 +93,12 @@ impl Model {
         self.spec().caches
     }
 
+    /// The events that the general counters support. Any other counts 0, with a
+    /// [`Notice`](crate::Notice).
+    pub fn events(self) -> impl Iterator<Item = &'static Event> {
+        self.spec().events.events()
+    }
+
     /// Whether delivering a PMI sets the mask bit of the local APIC's LVTPC entry.
     pub fn pmi_masks_lvtpc(self) -> bool {
         self.vendor() == Vendor::Intel
@@ -158,7 +164,7 @@ pub(crate) struct Spec {
     /// Issue slots in a cycle.
     pub slots: u64,
     pub caches: Caches,
-    pub events: &'static [&'static [Event]],
+    pub events: Catalogue,
     /// `None` on AMD, which has general counters and nothing else.
     pub perfmon: Option<Perfmon>,
 }

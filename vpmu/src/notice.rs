@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fmt;
 
 use crate::ds::{Buffer, Loss};
-use crate::events::{self, Code};
+use crate::events::Code;
 use crate::model::Model;
 
 /// A guest that tries every event select must not flood the log.
@@ -27,7 +27,7 @@ impl fmt::Display for Notice {
         match self.0 {
             Subject::Unsupported(model, code) => {
                 write!(f, "the {model} event ")?;
-                if let Some(family) = events::family(model, code) {
+                if let Some(family) = model.spec().events.family(code) {
                     write!(f, "{family} ")?;
                 }
                 write!(f, "{code} is not supported and counts 0")

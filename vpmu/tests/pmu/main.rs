@@ -1,0 +1,13 @@
+//! Tests of the PMU through its public interface. They spell out MSR numbers and encodings from
+//! the manuals, and share no constant with the code under test.
+
+mod bts;
+mod counting;
+mod events;
+mod lbr;
+mod modelled;
+mod pebs;
+mod property;
+mod reference;
+mod registers;
+mod rig;

@@ -1,0 +1,194 @@
+//! A naive PMU to compare with. It takes one cycle at a time and one event at a time, and has no
+//! notion of a run.
+
+use vpmu::{BranchKind, Model};
+
+use crate::rig::{EDGE, EN, INT, INV, Instruction, OS, OVF_BUF, USR};
+
+const LBR_FRZ: u64 = 1 << 58;
+const CTR_FRZ: u64 = 1 << 59;
+const ICELAKE_SLOTS: u64 = 5;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Event {
+    Cycles,
+    Slots,
+    Instructions,
+    Branches,
+    Calls,
+    NotTaken,
+    Loads,
+    LoadsAndStores,
+    #[default]
+    Unsupported,
+}
+
+impl Event {
+    /// How often the event occurs in one cycle of `instruction`.
+    fn occurrences(self, instruction: &Instruction, last_cycle: bool) -> u64 {
+        let Instruction { load, store, branch, .. } = instruction;
+        match self {
+            Self::Cycles => 1,
+            Self::Slots => ICELAKE_SLOTS,
+            _ if !last_cycle => 0,
+            Self::Instructions => 1,
+            Self::Branches => branch.is_some().into(),
+            Self::Calls => branch.is_some_and(|branch| branch.kind == BranchKind::Call).into(),
+            Self::NotTaken => branch.is_some_and(|branch| branch.to.is_none()).into(),
+            Self::Loads => load.is_some().into(),
+            Self::LoadsAndStores => u64::from(load.is_some()) + u64::from(store.is_some()),
+            Self::Unsupported => 0,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counter {
+    /// Its bit in the global registers, as a mask.
+    pub bit: u64,
+    pub value: u64,
+    pub reset: u64,
+    pub event: Event,
+    /// The event select's control bits. A fixed counter's are put in the same form.
+    pub control: u64,
+    pub condition: bool,
+}
+
+impl Counter {
+    fn increment(&mut self, instruction: &Instruction, last_cycle: bool) -> u64 {
+        let ring = if instruction.user { USR } else { OS };
+        let on = self.control & EN != 0 && !matches!(self.event, Event::Unsupported);
+        if !on || self.control & ring == 0 {
+            self.condition = false;
+            return 0;
+        }
+        let events = self.event.occurrences(instruction, last_cycle);
+        let cmask = self.control >> 24 & 0xFF;
+        let before = self.condition;
+        self.condition = match (cmask, self.control & INV) {
+            (0, _) => events > 0,
+            (_, 0) => events >= cmask,
+            _ => events < cmask,
+        };
+        match (self.control & EDGE, cmask) {
+            (0, 0) => events,
+            (0, _) => self.condition.into(),
+            _ => (self.condition && !before).into(),
+        }
+    }
+}
+
+/// A debug store buffer, measured in records.
+#[derive(Clone, Debug, Default)]
+pub struct Buffer {
+    pub size: usize,
+    pub threshold: usize,
+    pub records: Vec<(u64, u64)>,
+}
+
+impl Buffer {
+    /// Returns whether the threshold is reached, or `None` if the record is lost.
+    fn push(&mut self, record: (u64, u64)) -> Option<bool> {
+        (self.records.len() < self.size).then(|| {
+            self.records.push(record);
+            self.records.len() >= self.threshold
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Reference {
+    pub model: Model,
+    pub mask: u64,
+    pub counters: Vec<Counter>,
+    pub global_control: u64,
+    pub status: u64,
+    pub pebs_enable: u64,
+    pub debugctl: u64,
+    /// Records of the eventing IP and the counter's bit.
+    pub pebs: Buffer,
+    /// Records of the source and the target.
+    pub bts: Buffer,
+    pub lbr_targets: Vec<u64>,
+    pub retired: u64,
+    pub pmis: Vec<u64>,
+}
+
+impl Reference {
+    pub fn retire(&mut self, instruction: &Instruction) {
+        self.retired += 1;
+        let mut pmi = self.record_branch(instruction);
+        let enabled = if self.status & CTR_FRZ == 0 { self.global_control } else { 0 };
+        for number in 0..self.counters.len() {
+            if enabled & self.counters[number].bit == 0 {
+                continue;
+            }
+            for cycle in 1..=instruction.cycles {
+                for _ in
+                    0..self.counters[number].increment(instruction, cycle == instruction.cycles)
+                {
+                    pmi |= self.count_one(number, instruction.ip);
+                }
+            }
+        }
+        if pmi {
+            self.pmis.push(self.retired);
+            self.freeze();
+        }
+    }
+
+    fn debugctl_bit(&self, bit: u32) -> bool {
+        self.debugctl >> bit & 1 != 0
+    }
+
+    fn record_branch(&mut self, instruction: &Instruction) -> bool {
+        let Some(branch) = instruction.branch else { return false };
+        let Some(to) = branch.to else { return false };
+        if self.debugctl_bit(0) && self.status & LBR_FRZ == 0 {
+            self.lbr_targets.push(to);
+        }
+        let ring_off = self.debugctl_bit(if branch.to_user { 10 } else { 9 });
+        if !self.debugctl_bit(6) || !self.debugctl_bit(7) || ring_off {
+            return false;
+        }
+        self.wrap_bts();
+        let pmi = self.bts.push((instruction.ip, to)) == Some(true);
+        self.wrap_bts();
+        pmi
+    }
+
+    fn wrap_bts(&mut self) {
+        if !self.debugctl_bit(8) && self.bts.records.len() == self.bts.size {
+            self.bts.records.clear();
+        }
+    }
+
+    fn count_one(&mut self, number: usize, ip: u64) -> bool {
+        let counter = &mut self.counters[number];
+        counter.value = (counter.value + 1) & self.mask;
+        if counter.value != 0 {
+            return false;
+        }
+        self.status |= counter.bit;
+        let mut pmi = counter.control & INT != 0;
+        if self.pebs_enable & counter.bit != 0
+            && let Some(reached_threshold) = self.pebs.push((ip, counter.bit))
+        {
+            counter.value = counter.reset & self.mask;
+            self.status &= !counter.bit;
+            self.status |= if reached_threshold { OVF_BUF } else { 0 };
+            pmi |= reached_threshold;
+        }
+        pmi
+    }
+
+    fn freeze(&mut self) {
+        let (lbr, counters) = (self.debugctl_bit(11), self.debugctl_bit(12));
+        if self.model == Model::Haswell {
+            self.debugctl &= !u64::from(lbr);
+            self.global_control *= u64::from(!counters);
+        } else {
+            self.status |= (u64::from(lbr) * LBR_FRZ) | (u64::from(counters) * CTR_FRZ);
+        }
+    }
+}

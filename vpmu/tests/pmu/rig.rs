@@ -1,0 +1,252 @@
+//! A PMU, a little memory, and a pretend CPU that retires scripted instructions.
+
+use vpmu::{
+    Access, AccessKind, Branch, BranchKind, Config, Counts, Demand, Guest, Model, Pmu, Registers,
+    Unmapped,
+};
+
+pub const PMC0: u32 = 0xC1;
+pub const PERFEVTSEL0: u32 = 0x186;
+pub const DEBUGCTL: u32 = 0x1D9;
+pub const FIXED_CTR0: u32 = 0x309;
+pub const FIXED_CTR_CTRL: u32 = 0x38D;
+pub const GLOBAL_STATUS: u32 = 0x38E;
+pub const GLOBAL_CTRL: u32 = 0x38F;
+pub const GLOBAL_STATUS_RESET: u32 = 0x390;
+pub const PEBS_ENABLE: u32 = 0x3F1;
+pub const A_PMC0: u32 = 0x4C1;
+pub const DS_AREA: u32 = 0x600;
+pub const AMD_CTL0: u32 = 0xC001_0200;
+pub const AMD_CTR0: u32 = 0xC001_0201;
+
+pub const USR: u64 = 1 << 16;
+pub const OS: u64 = 1 << 17;
+pub const EDGE: u64 = 1 << 18;
+pub const INT: u64 = 1 << 20;
+pub const EN: u64 = 1 << 22;
+pub const INV: u64 = 1 << 23;
+pub const CMASK: u64 = 1 << 24;
+pub const ON: u64 = EN | OS | USR;
+pub const OVF_BUF: u64 = 1 << 62;
+
+pub const INTEL: [Model; 5] =
+    [Model::Core2, Model::Nehalem, Model::Haswell, Model::Skylake, Model::Icelake];
+
+/// Memory begins with the DS area, and ends at [`MEMORY_END`].
+pub const AREA: u64 = 0xFFFF_FE00_0000_0000;
+pub const BTS_FIELDS: u64 = AREA;
+pub const PEBS_FIELDS: u64 = AREA + 0x20;
+pub const RESET_VALUES: u64 = AREA + 0x40;
+pub const BTS_BUFFER: u64 = AREA + 0x1000;
+pub const PEBS_BUFFER: u64 = AREA + 0x2000;
+pub const MEMORY_END: u64 = AREA + 0x4000;
+
+pub struct Machine {
+    memory: Vec<u8>,
+    pub registers: Registers,
+}
+
+impl Machine {
+    fn slice(&mut self, linear: u64, length: usize) -> Result<&mut [u8], Unmapped> {
+        let rest = self.memory.get_mut(linear.wrapping_sub(AREA) as usize..);
+        rest.and_then(|rest| rest.get_mut(..length)).ok_or(Unmapped)
+    }
+
+    pub fn load(&mut self, linear: u64, count: usize) -> Vec<u64> {
+        let (fields, _) = self.slice(linear, 8 * count).unwrap().as_chunks();
+        fields.iter().copied().map(u64::from_le_bytes).collect()
+    }
+
+    pub fn store(&mut self, linear: u64, fields: &[u64]) {
+        let bytes: Vec<u8> = fields.iter().flat_map(|field| field.to_le_bytes()).collect();
+        self.write(linear, &bytes).unwrap();
+    }
+
+    /// The records of `size` bytes from a buffer's base to its index.
+    pub fn records(&mut self, fields: u64, size: u64) -> Vec<Vec<u64>> {
+        let [base, index] = self.load(fields, 2)[..] else { unreachable!() };
+        assert_eq!((index - base) % size, 0, "the index is between records");
+        (base..index).step_by(size as usize).map(|at| self.load(at, size as usize / 8)).collect()
+    }
+}
+
+impl Guest for Machine {
+    fn read(&mut self, linear: u64, bytes: &mut [u8]) -> Result<(), Unmapped> {
+        bytes.copy_from_slice(self.slice(linear, bytes.len())?);
+        Ok(())
+    }
+
+    fn write(&mut self, linear: u64, bytes: &[u8]) -> Result<(), Unmapped> {
+        self.slice(linear, bytes.len())?.copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn registers(&mut self) -> Registers {
+        self.registers
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Instruction {
+    pub ip: u64,
+    pub user: bool,
+    pub cycles: u64,
+    pub load: Option<u64>,
+    pub store: Option<u64>,
+    pub branch: Option<Transfer>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    pub kind: BranchKind,
+    /// `None` if it is not taken.
+    pub to: Option<u64>,
+    pub to_user: bool,
+}
+
+pub const LENGTH: u8 = 2;
+pub const NOP: Instruction =
+    Instruction { ip: 0x1000, user: true, cycles: 1, load: None, store: None, branch: None };
+
+pub fn nops(count: u64) -> impl Iterator<Item = Instruction> {
+    (0..count).map(|n| Instruction { ip: NOP.ip + n, ..NOP })
+}
+
+pub fn load(address: u64) -> Instruction {
+    Instruction { load: Some(address), ..NOP }
+}
+
+pub fn store(address: u64) -> Instruction {
+    Instruction { store: Some(address), ..NOP }
+}
+
+/// Addresses in the upper half are the kernel's.
+pub fn branch(kind: BranchKind, ip: u64, to: u64) -> Instruction {
+    let user = |address: u64| address >> 63 == 0;
+    let branch = Some(Transfer { kind, to: Some(to), to_user: user(to) });
+    Instruction { ip, user: user(ip), branch, ..NOP }
+}
+
+pub fn not_taken(ip: u64) -> Instruction {
+    let branch = Some(Transfer { kind: BranchKind::Conditional, to: None, to_user: true });
+    Instruction { ip, branch, ..NOP }
+}
+
+pub struct Rig {
+    pub pmu: Pmu,
+    pub machine: Machine,
+    /// How many instructions have retired.
+    pub retired: u64,
+    /// The value of `retired` at each PMI.
+    pub pmis: Vec<u64>,
+}
+
+impl Rig {
+    pub fn new(model: Model) -> Self {
+        Self::with(Config::new(model))
+    }
+
+    pub fn with(config: Config) -> Self {
+        let memory = vec![0; (MEMORY_END - AREA) as usize];
+        let registers = Registers { code_64: true, ..Registers::default() };
+        let machine = Machine { memory, registers };
+        Self { pmu: Pmu::new(&config), machine, retired: 0, pmis: Vec::new() }
+    }
+
+    #[track_caller]
+    pub fn write(&mut self, msr: u32, value: u64) {
+        assert_eq!(self.pmu.write_msr(msr, value), Ok(()), "writing {value:#x} to {msr:#x}");
+    }
+
+    #[track_caller]
+    pub fn read(&self, msr: u32) -> u64 {
+        self.pmu.read_msr(msr).unwrap()
+    }
+
+    /// Sets general counter `number` to `select`, on either vendor.
+    pub fn select(&mut self, number: u32, select: u64) {
+        let amd = self.pmu.config().model() == Model::Zen2;
+        self.write(if amd { AMD_CTL0 + 2 * number } else { PERFEVTSEL0 + number }, select);
+    }
+
+    pub fn counter(&self, number: u32) -> u64 {
+        self.pmu.rdpmc(number).unwrap()
+    }
+
+    pub fn demand(&mut self) -> Demand {
+        self.pmu.demand(&mut self.machine)
+    }
+
+    pub fn notices(&mut self) -> Vec<String> {
+        std::iter::from_fn(|| self.pmu.take_notice()).map(|notice| notice.to_string()).collect()
+    }
+
+    /// Retires `program` in runs that are as long as the PMU allows.
+    pub fn run(&mut self, program: impl IntoIterator<Item = Instruction>) {
+        let mut program = program.into_iter().peekable();
+        while program.peek().is_some() {
+            let demand = self.demand();
+            let mut rings = [Counts::default(); 2];
+            let mut last_ip = 0xDEAD;
+            for instruction in program.by_ref() {
+                let ring = usize::from(instruction.user);
+                self.execute(&instruction, &demand, &mut rings[ring]);
+                if rings[0].cycles + rings[1].cycles >= demand.cycles
+                    || rings[ring].cycles >= demand.ring_cycles[ring]
+                {
+                    last_ip = instruction.ip;
+                    break;
+                }
+            }
+            if demand.counting {
+                self.pmu.retire(&rings, last_ip, &mut self.machine);
+            }
+            if self.pmu.take_pmi() {
+                self.pmis.push(self.retired);
+            }
+        }
+    }
+
+    fn execute(&mut self, instruction: &Instruction, demand: &Demand, counts: &mut Counts) {
+        let Instruction { ip, user, cycles, load, store, branch } = *instruction;
+        let next = ip + u64::from(LENGTH);
+        let to = branch.and_then(|branch| branch.to).unwrap_or(next);
+        let kind = branch.map(|branch| branch.kind);
+        self.machine.registers.rip = to;
+        if kind != Some(BranchKind::Interrupt) {
+            self.retired += 1;
+            self.machine.registers.tsc += cycles;
+            counts.cycles += cycles;
+            counts.instructions += 1;
+            counts.branches += u64::from(branch.is_some());
+            counts.conditional_branches += u64::from(kind == Some(BranchKind::Conditional));
+            counts.loads += u64::from(load.is_some());
+            counts.stores += u64::from(store.is_some());
+        }
+        for (address, kind) in [(load, AccessKind::Load), (store, AccessKind::Store)] {
+            if let (Some(linear), true) = (address, demand.accesses) {
+                self.pmu.access(&Access { linear, physical: linear, kind, user, first: true });
+            }
+        }
+        if let (Some(transfer), true) = (branch, demand.branches) {
+            self.pmu.branch(&Branch {
+                from: ip,
+                to,
+                tsc: self.machine.registers.tsc,
+                kind: transfer.kind,
+                taken: transfer.to.is_some(),
+                length: LENGTH,
+                from_user: user,
+                to_user: transfer.to_user,
+            });
+        }
+    }
+}
+
+/// What general counter 0 makes of `program`.
+pub fn count(model: Model, select: u64, program: impl IntoIterator<Item = Instruction>) -> u64 {
+    let mut rig = Rig::new(model);
+    rig.select(0, select);
+    rig.run(program);
+    rig.counter(0)
+}
