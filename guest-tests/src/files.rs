@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
+use std::io::Cursor;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -72,6 +73,11 @@ pub fn stage(path: &Path) -> Result<PathBuf> {
 
 fn open_to_all(folder: &Path) -> Result {
     run(Command::new("chmod").args(["-R", "a+rX"]).arg(folder))?.success().map(drop)
+}
+
+/// Makes `path` the program under test. Call it before [`vmm`].
+pub fn use_vmm(path: &Path) -> Result {
+    once("vmm", || stage(&fs::canonicalize(path)?)).map(drop)
 }
 
 /// The program under test: `$VMM`, or else a fresh build in this program's own profile.
@@ -143,13 +149,13 @@ pub fn bare_kernel(name: &str) -> Result<PathBuf> {
     once(&format!("bare {name}"), || stage(&Path::new(env!("OUT_DIR")).join(name)))
 }
 
-fn tools() -> Result<PathBuf> {
-    once("tools", || stage(&fetch(&["tools"])?))
+fn tool_folder(name: &str) -> Result<PathBuf> {
+    once(name, || stage(&fetch(&[name])?))
 }
 
 /// The value of `LD_LIBRARY_PATH` that [`Program::perf`] needs.
 pub fn tool_libraries() -> Result<PathBuf> {
-    Ok(tools()?.join("lib"))
+    Ok(tool_folder("perf")?.join("lib"))
 }
 
 /// An executable, at the same path on the host and in a guest. It is shown as a shell word.
@@ -197,7 +203,7 @@ impl Program {
     }
 
     fn tool(name: &str) -> Result<Self> {
-        Ok(Self(fs::canonicalize(tools()?.join("bin").join(name))?))
+        Ok(Self(fs::canonicalize(tool_folder(name)?.join("bin").join(name))?))
     }
 
     /// A command that runs the program on the host.
@@ -227,6 +233,27 @@ pub fn host_perf() -> Result<Command> {
     let mut perf = Program::perf()?.command();
     perf.env("LD_LIBRARY_PATH", tool_libraries()?);
     Ok(perf)
+}
+
+/// An initramfs that any virtual machine can boot. It holds /bin/busybox, and an init that runs the
+/// shell `script` with /proc and /dev mounted and then reboots.
+pub fn initramfs(script: &str) -> Result<PathBuf> {
+    let init = format!(
+        "#!/bin/busybox sh
+         /bin/busybox mount -t proc proc /proc
+         /bin/busybox mount -t devtmpfs dev /dev
+         {script}
+         /bin/busybox reboot -f"
+    );
+    let entry = |name, kind: u32, contents: Vec<u8>| {
+        (cpio::NewcBuilder::new(name).mode(kind | 0o755), Cursor::new(contents))
+    };
+    let folders = ["bin", "dev", "proc"].map(|name| entry(name, libc::S_IFDIR, Vec::new()));
+    let files = [
+        entry("bin/busybox", libc::S_IFREG, fs::read(Program::busybox()?.0)?),
+        entry("init", libc::S_IFREG, init.into()),
+    ];
+    new_file("initramfs", cpio::write_cpio(folders.into_iter().chain(files), Vec::new())?)
 }
 
 /// Quotes `text` for a shell.

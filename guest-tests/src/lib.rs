@@ -20,7 +20,7 @@ pub use vmm::{Engine, Launcher, Vmm};
 /// The values of `--cpu`.
 pub const MODELS: [&str; 6] = ["core2", "nehalem", "haswell", "skylake", "icelake", "zen2"];
 
-pub type Result<T = ()> = std::result::Result<T, Stop>;
+pub type Result<T = (), E = Stop> = std::result::Result<T, E>;
 
 /// Why a test did not pass.
 #[derive(Clone, Debug)]

@@ -196,10 +196,9 @@ fn boot(setup: &Setup, requests: &[Request]) -> Result<Output> {
     let (busybox, perf, libraries) =
         (Program::busybox()?, Program::perf()?, files::tool_libraries()?);
     let mut script = format!(
-        "export LD_LIBRARY_PATH={} PATH=/tmp/bin:$PATH
+        "export PATH=/tmp/bin:$PATH
          {busybox} mkdir /tmp/bin && {busybox} --install -s /tmp/bin && ln -s {perf} /tmp/bin/perf
-         {STEP}\n",
-        shell_word(&libraries),
+         {STEP}\n"
     );
     for (number, request) in requests.iter().enumerate() {
         writeln!(script, "mkdir /tmp/check-{number} && cd /tmp/check-{number}")?;

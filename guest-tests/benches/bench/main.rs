@@ -1,0 +1,105 @@
+//! The benchmarks behind `scripts/bench`. Each section prints figures beside their targets.
+
+mod boot;
+mod measure;
+mod memory;
+mod speed;
+mod workloads;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+use clap::builder::{PossibleValue, PossibleValuesParser};
+use guest_tests::{Result, Stop, files};
+
+use measure::Bench;
+
+type Section = (&'static str, &'static str, fn(&Bench) -> Result);
+
+const SECTIONS: &[Section] = &[
+    ("boot", "Boot to init and reboot, beside QEMU", boot::beside_qemu),
+    ("plain", "The workloads with nothing counting, beside QEMU and the host", speed::plain),
+    ("stat", "The workloads under perf stat", speed::under_perf_stat),
+    ("record", "The workloads under perf record", speed::under_perf_record),
+    ("lbr", "The workloads with LBR recording", speed::with_lbr),
+    ("models", "The workloads with the cache and predictor models on", speed::with_models),
+    ("cachegrind", "Counting user instructions, beside Cachegrind", speed::beside_cachegrind),
+    ("scale", "Ten times the work", speed::ten_times_the_work),
+    ("memory", "Resident memory beyond the guest's RAM", memory::beyond_guest_ram),
+];
+
+/// Measures vmm. A missed target is marked, and does not change the exit status
+#[derive(Parser)]
+#[command(name = "scripts/bench", bin_name = "scripts/bench")]
+struct Options {
+    /// The sections to run [default: all]
+    #[arg(value_parser = section_names())]
+    sections: Vec<String>,
+
+    /// The program to measure [default: a fresh release build]
+    #[arg(long, value_name = "FILE")]
+    vmm: Option<PathBuf>,
+
+    /// Take the median of this many runs
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    runs: u16,
+
+    /// Run only this workload. Repeatable
+    #[arg(long, value_name = "NAME", value_parser = workloads::ALL.map(|workload| workload.name))]
+    workload: Vec<String>,
+
+    /// Leave out QEMU and Cachegrind
+    #[arg(long)]
+    no_peers: bool,
+
+    /// Measure processor time instead of elapsed time, for a busy host
+    #[arg(long)]
+    cpu_time: bool,
+
+    /// Where relative paths start, since cargo changes the working directory
+    #[arg(long, hide = true, default_value = ".")]
+    from: PathBuf,
+
+    /// Set by `cargo bench`, and not by `cargo test --all-targets`
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+fn section_names() -> PossibleValuesParser {
+    PossibleValuesParser::new(
+        SECTIONS.iter().map(|&(name, about, _)| PossibleValue::new(name).help(about)),
+    )
+}
+
+fn main() -> ExitCode {
+    let options = Options::parse();
+    if !options.bench {
+        return ExitCode::SUCCESS;
+    }
+    if let Some(vmm) = &options.vmm
+        && let Err(Stop::Failed(message)) = files::use_vmm(&options.from.join(vmm))
+    {
+        eprintln!("cannot use {}: {message}", vmm.display());
+        return ExitCode::FAILURE;
+    }
+    let bench = Bench::new(options);
+    let wanted = &bench.options.sections;
+    let mut status = ExitCode::SUCCESS;
+    for &(name, about, section) in SECTIONS {
+        if !wanted.is_empty() && !wanted.iter().any(|wanted| wanted == name) {
+            continue;
+        }
+        println!("\n{name}: {about}");
+        match section(&bench) {
+            Ok(()) => {}
+            Err(Stop::Skipped(reason)) => println!("  skipped: {reason}"),
+            Err(Stop::Failed(message)) => {
+                println!("  FAILED: {message}");
+                status = ExitCode::FAILURE;
+            }
+        }
+    }
+    files::remove_scratch();
+    status
+}

@@ -1,0 +1,46 @@
+//! Sampling by PMI.
+
+use guest_tests::oracle::Trace;
+use guest_tests::{Check, Guest, Program, Result, checks, files, run};
+
+use super::Loop;
+
+pub fn checks() -> Vec<Check> {
+    checks![record_takes_a_sample_each_period, data_head_advances_with_each_sample]
+}
+
+fn record_takes_a_sample_each_period(guest: &mut Guest) -> Result {
+    const PERIOD: u64 = 100_003;
+    let Loop { program, instructions, .. } = Loop::new(guest, 10_000_000)?;
+    let record = format!("perf record -q -e instructions:u -c {PERIOD} {program} && cat perf.data");
+    let data = files::new_file("perf.data", guest.run(record)?.stdout)?;
+    let read = |arguments: &str| {
+        run(files::host_perf()?.args(arguments.split(' ')).arg("-i").arg(&data))?.success()
+    };
+
+    let kinds = read("report --stats")?.stdout();
+    assert!(kinds.contains("SAMPLE"), "{kinds}");
+    assert!(!kinds.contains("THROTTLE") && !kinds.contains("LOST"), "{kinds}");
+
+    let sampled = read("script -F ip")?.stdout();
+    let sampled = sampled.split_whitespace().map(|ip| u64::from_str_radix(ip, 16));
+    let sampled = sampled.collect::<Result<Vec<_>, _>>()?;
+    assert_eq!((sampled.len(), instructions / PERIOD), (599, 599));
+
+    // With no skid, each PMI comes just before the instruction after the period's last.
+    let one_lap = Trace::of(&Program::build("loop.S", "-DN=1")?)?.instructions;
+    let after = |retired: u64| one_lap[1 + (retired as usize - 1) % 6];
+    assert_eq!(sampled, (1..=599).map(|sample| after(sample * PERIOD)).collect::<Vec<_>>());
+    Ok(())
+}
+
+fn data_head_advances_with_each_sample(guest: &mut Guest) -> Result {
+    const LAPS: u64 = 10_000;
+    const PERIOD: u64 = 3 * LAPS + 3 - 1; // So that no overflow falls on a step's closing SYSCALL.
+    const RECORD_SIZE: u64 = 16; // A header and an address.
+    const STEPS: u64 = 300; // One page of records, and part of another.
+    let program = guest.program("own_ring.c", "")?;
+    let heads = guest.run(format!("{program} {PERIOD} {STEPS} {LAPS}"))?.numbers("heads")?;
+    assert_eq!(heads, (1..=STEPS).map(|step| step * RECORD_SIZE).collect::<Vec<_>>());
+    Ok(())
+}
