@@ -57,14 +57,14 @@ pub(crate) fn init_processor() {
     apic::enable();
 }
 
-/// The words of the kernel's command line.
+/// The words of the command line, after the kernel's own name.
 pub fn arguments() -> impl Iterator<Item = &'static str> + Clone {
     let text = match COMMAND_LINE.load(Relaxed) {
         0 => c"",
         // SAFETY: the loader put a C string there, and `memory` does not hand its pages out.
         address => unsafe { CStr::from_ptr(address as *const _) },
     };
-    text.to_str().expect("the command line is not UTF-8").split_ascii_whitespace()
+    text.to_str().expect("the command line is not UTF-8").split_ascii_whitespace().skip(1)
 }
 
 /// Ends the machine, with `status` as vmm's exit status.

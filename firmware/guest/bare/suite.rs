@@ -66,8 +66,7 @@ pub fn run_suite(title: &dyn Display, before_each: fn(), groups: &[Group]) -> ! 
         tests.for_each(|(group, test)| println!("{}/{}", group.name, test.name));
         exit(0);
     }
-    // Some loaders put the path of the kernel first.
-    let filters = arguments().filter(|&word| word != INEXACT && !word.starts_with(['/', '.']));
+    let filters = arguments().filter(|&word| word != INEXACT);
     for filter in filters.clone() {
         if !tests.clone().any(|(group, test)| selects(filter, group, test)) {
             println!("There is no test named {filter}. The kernel argument `{LIST}` names them.");

@@ -80,7 +80,8 @@ fn vmlinux() -> Result<PathBuf> {
 fn repack(compressor: &str, options: &str) -> Result<PathBuf> {
     let vmlinux = vmlinux()?;
     let mut command = Program::installed(compressor)?.command();
-    let mut payload = run(command.args(options.split(' ')).arg("-c").arg(&vmlinux))?.success()?.stdout;
+    let mut payload =
+        run(command.args(options.split(' ')).arg("-c").arg(&vmlinux))?.success()?.stdout;
     // A payload ends with its unpacked length, as a gzip stream does anyway.
     if compressor != "gzip" {
         payload.extend((fs::metadata(vmlinux)?.len() as u32).to_le_bytes());

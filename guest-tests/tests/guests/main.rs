@@ -1,13 +1,17 @@
 //! Every test that runs in a guest. Each module adds its own to the suite.
 
+mod boot;
 mod cpu;
 mod oracle;
+mod perf;
 mod self_test;
 
 fn main() -> std::process::ExitCode {
     guest_tests::Suite::main(|suite| {
+        boot::register(suite);
         cpu::register(suite);
         oracle::register(suite);
+        perf::register(suite);
         self_test::register(suite);
     })
 }

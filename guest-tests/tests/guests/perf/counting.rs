@@ -6,9 +6,12 @@ use guest_tests::{Check, Guest, Kernel, Program, Result, Vmm, checks, files, run
 use super::Loop;
 
 pub fn checks() -> Vec<Check> {
-    let builds = [("unoptimised", "-O0"), ("vectorised", "-O3 -msse4.2"), ("32_bit", "-m32 -fno-pie")];
+    let builds =
+        [("unoptimised", "-O0"), ("vectorised", "-O3 -msse4.2"), ("32_bit", "-m32 -fno-pie")];
     let against_oracle = builds.map(|(name, flags)| {
-        Check::new(&format!("{name}_c_matches_the_oracle"), |guest| matches_the_oracle(guest, flags))
+        Check::new(&format!("{name}_c_matches_the_oracle"), |guest| {
+            matches_the_oracle(guest, flags)
+        })
     });
     [checks![a_loop_is_exact], against_oracle.into()].concat()
 }

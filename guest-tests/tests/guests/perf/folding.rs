@@ -6,15 +6,19 @@ use super::{Loop, the_kernel_has_no_complaint};
 
 /// The checks for a machine whose counters are `width` bits wide.
 pub fn checks(width: u32) -> Vec<Check> {
-    let mut checks = vec![Check::new("folding_is_exact", move |guest| folds(guest, width, 10_000_000))];
+    let mut checks =
+        vec![Check::new("folding_is_exact", move |guest| folds(guest, width, 10_000_000))];
     if width == 32 {
-        checks.push(Check::new("folding_past_31_bits", move |guest| folds(guest, width, 400_000_000)));
+        checks.push(Check::new("folding_past_31_bits", move |guest| {
+            folds(guest, width, 400_000_000)
+        }));
     }
     [checks, checks![a_counting_event_yields_no_samples, the_kernel_has_no_complaint]].concat()
 }
 
 fn folds(guest: &mut Guest, width: u32, laps: u64) -> Result {
-    const PMIS: &str = "awk '/PMI:/ { for (i = 2; i <= NF; i++) n += $i; print n }' /proc/interrupts";
+    const PMIS: &str =
+        "awk '/PMI:/ { for (i = 2; i <= NF; i++) n += $i; print n }' /proc/interrupts";
     let Loop { program, instructions, .. } = Loop::new(guest, laps)?;
     let stat = guest.run(format!(
         "before=$({PMIS}) && perf stat -x, -e instructions:u {program} &&
