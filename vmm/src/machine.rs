@@ -8,6 +8,7 @@ use crate::boot::{self, Entropy, Kernel, Parameters};
 use crate::cli::Options;
 use crate::command::{self, Session};
 use crate::devices::{Board, BoardConfig};
+use crate::engine::{Engine, Machine};
 use crate::host::{self, Control};
 use crate::memory::{self, Ram};
 use crate::outcome::{self, Outcome};
@@ -49,7 +50,8 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
     let kernel = options.kernel.as_deref().map_or_else(|| Ok(Kernel::self_test()), Kernel::open)?;
     let is_linux = kernel.is_linux();
     let initrd = options.initrd.as_deref().map(boot::read_initrd).transpose()?;
-    let (clock_hz, repeatable) = (3_000_000_000, true);
+    let engine = Engine::choose(options.engine);
+    let (clock_hz, repeatable) = (engine.clock_hz(), engine.is_repeatable());
 
     let ram = Ram::new(options.memory)?;
     let Session { initrd, kernel_arguments, shares, console, witness } =
@@ -76,8 +78,9 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
         pmi_masks_lvt: options.cpu.pmi_masks_lvtpc(),
     };
     let board = Board::new(&config, ram.memory().clone(), console);
-    drop((board, entry));
-    let outcome = match Outcome::Failure("this build has no engine".into()) {
+    let memory = ram.memory().clone();
+    let machine = Machine { memory, board, entry, pmu, cpus: options.cpus, control };
+    let outcome = match engine.run(machine, options.stats) {
         Outcome::TripleFault { .. } if is_linux && boot::asked_to_reboot(&ram) => Outcome::Reboot,
         outcome => outcome,
     };

@@ -4,6 +4,7 @@ mod boot;
 mod cli;
 mod command;
 mod devices;
+mod engine;
 mod host;
 mod layout;
 mod machine;

@@ -10,7 +10,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 use vpmu::{Config, ConfigError, Model};
 
-use crate::command;
+use crate::{command, engine};
 use pmu::Departure;
 
 const USAGE: &str = "\
@@ -77,6 +77,10 @@ pub struct Options {
     #[arg(allow_negative_numbers = true)]
     pub cpus: usize,
 
+    /// What runs the guest
+    #[arg(long, value_name = "ENGINE", default_value = "auto", ignore_case = true)]
+    pub engine: engine::Choice,
+
     /// The processor whose identity and PMU the guest sees
     #[arg(long, value_name = "MODEL", default_value_t, ignore_case = true, value_parser = models())]
     pub cpu: Model,
@@ -90,6 +94,10 @@ pub struct Options {
     #[arg(long, value_name = "DURATION", value_parser = values::timeout)]
     #[arg(allow_negative_numbers = true)]
     pub timeout: Option<Duration>,
+
+    /// At the end, report time on each engine, moves, exits, PMIs and each counter's source
+    #[arg(long)]
+    pub stats: bool,
 
     #[command(flatten)]
     pub command: command::Options,

@@ -1,0 +1,110 @@
+//! What the processors of a machine note together: what the user has been told, so that it is said
+//! once, and where each counter's counts came from.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::Mutex;
+
+use vpmu::{Armed, CounterId, Meaning, Notice};
+
+#[derive(Default)]
+pub struct Journal {
+    told: Mutex<HashSet<Notice>>,
+    uses: Mutex<Vec<Use>>,
+}
+
+/// One counter has counted one event from one source.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Use {
+    pub counter: CounterId,
+    pub event: Event,
+    pub source: Source,
+}
+
+/// Where counts come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    SoftwareCpu,
+    Hardware,
+    /// The time for which the host ran the processor's thread, in ticks of the machine clock.
+    TaskClock,
+    /// The ticks of the machine clock that passed inside KVM_RUN.
+    MachineClock,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Event {
+    meaning: Option<Meaning>,
+    rings: [bool; 2],
+}
+
+impl Journal {
+    pub fn tell(&self, notice: Notice) {
+        let mut told = self.told.lock().unwrap();
+        if !told.contains(&notice) {
+            log::warn!("{notice}");
+            told.insert(notice);
+        }
+    }
+
+    /// Notes that `source` feeds a counter, and warns when an event gets its second source.
+    ///
+    /// Linux moves events between counters and CPUs, so the event is what may be mixed.
+    pub fn record(&self, armed: &Armed, source: Source) {
+        let event = Event { meaning: armed.meaning, rings: armed.rings };
+        let new = Use { counter: armed.id, event, source };
+        let mut uses = self.uses.lock().unwrap();
+        if uses.contains(&new) {
+            return;
+        }
+        let mut earlier = uses.iter().filter(|old| old.event == event).map(|old| old.source);
+        if let Some(first) = earlier.clone().next()
+            && !earlier.any(|old| old == source)
+        {
+            log::warn!(
+                "{event} have been counted by {first} and now by {source}, so a total may mix the \
+                 two; --engine soft keeps to one source"
+            );
+        }
+        uses.push(new);
+    }
+
+    pub fn uses(&self) -> Vec<Use> {
+        self.uses.lock().unwrap().clone()
+    }
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let name = self.meaning.map_or("precise or model-specific events", name);
+        let rings = match self.rings {
+            [true, true] => "all rings",
+            [true, false] => "kernel mode",
+            _ => "user mode",
+        };
+        write!(f, "{name} in {rings}")
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::SoftwareCpu => "the software CPU",
+            Self::Hardware => "a host counter",
+            Self::TaskClock => "the host's task clock",
+            Self::MachineClock => "the machine clock",
+        })
+    }
+}
+
+pub fn name(meaning: Meaning) -> &'static str {
+    match meaning {
+        Meaning::Cycles => "cycles",
+        Meaning::ReferenceCycles => "reference cycles",
+        Meaning::Instructions => "instructions",
+        Meaning::Branches => "branches",
+        Meaning::BranchMisses => "branch misses",
+        Meaning::CacheReferences => "cache references",
+        Meaning::CacheMisses => "cache misses",
+    }
+}

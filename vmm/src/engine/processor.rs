@@ -1,0 +1,123 @@
+//! The part of a logical processor that neither KVM nor the software CPU holds: its PMU, its
+//! CPUID and most of its MSRs.
+
+use std::sync::Arc;
+
+use vpmu::{MsrError, Pmu};
+
+use super::cpuid::{Cpuid, Identity};
+use super::journal::Journal;
+use super::msr::{GeneralProtection, PlainMsrs};
+use crate::devices::LocalApic;
+
+const IA32_TIME_STAMP_COUNTER: u32 = 0x10;
+const IA32_APIC_BASE: u32 = 0x1B;
+const IA32_TSC_ADJUST: u32 = 0x3B;
+const IA32_PERF_GLOBAL_STATUS: u32 = 0x38E;
+const IA32_PERF_GLOBAL_STATUS_RESET: u32 = 0x390;
+const IA32_TSC_DEADLINE: u32 = 0x6E0;
+
+pub struct Processor {
+    pub number: usize,
+    pub pmu: Pmu,
+    pub cpuid: Cpuid,
+    /// How far its TSC is ahead of the machine clock.
+    pub tsc_adjust: u64,
+    pub pmis: u64,
+    plain: PlainMsrs,
+    journal: Arc<Journal>,
+}
+
+/// A WRMSR to the PMU that will not fault. It counts under the settings that it replaces, so the
+/// engine reports it as retired and then calls [`Processor::finish_write`].
+#[must_use]
+pub struct PmuWrite {
+    msr: u32,
+    value: u64,
+}
+
+impl Processor {
+    pub fn new(identity: &Identity, number: usize, journal: Arc<Journal>) -> Self {
+        Self {
+            number,
+            pmu: Pmu::new(&identity.pmu),
+            cpuid: Cpuid::new(identity, number),
+            tsc_adjust: 0,
+            pmis: 0,
+            plain: PlainMsrs::new(identity),
+            journal,
+        }
+    }
+
+    pub fn tsc(&self, now: u64) -> u64 {
+        now.wrapping_add(self.tsc_adjust)
+    }
+
+    pub fn read_msr(
+        &self,
+        msr: u32,
+        apic: &mut LocalApic,
+        now: u64,
+    ) -> Result<u64, GeneralProtection> {
+        match msr {
+            IA32_TIME_STAMP_COUNTER => Ok(self.tsc(now)),
+            IA32_TSC_ADJUST => Ok(self.tsc_adjust),
+            IA32_APIC_BASE => Ok(apic.base()),
+            IA32_TSC_DEADLINE => Ok(match apic.tsc_deadline(now) {
+                0 => 0,
+                deadline => self.tsc(deadline),
+            }),
+            _ => match self.pmu.read_msr(msr) {
+                Err(MsrError::NotOurs) => self.plain.read(msr),
+                result => result.map_err(|_| GeneralProtection),
+            },
+        }
+    }
+
+    pub fn write_msr(
+        &mut self,
+        msr: u32,
+        value: u64,
+        apic: &mut LocalApic,
+        now: u64,
+    ) -> Result<Option<PmuWrite>, GeneralProtection> {
+        match msr {
+            IA32_TIME_STAMP_COUNTER => self.tsc_adjust = value.wrapping_sub(now),
+            IA32_TSC_ADJUST => self.tsc_adjust = value,
+            IA32_APIC_BASE => apic.set_base(value).map_err(|_| GeneralProtection)?,
+            IA32_TSC_DEADLINE if value == 0 => apic.set_tsc_deadline(now, 0),
+            IA32_TSC_DEADLINE => {
+                let deadline = now.saturating_add(value.saturating_sub(self.tsc(now)));
+                apic.set_tsc_deadline(now, deadline.max(1));
+            }
+            _ => match self.pmu.check_write(msr, value) {
+                Ok(()) => return Ok(Some(PmuWrite { msr, value })),
+                Err(MsrError::NotOurs) => self.plain.write(msr, value)?,
+                Err(MsrError::GeneralProtection) => return Err(GeneralProtection),
+            },
+        }
+        Ok(None)
+    }
+
+    pub fn finish_write(&mut self, PmuWrite { msr, value }: PmuWrite, apic: &mut LocalApic) {
+        self.pmu.write_msr(msr, value).expect("the write was checked");
+        if msr == IA32_PERF_GLOBAL_STATUS_RESET
+            && self.pmu.read_msr(IA32_PERF_GLOBAL_STATUS) == Ok(0)
+        {
+            apic.withdraw_pmi();
+        }
+        self.pass_on(apic);
+    }
+
+    /// Passes on what the PMU has for the APIC and for the user.
+    #[inline]
+    pub fn pass_on(&mut self, apic: &mut LocalApic) {
+        if self.pmu.take_pmi() {
+            self.pmis += 1;
+            apic.raise_pmi();
+        }
+        while let Some(notice) = self.pmu.take_notice() {
+            self.journal.tell(notice);
+        }
+    }
+}

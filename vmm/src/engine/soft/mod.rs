@@ -1,0 +1,316 @@
+//! Running the machine on the software CPU.
+//!
+//! The processors take turns on one thread. The machine clock advances by the cycles of whichever
+//! runs, so no processor sees it go back. Every decision here depends on that clock and never on
+//! the host's, so only input that arrives live can alter a run.
+
+mod report;
+
+use std::time::{Duration, Instant};
+
+use softcpu::{Cpu, Exit, Limits, Reply, Request, State};
+use vm_memory::GuestMemoryMmap;
+use vpmu::{Demand, Pmu};
+
+use super::Rate;
+use super::processor::{PmuWrite, Processor};
+use crate::devices::Board;
+use crate::host::Control;
+use crate::outcome::Outcome;
+use report::View;
+
+/// The cycles of one turn, when another processor wants to run.
+const QUANTUM: u64 = 50_000;
+/// After this many timers in a row have woken nobody, the machine is taken to be halted for good.
+const FRUITLESS_TIMERS: u32 = 1000;
+/// How often such a machine is looked at again.
+const DOZE: Duration = Duration::from_millis(50);
+
+/// A time that is a century away. Skipping to it would leave the clock no room.
+const NEVER: u64 = 1 << 63;
+
+/// The machine, while the software CPU runs it.
+pub struct Parts<'a> {
+    pub board: &'a mut Board,
+    pub processors: &'a mut [Processor],
+    /// Called with a PMU that the guest has just written to.
+    pub watch: &'a mut dyn FnMut(&Pmu),
+}
+
+pub struct Soft {
+    cpu: Cpu,
+    control: Control,
+    rate: Rate,
+    /// Idle time passes on the host too, even with nobody typing.
+    real_idle: bool,
+    /// The machine clock.
+    pub now: u64,
+    pub instructions: u64,
+    /// Instructions that wrote memory.
+    pub stores: u64,
+    current: usize,
+    turn_end: u64,
+    /// A bit for each processor that may have something to do.
+    awake: u64,
+    fruitless_timers: u32,
+}
+
+impl Soft {
+    pub fn new(
+        memory: GuestMemoryMmap,
+        cpus: usize,
+        control: Control,
+        rate: Rate,
+        real_idle: bool,
+    ) -> Self {
+        Self {
+            cpu: Cpu::new(memory, cpus),
+            control,
+            rate,
+            real_idle,
+            now: 0,
+            instructions: 0,
+            stores: 0,
+            current: 0,
+            turn_end: 0,
+            awake: 0,
+            fruitless_timers: 0,
+        }
+    }
+
+    pub fn state(&mut self, number: usize) -> State {
+        self.select(number);
+        self.cpu.state()
+    }
+
+    pub fn set_state(&mut self, number: usize, state: &State) {
+        self.select(number);
+        self.cpu.set_state(state);
+        self.awake |= 1 << number;
+    }
+
+    /// Runs until the machine clock reaches `until`. The error is the end of the machine.
+    pub fn run(&mut self, parts: &mut Parts, until: u64) -> Result<(), Outcome> {
+        loop {
+            let deadline = self.attend(parts.board)?;
+            if self.now >= until {
+                return Ok(());
+            }
+            if self.awake == 0 {
+                self.idle(parts.board, deadline, until);
+                continue;
+            }
+            self.choose_processor();
+            let Some(interrupt_window) = self.deliver_events(parts.board) else {
+                self.awake &= !(1 << self.current);
+                continue;
+            };
+            self.fruitless_timers = 0;
+            let others = self.awake != 1 << self.current;
+            let turn_end = if others { self.turn_end } else { u64::MAX };
+            let end = deadline.unwrap_or(u64::MAX).min(until).min(turn_end);
+            let cycles = Limits::cycles(end.saturating_sub(self.now).max(1));
+            self.execute(parts, Limits { interrupt_window, yield_on_pause: others, ..cycles })?;
+        }
+    }
+
+    fn select(&mut self, number: usize) {
+        self.cpu.select(number);
+        self.current = number;
+    }
+
+    /// Lets the board and the host have their say, and gives the time of the next timer.
+    fn attend(&mut self, board: &mut Board) -> Result<Option<u64>, Outcome> {
+        let mut deadline = board.next_deadline();
+        if self.control.take_input() || deadline.is_some_and(|deadline| deadline <= self.now) {
+            board.advance(self.now);
+            deadline = board.next_deadline();
+        }
+        if let Some(outcome) = super::take_outcome(board, &self.control) {
+            return Err(outcome);
+        }
+        board.take_written().for_each(|range| self.cpu.memory_changed(range));
+        self.awake |= board.take_woken();
+        Ok(deadline)
+    }
+
+    /// Passes the time until the next timer, or until input arrives.
+    fn idle(&mut self, board: &mut Board, deadline: Option<u64>, until: u64) {
+        self.fruitless_timers = self.fruitless_timers.saturating_add(1);
+        let for_good = self.fruitless_timers > FRUITLESS_TIMERS;
+        let earliest = if for_good { self.now.saturating_add(self.rate.ticks(DOZE)) } else { 0 };
+        let end = deadline.unwrap_or(u64::MAX).max(earliest).min(until);
+        if end >= NEVER {
+            return self.control.wait(None);
+        }
+        if for_good || self.real_idle || self.control.paced() {
+            let start = Instant::now();
+            self.control.wait(Some(self.rate.duration(end - self.now)));
+            if self.control.take_input() {
+                self.now = self.now.saturating_add(self.rate.ticks(start.elapsed())).min(end);
+                return board.advance(self.now);
+            }
+        }
+        self.now = end;
+    }
+
+    /// Goes round the processors that are awake.
+    fn choose_processor(&mut self) {
+        if self.now < self.turn_end && self.awake & 1 << self.current != 0 {
+            return;
+        }
+        let first = self.current as u32 + 1;
+        let next = (first + self.awake.rotate_right(first).trailing_zeros()) % u64::BITS;
+        if next as usize != self.current {
+            self.select(next as usize);
+        }
+        self.turn_end = self.now.saturating_add(QUANTUM);
+    }
+
+    /// Gives the processor what its APIC has for it. The result says whether an interrupt is still
+    /// waiting, or is `None` if the processor has nothing to do.
+    fn deliver_events(&mut self, board: &mut Board) -> Option<bool> {
+        let apic = board.apic(self.current);
+        if apic.waits_for_start_up() {
+            return None;
+        }
+        if let Some(vector) = apic.take_start_up() {
+            self.cpu.set_state(&State::start_up(vector));
+        }
+        let nmi = apic.take_nmi();
+        if nmi {
+            self.cpu.nmi();
+        }
+        // An NMI outranks an interrupt, which gets its chance after the next run.
+        let waiting = apic.has_interrupt();
+        if waiting && self.cpu.interruptible() {
+            if !nmi && let Some(vector) = apic.acknowledge() {
+                self.cpu.interrupt(vector);
+            }
+            return Some(apic.has_interrupt());
+        }
+        (!self.cpu.halted()).then_some(waiting)
+    }
+
+    /// One run of the current processor, as far as `limits` and its PMU allow.
+    fn execute(&mut self, parts: &mut Parts, limits: Limits) -> Result<(), Outcome> {
+        let processor = &mut parts.processors[self.current];
+        let tsc = processor.tsc(self.now);
+        self.cpu.set_tsc(tsc);
+        let demand = processor.pmu.demand(&mut View { cpu: &mut self.cpu, tsc });
+        let mut exit = self.cpu.run(&Limits {
+            cycles: limits.cycles.min(demand.cycles),
+            ring_cycles: demand.ring_cycles,
+            trace_branches: demand.branches,
+            trace_accesses: demand.accesses,
+            branch_step: demand.branch_step,
+            ..limits
+        });
+        self.account(processor, parts.board, &demand);
+        while let Exit::Request(request) = exit {
+            let (reply, write) = self.answer(request, processor, parts.board);
+            exit = self.cpu.reply(reply);
+            self.account(processor, parts.board, &demand);
+            if let Some(write) = write {
+                processor.finish_write(write, parts.board.apic(self.current));
+                (parts.watch)(&processor.pmu);
+            }
+        }
+        match exit {
+            Exit::Yield | Exit::Halted | Exit::Request(_) => {}
+            Exit::Pause => self.turn_end = 0,
+            Exit::DebugException => processor.pmu.debug_exception(),
+            Exit::Shutdown => {
+                return Err(Outcome::TripleFault { cpu: self.current, rip: self.cpu.state().rip });
+            }
+            Exit::Unimplemented { rip, bytes } => {
+                return Err(Outcome::Failure(format!(
+                    "the software CPU cannot run the instruction at {rip:#x}, whose bytes are \
+                     {bytes:02x?}; this is a bug in vmm"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves the clock and the PMU on by what has retired.
+    fn account(&mut self, processor: &mut Processor, board: &mut Board, demand: &Demand) {
+        let retired = self.cpu.take_retired();
+        let [kernel, user] = &retired.rings;
+        self.now = self.now.saturating_add(kernel.cycles + user.cycles);
+        self.instructions += kernel.instructions + user.instructions;
+        self.stores += kernel.stores + user.stores;
+        if demand.counting {
+            let view = View { cpu: &mut self.cpu, tsc: processor.tsc(self.now) };
+            view.report(&retired, &mut processor.pmu);
+            processor.pass_on(board.apic(self.current));
+        }
+    }
+
+    fn answer(
+        &self,
+        request: Request,
+        processor: &mut Processor,
+        board: &mut Board,
+    ) -> (Reply, Option<PmuWrite>) {
+        let (cpu, now) = (self.current, self.now);
+        let value_or_fault =
+            |value: Option<u64>| value.map_or(Reply::GeneralProtection, Reply::Value);
+        let reply = match request {
+            Request::PortRead { port, size } => {
+                Reply::Value(board.port_read(now, port, size).into())
+            }
+            Request::PortWrite { port, size, value } => {
+                board.port_write(now, port, size, value);
+                Reply::Done
+            }
+            Request::MmioRead { address, size } => {
+                Reply::Value(board.mmio_read(cpu, now, address, size))
+            }
+            Request::MmioWrite { address, size, value } => {
+                board.mmio_write(cpu, now, address, size, value);
+                Reply::Done
+            }
+            Request::ReadMsr { msr } => {
+                value_or_fault(processor.read_msr(msr, board.apic(cpu), now).ok())
+            }
+            Request::WriteMsr { msr, value } => {
+                match processor.write_msr(msr, value, board.apic(cpu), now) {
+                    Ok(write) => return (Reply::Done, write),
+                    Err(_) => Reply::GeneralProtection,
+                }
+            }
+            Request::Rdpmc { counter } => value_or_fault(processor.pmu.rdpmc(counter).ok()),
+            Request::Cpuid { leaf, subleaf } => Reply::Cpuid(processor.cpuid.query(leaf, subleaf)),
+            Request::ReadCr8 => Reply::Value(board.apic(cpu).cr8().into()),
+            Request::WriteCr8 { value } => {
+                board.apic(cpu).set_cr8(value);
+                Reply::Done
+            }
+        };
+        (reply, None)
+    }
+}
+
+/// What the KVM engine needs besides.
+impl Soft {
+    /// Drops all decoded code, since KVM may have changed any memory.
+    pub fn forget_code(&mut self) {
+        self.cpu.memory_changed(0..u64::MAX);
+    }
+
+    /// Runs one instruction of one processor. `interrupt` is one that its APIC already has in
+    /// service, and is delivered first.
+    pub fn step(
+        &mut self,
+        parts: &mut Parts,
+        number: usize,
+        interrupt: Option<u8>,
+    ) -> Result<(), Outcome> {
+        self.select(number);
+        if let Some(vector) = interrupt {
+            self.cpu.interrupt(vector);
+        }
+        self.execute(parts, Limits::cycles(1))
+    }
+}

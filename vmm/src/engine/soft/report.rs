@@ -1,0 +1,80 @@
+//! Telling the PMU what the software CPU did. The two crates do not know each other's types.
+
+use softcpu::{Cpu, Retired, efer, sreg};
+use vpmu::{Guest, Pmu, Registers, Unmapped};
+
+/// The L bit of a code segment's attributes.
+const LONG_MODE_CODE: u16 = 1 << 13;
+
+/// The selected processor, between two instructions.
+pub struct View<'a> {
+    pub cpu: &'a mut Cpu,
+    pub tsc: u64,
+}
+
+impl View<'_> {
+    /// Gives the PMU the run's trace, and then its totals.
+    pub fn report(mut self, retired: &Retired, pmu: &mut Pmu) {
+        let trace = self.cpu.trace();
+        trace.branches.iter().for_each(|record| pmu.branch(&branch(record)));
+        trace.branches.clear();
+        trace.accesses.iter().for_each(|record| pmu.access(&access(record)));
+        trace.accesses.clear();
+        pmu.retire(&retired.rings.map(counts), retired.last_ip, &mut self);
+    }
+}
+
+impl Guest for View<'_> {
+    fn read(&mut self, linear: u64, bytes: &mut [u8]) -> Result<(), Unmapped> {
+        self.cpu.read_linear(linear, bytes).map_err(|_| Unmapped)
+    }
+
+    fn write(&mut self, linear: u64, bytes: &[u8]) -> Result<(), Unmapped> {
+        self.cpu.write_linear(linear, bytes).map_err(|_| Unmapped)
+    }
+
+    fn registers(&mut self) -> Registers {
+        let state = self.cpu.state();
+        let long_code = state.system.segments[sreg::CS].attributes & LONG_MODE_CODE != 0;
+        Registers {
+            gprs: state.gpr,
+            rip: state.rip,
+            rflags: state.rflags,
+            xmm: state.fpu.xmm,
+            code_64: state.system.efer & efer::LMA != 0 && long_code,
+            tsc: self.tsc,
+        }
+    }
+}
+
+fn counts(counts: softcpu::Counts) -> vpmu::Counts {
+    let softcpu::Counts { cycles, instructions, branches, conditional_branches, loads, stores } =
+        counts;
+    vpmu::Counts { cycles, instructions, branches, conditional_branches, loads, stores }
+}
+
+fn branch(branch: &softcpu::Branch) -> vpmu::Branch {
+    use softcpu::BranchKind as Kind;
+    let &softcpu::Branch { from, to, tsc, kind, taken, length, from_user, to_user } = branch;
+    let kind = match kind {
+        Kind::Conditional => vpmu::BranchKind::Conditional,
+        Kind::Jump => vpmu::BranchKind::Jump,
+        Kind::IndirectJump => vpmu::BranchKind::IndirectJump,
+        Kind::Call => vpmu::BranchKind::Call,
+        Kind::IndirectCall => vpmu::BranchKind::IndirectCall,
+        Kind::Return => vpmu::BranchKind::Return,
+        Kind::Far => vpmu::BranchKind::Far,
+        Kind::Interrupt => vpmu::BranchKind::Interrupt,
+    };
+    vpmu::Branch { from, to, tsc, kind, taken, length, from_user, to_user }
+}
+
+fn access(access: &softcpu::Access) -> vpmu::Access {
+    let &softcpu::Access { linear, physical, kind, user, first } = access;
+    let kind = match kind {
+        softcpu::AccessKind::Load => vpmu::AccessKind::Load,
+        softcpu::AccessKind::Store => vpmu::AccessKind::Store,
+        softcpu::AccessKind::Flush => vpmu::AccessKind::Flush,
+    };
+    vpmu::Access { linear, physical, kind, user, first }
+}
