@@ -1,6 +1,7 @@
 //! The benchmarks behind `scripts/bench`. Each section prints figures beside their targets.
 
 mod boot;
+mod command;
 mod measure;
 mod memory;
 mod speed;
@@ -19,6 +20,8 @@ type Section = (&'static str, &'static str, fn(&Bench) -> Result);
 
 const SECTIONS: &[Section] = &[
     ("boot", "Boot to init and reboot, beside QEMU", boot::beside_qemu),
+    ("command", "Starting a command, beside a bare boot", command::start_up),
+    ("streams", "Moving bytes through the streams and virtio-fs", command::throughput),
     ("plain", "The workloads with nothing counting, beside QEMU and the host", speed::plain),
     ("stat", "The workloads under perf stat", speed::under_perf_stat),
     ("record", "The workloads under perf record", speed::under_perf_record),

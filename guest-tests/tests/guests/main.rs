@@ -1,6 +1,7 @@
 //! Every test that runs in a guest. Each module adds its own to the suite.
 
 mod boot;
+mod command;
 mod cpu;
 mod oracle;
 mod perf;
@@ -10,6 +11,7 @@ fn main() -> std::process::ExitCode {
     guest_tests::Suite::main(|suite| {
         boot::register(suite);
         cpu::register(suite);
+        command::register(suite);
         oracle::register(suite);
         perf::register(suite);
         self_test::register(suite);

@@ -1,0 +1,108 @@
+//! Debian's own tools, run from the host's root.
+
+use std::path::Path;
+
+use guest_tests::{Guest, Kernel, Program, Result, Setup, Suite, checks, skip};
+
+pub fn register(suite: &mut Suite) {
+    suite.boot(
+        "command/tools",
+        Setup::soft(Kernel::V6_12).options("--root / --memory 1G"),
+        checks![
+            rr_replays_the_time,
+            rr_replays_racing_threads_and_signals,
+            papi_counts_three_events,
+            papi_profiles_two_events_at_once,
+            libpfm4_samples_a_precise_event_by_name,
+            python_runs,
+            gcc_builds_a_program_that_runs,
+        ],
+    );
+}
+
+/// Skips the test unless a package has installed `path`.
+fn packaged(path: &str) -> Result<Program> {
+    if Path::new(path).exists() { Ok(Program(path.into())) } else { skip(format!("no {path}")) }
+}
+
+/// The output of `command` as recorded, having checked that the replay gives the same.
+fn record_and_replay(guest: &mut Guest, command: &str) -> Result<guest_tests::Output> {
+    let rr = packaged("/usr/bin/rr")?;
+    let [recorded, replayed] =
+        guest.run_all([format!("{rr} record {command}"), format!("{rr} replay -a")])?;
+    let (recorded, replayed) = (recorded.success()?, replayed.success()?);
+    assert_eq!(replayed.stdout(), recorded.stdout());
+    Ok(recorded)
+}
+
+fn rr_replays_the_time(guest: &mut Guest) -> Result {
+    let nanoseconds = record_and_replay(guest, "/bin/date +%N")?.stdout();
+    assert!(nanoseconds.trim_end().parse::<u32>()? < 1_000_000_000);
+    Ok(())
+}
+
+fn rr_replays_racing_threads_and_signals(guest: &mut Guest) -> Result {
+    let program = guest.program("racing_threads.c", "-lpthread")?;
+    assert!(record_and_replay(guest, &program.to_string())?.number("signals")? >= 20);
+    Ok(())
+}
+
+fn papi_counts_three_events(guest: &mut Guest) -> Result {
+    let events = ["PAPI_TOT_INS", "PAPI_BR_CN", "PAPI_TOT_CYC"];
+    let tool = packaged("/usr/bin/papi_command_line")?;
+    let output = guest.run(format!("{tool} {}", events.join(" ")))?;
+    let [instructions, branches, cycles] = events.map(|event| output.number(&format!("{event} :")));
+    let (instructions, branches, cycles) = (instructions?, branches?, cycles?);
+    assert!(0 < branches && branches < instructions && instructions <= cycles);
+    Ok(())
+}
+
+fn papi_profiles_two_events_at_once(guest: &mut Guest) -> Result {
+    const LAPS: u64 = 5_000_000;
+    /// More than PAPI and the handler run for each overflow, and for the start and stop.
+    const OVERHEAD: u64 = 2_000;
+    let periods = [700_001, 130_003];
+    packaged("/usr/include/papi.h")?;
+    let [first, second] = periods;
+    let flags =
+        format!("-DLAPS={LAPS} -DINSTRUCTION_PERIOD={first} -DBRANCH_PERIOD={second} -lpapi");
+    let program = guest.program("papi_profile.c", &flags)?;
+    let output = guest.run(program.to_string())?;
+    let all_overflows = 4 * LAPS / first + LAPS / second;
+    for (event, in_loop, period) in [("instructions", 4 * LAPS, first), ("branches", LAPS, second)]
+    {
+        let (count, overflows) = (output.numbers(event)?[0], output.numbers(event)?[1]);
+        assert!((in_loop..in_loop + (all_overflows + 2) * OVERHEAD).contains(&count), "{event}");
+        assert_eq!(overflows, in_loop / period, "{event}");
+    }
+    Ok(())
+}
+
+fn libpfm4_samples_a_precise_event_by_name(guest: &mut Guest) -> Result {
+    const LAPS: u64 = 1_000_000;
+    const PERIOD: u64 = 10_007;
+    packaged("/usr/include/perfmon/pfmlib.h")?;
+    let flags = format!("-DLAPS={LAPS} -DPERIOD={PERIOD} -lpfm");
+    let program = guest.program("pfm_precise.c", &flags)?;
+    let output = guest.run(format!("{program} BR_INST_RETIRED:NEAR_CALL:precise=2"))?;
+    assert_eq!(output.number("precise")?, 2);
+    assert_eq!([output.number("samples")?, output.number("exact")?], [LAPS / PERIOD; 2]);
+    Ok(())
+}
+
+fn python_runs(guest: &mut Guest) -> Result {
+    let python = packaged("/usr/bin/python3")?;
+    let script =
+        "import math, zlib; print(math.factorial(20), zlib.crc32(b\"123456789\"), 2 ** .5)";
+    let output = guest.run(format!("{python} -c '{script}'"))?;
+    assert_eq!(output.stdout(), "2432902008176640000 3421780262 1.4142135623730951\n");
+    Ok(())
+}
+
+fn gcc_builds_a_program_that_runs(guest: &mut Guest) -> Result {
+    let gcc = packaged("/usr/bin/gcc")?;
+    let source = "#include <stdio.h>\nint main(void) { printf(\"%d\", 6 * 7); }";
+    let output = guest.run(format!("echo '{source}' | {gcc} -O2 -xc - && ./a.out"))?;
+    assert_eq!(output.stdout(), "42");
+    Ok(())
+}
