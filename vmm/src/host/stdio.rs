@@ -37,6 +37,8 @@ fn poll(file: &File, events: i16, limit: Option<Duration>) -> bool {
 pub struct Input {
     file: ManuallyDrop<File>,
     control: Control,
+    /// Some of it has arrived.
+    flowing: bool,
     live: bool,
     ended: bool,
     /// The last read emptied it, and the event thread will say when there is more.
@@ -49,7 +51,7 @@ impl Input {
         let live = file.is_terminal();
         // A background job that read its terminal would be stopped.
         let ended = live && !terminal::in_foreground();
-        Self { file, control: control.clone(), live, ended, drained: false }
+        Self { file, control: control.clone(), flowing: false, live, ended, drained: false }
     }
 
     /// Whether someone can type at it.
@@ -72,7 +74,7 @@ impl Input {
         let deadline = Instant::now() + PATIENCE;
         let mut filled = 0;
         while filled < buffer.len() && !self.ended {
-            let patient = filled > 0 && !self.live;
+            let patient = self.flowing && !self.live;
             let left = deadline.saturating_duration_since(Instant::now());
             let limit = if patient { left } else { Duration::ZERO };
             if !poll(&self.file, libc::POLLIN, Some(limit)) {
@@ -81,7 +83,7 @@ impl Input {
                 return (filled > 0).then_some(filled);
             }
             match self.file.read(&mut buffer[filled..]) {
-                Ok(count) if count > 0 => filled += count,
+                Ok(count) if count > 0 => (filled, self.flowing) = (filled + count, true),
                 Err(e) if matches!(e.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => {}
                 _ => self.ended = true,
             }
