@@ -9,6 +9,7 @@ use crate::fault::Result;
 use crate::op::{Handler, MEMORY, Op};
 use crate::retired::AccessKind;
 use crate::state::gpr::{RAX, RDX};
+use crate::state::sreg;
 use crate::word::{Word, sized};
 
 pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> {
@@ -40,7 +41,10 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
         Cdq => spread_sign::<u32>,
         Cqo => spread_sign::<u64>,
         Xlatb => xlat,
-        Clflush => clflush,
+        Clflush => {
+            op.traits &= !Op::LOADS;
+            clflush
+        }
         Lfence | Mfence | Sfence => nothing,
         _ if is_hint(instruction) => nothing,
         _ if instruction.condition_code() != ConditionCode::None
@@ -154,7 +158,14 @@ fn xlat(core: &mut Core, op: &Op) -> Result {
 }
 
 fn clflush(core: &mut Core, op: &Op) -> Result {
-    let linear = core.address(op, 1, false)?;
+    // Unlike a load, it may name an execute-only segment.
+    let (code, offset) = (&core.sys.segments[sreg::CS], core.offset(op));
+    let in_code = core.bitness != 64 && usize::from(op.segment) == sreg::CS;
+    let linear = if in_code && code.contains(offset, 1) {
+        code.base.wrapping_add(offset) & u32::MASK
+    } else {
+        core.address(op, 1, false)?
+    };
     let physical = core.translate_data(linear, false, core.ring)?;
     core.trace_access(linear, physical, AccessKind::Flush);
     Ok(())

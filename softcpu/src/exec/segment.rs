@@ -57,7 +57,11 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
         Lsl => sized!(size(), lsl),
         Verr => |core, op| verify(core, op, Segment::is_readable),
         Verw => |core, op| verify(core, op, Segment::is_writable),
-        Arpl => arpl,
+        Arpl => {
+            // Whether it stores depends on its operands, so the handler reports that.
+            op.traits &= !Op::STORES;
+            arpl
+        }
         _ => return None,
     };
     Some(alone(op, handler))
@@ -232,6 +236,7 @@ fn arpl(core: &mut Core, op: &Op) -> Result {
     let raised = rpl(selector) < floor;
     if raised {
         First::write::<u16>(core, op, u64::from(without_rpl(selector)) | u64::from(floor))?;
+        core.retired.rings[core.ring].stores += u64::from(op.has_memory());
     }
     core.status = core.status.with(Status::ZF, raised);
     Ok(())

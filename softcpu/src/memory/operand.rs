@@ -96,13 +96,13 @@ impl Core {
     #[inline(always)]
     pub fn push_at<T: Word>(&mut self, pointer: &mut u64, value: u64) -> Result {
         *pointer = pointer.wrapping_sub(T::BYTES as u64);
-        self.write(self.stack_address::<T>(*pointer, true)?, T::truncate(value))
+        self.write(self.stack_address::<T>(*pointer, true)?, T::truncate(value)).map_err(on_stack)
     }
 
     /// Pops through a copy of the stack pointer, for [`Self::set_stack_pointer`] to commit.
     #[inline(always)]
     pub fn pop_at<T: Word>(&mut self, pointer: &mut u64) -> Result<u64> {
-        let value = self.read::<T>(self.stack_address::<T>(*pointer, false)?)?;
+        let value = self.read::<T>(self.stack_address::<T>(*pointer, false)?).map_err(on_stack)?;
         *pointer = pointer.wrapping_add(T::BYTES as u64);
         Ok(value.zero_extend())
     }
@@ -119,6 +119,11 @@ impl Core {
         self.set_stack_pointer(pointer);
         Ok(())
     }
+}
+
+/// The instruction's own segment may be that of another operand.
+fn on_stack(fault: Fault) -> Fault {
+    if fault == Fault::NonCanonical { Fault::Stack(0) } else { fault }
 }
 
 impl Segment {

@@ -120,6 +120,16 @@ macro_rules! to_integer {
     };
 }
 
+/// These need SSE to be enabled even when they name no XMM register.
+macro_rules! to_mmx {
+    ($code:literal) => {
+        |core, op| {
+            let convert: Handler = handler!(Safe, operation!($code));
+            operand::require_sse(core).and_then(|()| convert(core, op))
+        }
+    };
+}
+
 /// An immediate of 4 makes the host round as MXCSR says.
 macro_rules! round {
     ($name:ident, ()) => {
@@ -158,10 +168,10 @@ pub(super) fn decode(mnemonic: Mnemonic, op: &Op) -> Option<Handler> {
             host!(movsd, a, operation!(cvtdq2ps)(a, b, mxcsr))
         }),
         Cvtpi2pd => handler!(Safe, operation!(cvtdq2pd)),
-        Cvtps2pi => handler!(Safe, operation!("movq xmm0, xmm1; cvtps2dq xmm0, xmm0")),
-        Cvttps2pi => handler!(Safe, operation!("movq xmm0, xmm1; cvttps2dq xmm0, xmm0")),
-        Cvtpd2pi => handler!(Safe, operation!(cvtpd2dq)),
-        Cvttpd2pi => handler!(Safe, operation!(cvttpd2dq)),
+        Cvtps2pi => to_mmx!("movq xmm0, xmm1; cvtps2dq xmm0, xmm0"),
+        Cvttps2pi => to_mmx!("movq xmm0, xmm1; cvttps2dq xmm0, xmm0"),
+        Cvtpd2pi => to_mmx!("cvtpd2dq xmm0, xmm1"),
+        Cvttpd2pi => to_mmx!("cvttpd2dq xmm0, xmm1"),
         Haddps => horizontal!(addps, SINGLE, dwords),
         Haddpd => horizontal!(addpd, DOUBLE, qwords),
         Hsubps => horizontal!(subps, SINGLE, dwords),

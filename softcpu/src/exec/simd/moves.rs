@@ -7,6 +7,7 @@ use super::vector::Vector;
 use crate::core::Core;
 use crate::fault::Result;
 use crate::op::{Handler, MEMORY, Op};
+use crate::retired::AccessKind;
 
 /// `lanes` with the one that `imm` selects replaced.
 fn insert<T, const N: usize>(mut lanes: [T; N], imm: usize, value: T) -> [T; N] {
@@ -86,6 +87,11 @@ fn masked_store(core: &mut Core, op: &Op) -> Result {
     let selected = byte_signs(mask).low();
     for i in (0..size).filter(|i| selected >> i & 1 != 0) {
         core.write(linear.wrapping_add(i as u64) & wrap, data.bytes()[i])?;
+    }
+    if selected == 0 {
+        // It counts as a store all the same.
+        let physical = core.translate_data(linear, true, core.ring)?;
+        core.trace_access(linear, physical, AccessKind::Store);
     }
     if is_mmx(op) {
         operand::enter_mmx(core);

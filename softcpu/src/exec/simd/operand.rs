@@ -87,10 +87,13 @@ pub(super) fn is_mmx(op: &Op) -> bool {
     places(op).contains(&Mm)
 }
 
-/// Notes the places in `op`, unless neither is an MMX or XMM register.
+/// Notes the places in `op`, if this is a vector instruction with operands.
 pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<()> {
+    use Mnemonic::{Cvtsd2si, Cvtss2si, Cvttsd2si, Cvttss2si};
     let registers = [instruction.op0_register(), instruction.op1_register()];
-    registers.iter().any(|register| register.is_xmm() || register.is_mm()).then(|| {
+    let is_vector = registers.iter().any(|register| register.is_xmm() || register.is_mm())
+        || matches!(instruction.mnemonic(), Cvtss2si | Cvtsd2si | Cvttss2si | Cvttsd2si);
+    is_vector.then(|| {
         op.aux = (Place::of(instruction, 0) as u8) << 4 | Place::of(instruction, 1) as u8;
     })
 }
@@ -144,7 +147,7 @@ pub(super) fn read(core: &mut Core, op: &Op) -> Result<(Vector, Vector)> {
 
 #[inline(never)]
 fn read_any_source(core: &mut Core, op: &Op) -> Result<Vector> {
-    if places(op).contains(&Xmm) {
+    if places(op).contains(&Xmm) || !is_mmx(op) {
         require_sse(core)?;
     }
     if is_mmx(op) {
