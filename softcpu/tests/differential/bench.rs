@@ -1,0 +1,65 @@
+//! The processors that run each case, and what they must agree on.
+
+use softcpu::{AccessKind, BranchKind, Limits};
+
+use crate::case::Case;
+use crate::host::Host;
+use crate::soft::{Report, Soft};
+use crate::undefined;
+
+pub struct Bench<'a> {
+    host: &'a mut Host,
+    /// The reference, which is compared with the host.
+    interpreter: Soft,
+    /// Other ways of running softcpu. Nothing is excused between them and the reference.
+    variants: Vec<(&'static str, Soft)>,
+}
+
+impl<'a> Bench<'a> {
+    pub fn new(host: &'a mut Host) -> Self {
+        let soft = || Soft::new(host.has_ldt);
+        let mut traced = soft();
+        traced.limits = Limits { trace_branches: true, trace_accesses: true, ..traced.limits };
+        Self { interpreter: soft(), variants: vec![("traced", traced)], host }
+    }
+
+    pub fn compare(&mut self, case: &Case) -> Result<(), String> {
+        let run = |soft: &mut Soft| soft.run(case).map_err(|exit| format!("  ! {exit:x?}\n"));
+        let reference = run(&mut self.interpreter)?;
+        let mut expected = self.host.run(case);
+        undefined::reconcile(case, &mut expected, &reference.outcome);
+        if expected != reference.outcome {
+            let differences = expected.differences(&reference.outcome);
+            return Err(format!("  the host against the interpreter:\n{differences}"));
+        }
+        for (name, variant) in &mut self.variants {
+            let report = run(variant)?;
+            if (&report.outcome, report.retired) != (&reference.outcome, reference.retired) {
+                let differences = report.outcome.differences(&reference.outcome);
+                let counts = format!("{:?} against {:?}", report.retired, reference.retired);
+                return Err(format!(
+                    "  {name} against the interpreter:\n{differences}  {counts}\n"
+                ));
+            }
+            check_trace(case, &variant.limits, &report)?;
+        }
+        Ok(())
+    }
+}
+
+/// Each load, store and branch that is counted has one record, and no other has.
+fn check_trace(case: &Case, limits: &Limits, report: &Report) -> Result<(), String> {
+    let Report { trace, retired, outcome } = report;
+    let accesses = |kind| trace.accesses.iter().filter(|one| one.first && one.kind == kind).count();
+    let branches = trace.branches.iter().filter(|one| one.kind != BranchKind::Interrupt).count();
+    let user = retired.rings[1];
+    // A string instruction that stops half way has accessed memory, and has not retired.
+    let unfinished = case.repeat_counter().is_some() && outcome.context.rip == case.context.rip;
+    let accesses = [AccessKind::Load, AccessKind::Store].map(|kind| accesses(kind) as u64);
+    if limits.trace_accesses && !unfinished && accesses != [user.loads, user.stores]
+        || limits.trace_branches && branches as u64 != user.branches
+    {
+        return Err(format!("  ! {user:?} against {trace:x?}\n"));
+    }
+    Ok(())
+}

@@ -1,0 +1,102 @@
+//! Which instruction forms are tested: all that iced knows, less those ruled out here by name.
+
+use iced_x86::{Code, CpuidFeature as Feature, EncodingKind, Mnemonic};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    Integer,
+    /// With WAIT, FXSAVE and FXRSTOR.
+    X87,
+    /// MMX and SSE.
+    Vector,
+}
+
+const X87: &[Feature] = &[Feature::FPU, Feature::FPU287, Feature::FPU387, Feature::FXSR];
+
+const ADVERTISED: &[Feature] = {
+    use Feature::*;
+    &[
+        INTEL8086,
+        INTEL186,
+        INTEL286,
+        INTEL386,
+        INTEL486,
+        X64,
+        CPUID,
+        MSR,
+        TSC,
+        RDTSCP,
+        RDPMC,
+        SEP,
+        SYSCALL,
+        CMOV,
+        CX8,
+        CMPXCHG16B,
+        CLFSH,
+        PAUSE,
+        MULTIBYTENOP,
+        POPCNT,
+        MMX,
+        SSE,
+        SSE2,
+        SSE3,
+        SSSE3,
+        SSE4_1,
+        SSE4_2,
+    ]
+};
+
+pub fn family(code: Code) -> Family {
+    use iced_x86::OpCodeOperandKind::*;
+    let vector = [mm_reg, mm_rm, mm_or_mem, xmm_reg, xmm_rm, xmm_or_mem];
+    if code == Code::Wait || code.cpuid_features().iter().any(|feature| X87.contains(feature)) {
+        Family::X87
+    } else if code.op_code().op_kinds().iter().any(|kind| vector.contains(kind))
+        || matches!(code, Code::Emms | Code::Ldmxcsr_m32 | Code::Stmxcsr_m32)
+    {
+        Family::Vector
+    } else {
+        Family::Integer
+    }
+}
+
+/// The forms that softcpu has in a mode.
+pub fn advertised(bitness: u32) -> impl Iterator<Item = Code> {
+    Code::values().filter(move |code| {
+        let info = code.op_code();
+        let has = |feature| ADVERTISED.contains(feature) || X87.contains(feature);
+        // These are NOPs until a feature is enabled, so compilers emit them everywhere.
+        let hint =
+            matches!(code, Code::Endbr32 | Code::Endbr64 | Code::Rdsspd_r32 | Code::Rdsspq_r64);
+        info.is_instruction()
+            && info.encoding() == EncodingKind::Legacy
+            && info.is_available_in_mode(bitness)
+            && if bitness == 64 { info.intel_decoder64() } else { info.intel_decoder32() }
+            && info.decoder_option() == 0
+            // FSTSW and its like are two instructions, WAIT and a form of its own.
+            && !info.fwait()
+            && (code.cpuid_features().iter().all(has) || hint)
+    })
+}
+
+/// The form needs ring 0, or I/O privilege.
+pub fn is_privileged(code: Code) -> bool {
+    use Mnemonic::*;
+    let info = code.op_code();
+    info.must_be_cpl0() || info.is_input_output() || matches!(code.mnemonic(), Cli | Sti | Rdpmc)
+}
+
+/// Whether every host must agree with softcpu on the form.
+pub fn is_comparable(code: Code, bitness: u32) -> bool {
+    use Mnemonic::*;
+    let tells_of_the_host = [Cpuid, Rdtsc, Rdtscp, Sgdt, Sidt, Sldt, Str, Smsw];
+    let enters_its_kernel_or_hypervisor = [Syscall, Sysenter, Int1, Rsm];
+    // AMD ignores REX.W on far pointers, has no ModRM byte in UD0, and faults on some of 0F 0D.
+    let vendors_differ = bitness == 64 && !code.op_code().amd_decoder64()
+        || code.mnemonic() == Ud0
+        || code.mnemonic() == Reservednop && code.op_code().op_code() == 0x0D;
+    !(is_privileged(code)
+        || tells_of_the_host.contains(&code.mnemonic())
+        || enters_its_kernel_or_hypervisor.contains(&code.mnemonic())
+        || vendors_differ)
+}

@@ -1,0 +1,105 @@
+//! Runs every user instruction form on the host's processor and on softcpu, with seeded operands,
+//! and compares registers, memory and faults.
+//!
+//! `DIFFERENTIAL_SEED` picks other cases, and `DIFFERENTIAL_SCALE` multiplies their number.
+
+mod aim;
+mod bench;
+mod case;
+mod counts;
+mod encode;
+mod faults;
+mod forms;
+mod generate;
+mod host;
+mod layout;
+mod manual;
+mod simd;
+mod soft;
+mod transfer;
+mod undefined;
+mod values;
+mod x87;
+
+use std::process::ExitCode;
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use iced_x86::{Code, MemorySize};
+use libtest_mimic::{Arguments, Failed, Trial};
+
+use crate::bench::Bench;
+use crate::forms::Family;
+use crate::host::Host;
+use crate::values::Values;
+
+static HOST: LazyLock<Mutex<Host>> = LazyLock::new(|| Mutex::new(Host::new()));
+
+macro_rules! trials {
+    ($($test:path),*) => {
+        vec![$(Trial::test(stringify!($test), || {
+            $test();
+            Ok(())
+        })),*]
+    };
+}
+
+fn main() -> ExitCode {
+    let has_ldt = HOST.lock().unwrap().has_ldt;
+    let mut trials = trials![
+        counts::each_kind_of_instruction_counts_as_described,
+        counts::an_instruction_that_faults_counts_as_nothing,
+        manual::forms_that_are_not_compared_run_or_need_privilege,
+        manual::a_non_canonical_stack_is_ss_beside_a_memory_operand,
+        manual::vector_forms_obey_cr0_and_cr4,
+        manual::an_unmasked_exception_is_ud_without_osxmmexcpt
+    ];
+    for family in [Family::Integer, Family::X87, Family::Vector] {
+        for bitness in [64, 32, 16] {
+            let name = format!("{family:?}_forms_match_the_host_in_{bitness}_bit_code");
+            let trial = Trial::test(name.to_lowercase(), move || compare_forms(family, bitness));
+            trials.push(trial.with_ignored_flag(bitness != 64 && !has_ldt));
+        }
+    }
+    if !has_ldt {
+        eprintln!("modify_ldt fails on this host, so 16-bit and 32-bit code is skipped");
+    }
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
+
+fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|text| text.parse().expect("a setting is a number"))
+}
+
+/// Floating-point forms have the most corners, and 64-bit mode the most users.
+fn cases(code: Code, bitness: u32) -> u64 {
+    let element = code.op_code().memory_size().element_type();
+    let floating = forms::family(code) == Family::X87
+        || matches!(element, MemorySize::Float32 | MemorySize::Float64);
+    let cases = if bitness == 64 { 400 } else { 80 } * if floating { 3 } else { 1 };
+    cases * setting("DIFFERENTIAL_SCALE").unwrap_or(1)
+}
+
+/// Reports the first case that fails for each form.
+fn compare_forms(family: Family, bitness: u32) -> Result<(), Failed> {
+    let mut host = HOST.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut bench = Bench::new(&mut host);
+    let seed = setting("DIFFERENTIAL_SEED").unwrap_or(0);
+    let forms = forms::advertised(bitness)
+        .filter(|&code| forms::family(code) == family && forms::is_comparable(code, bitness));
+    let failures: Vec<_> = forms
+        .filter_map(|code| {
+            let mut values = Values::new(seed << 32 | u64::from(bitness) << 16 | code as u64);
+            let failure = (0..cases(code, bitness)).find_map(|_| {
+                let Some(case) = generate::generate(code, bitness, &mut values) else {
+                    return Some("no case could be made\n".into());
+                };
+                bench.compare(&case).err().map(|problem| format!("{case}{problem}"))
+            });
+            Some(format!("{code:?}: {}", failure?))
+        })
+        .collect();
+    match failures.len() {
+        0 => Ok(()),
+        count => Err(format!("{count} forms fail\n{}", failures.concat()).into()),
+    }
+}

@@ -1,0 +1,88 @@
+//! What the host cannot show, checked against the manual instead.
+
+use iced_x86::{Code, Decoder, DecoderOptions, Mnemonic};
+use softcpu::{cr0, cr4, gpr};
+
+use crate::aim::NON_CANONICAL;
+use crate::case::{Case, vector};
+use crate::forms::{self, Family};
+use crate::generate::generate;
+use crate::layout::CODE;
+use crate::soft::Soft;
+use crate::values::Values;
+
+/// A case that is fetched whole with no invalid prefix or register.
+fn valid_case(code: Code, bitness: u32) -> Case {
+    let is_valid = |case: &Case| {
+        !Decoder::new(bitness, &case.bytes, DecoderOptions::NONE).decode().is_invalid()
+    };
+    let mut values = Values::new(code as u64);
+    std::iter::from_fn(|| generate(code, bitness, &mut values))
+        .find(|case| is_valid(case) && case.code_offset() < CODE.end - 16)
+        .unwrap_or_else(|| panic!("no bytes decode to {code:?}"))
+}
+
+pub fn forms_that_are_not_compared_run_or_need_privilege() {
+    let mut soft = Soft::new(true);
+    for bitness in [64, 32, 16] {
+        for code in forms::advertised(bitness).filter(|&code| !forms::is_comparable(code, bitness))
+        {
+            let case = valid_case(code, bitness);
+            let outcome = soft.run(&case).unwrap_or_else(|exit| panic!("{case}{exit:x?}")).outcome;
+            // SYSRET is invalid, since EFER.SCE is clear.
+            if forms::is_privileged(code) && !matches!(code, Code::Sysretd | Code::Sysretq) {
+                let fault = (
+                    outcome.faulted(&case),
+                    outcome.exception.vector,
+                    outcome.exception.error_code,
+                );
+                assert_eq!(fault, (true, vector::GP, 0), "{case}");
+            }
+        }
+    }
+}
+
+/// The host cannot be asked, since with two accesses either may fault first.
+pub fn a_non_canonical_stack_is_ss_beside_a_memory_operand() {
+    let mut soft = Soft::new(true);
+    let (push, pop, call) = ([0xFF, 0x33], [0x8F, 0x03], [0xFF, 0x13]);
+    for bytes in [push, pop, call] {
+        for (register, vector) in [(gpr::RSP, vector::SS), (gpr::RBX, vector::GP)] {
+            let mut case = Case::of_bytes(&bytes);
+            case.context.gpr[register] += NON_CANONICAL;
+            assert_eq!(soft.run(&case).unwrap().outcome.exception.vector, vector, "{case}");
+        }
+    }
+}
+
+pub fn vector_forms_obey_cr0_and_cr4() {
+    let mut soft = Soft::new(true);
+    let usual = soft.system.clone();
+    for code in forms::advertised(64).filter(|&code| forms::family(code) == Family::Vector) {
+        let case = valid_case(code, 64);
+        let mut vector_with = |cr0_set, cr4_clear: u64| {
+            (soft.system.cr0, soft.system.cr4) = (usual.cr0 | cr0_set, usual.cr4 & !cr4_clear);
+            soft.run(&case).unwrap().outcome.exception.vector
+        };
+        assert_eq!(vector_with(cr0::TS, 0), vector::NM, "{case}");
+        assert_eq!(vector_with(cr0::TS | cr0::EM, 0), vector::UD, "{case}");
+        let sse = code.op_code().instruction_string().contains("xmm")
+            || matches!(code.mnemonic(), Mnemonic::Ldmxcsr | Mnemonic::Stmxcsr);
+        let expected = if sse { vector::UD } else { vector::NM };
+        assert_eq!(vector_with(cr0::TS, cr4::OSFXSR), expected, "{case}");
+    }
+}
+
+pub fn an_unmasked_exception_is_ud_without_osxmmexcpt() {
+    const DIVPS_XMM0_XMM0: [u8; 3] = [0x0F, 0x5E, 0xC0];
+    const INVALID: u32 = 1;
+    let mut soft = Soft::new(true);
+    let mut case = Case::of_bytes(&DIVPS_XMM0_XMM0);
+    case.context.fpu.mxcsr = 0;
+    for vector in [vector::XM, vector::UD] {
+        let outcome = soft.run(&case).unwrap().outcome;
+        assert_eq!(outcome.exception.vector, vector);
+        assert_eq!((outcome.context.fpu.xmm[0], outcome.context.fpu.mxcsr), (0, INVALID));
+        soft.system.cr4 &= !cr4::OSXMMEXCPT;
+    }
+}

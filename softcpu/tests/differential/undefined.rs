@@ -1,0 +1,132 @@
+//! What the manuals leave undefined, or leave to the vendor. Nothing else is excused.
+
+use iced_x86::{Code, Mnemonic as M, OpKind, Register, RflagsBits};
+use softcpu::gpr::{RCX, RDI, RSI, RSP};
+use softcpu::rflags::{AF, CF, OF, PF, RF, SF, STATUS, ZF};
+use softcpu::sreg;
+
+use crate::case::{Case, Outcome, vector};
+use crate::forms::{Family, family};
+use crate::layout::DATA_16;
+use crate::{faults, simd, x87};
+
+const UPPER_HALF: u64 = !0xFFFF_FFFF;
+
+/// Copies `bits` from our value to the host's.
+pub fn take(theirs: &mut u64, ours: u64, bits: u64) {
+    *theirs = *theirs & !bits | ours & bits;
+}
+
+/// Copies from `soft` to `host` whatever a processor may choose.
+pub fn reconcile(case: &Case, host: &mut Outcome, soft: &Outcome) {
+    delivery(case, host, soft);
+    faults::reconcile(case, host, soft);
+    match family(case.instruction.code()) {
+        Family::Integer => integer(case, host, soft),
+        Family::X87 => x87::reconcile(case, host, soft),
+        Family::Vector => simd::reconcile(case, host, soft),
+    }
+}
+
+/// What the way through the host's kernel blurs.
+fn delivery(case: &Case, host: &mut Outcome, soft: &Outcome) {
+    let (theirs, ours) = (&mut host.context, &soft.context);
+    take(&mut theirs.rflags, ours.rflags, RF);
+    for (theirs, &ours) in theirs.selectors.iter_mut().zip(&ours.selectors) {
+        if *theirs | ours <= 3 {
+            *theirs = ours;
+        }
+    }
+    if case.bitness != 64 || theirs.selectors[sreg::CS] != case.context.selectors[sreg::CS] {
+        theirs
+            .gpr
+            .iter_mut()
+            .zip(ours.gpr)
+            .for_each(|(theirs, ours)| take(theirs, ours, UPPER_HALF));
+    }
+    if theirs.selectors[sreg::SS] == DATA_16 {
+        take(&mut theirs.gpr[RSP], ours.gpr[RSP], !0xFFFF);
+    }
+    if family(case.instruction.code()) != Family::X87 {
+        let (theirs, ours) = (&mut theirs.fpu, &ours.fpu);
+        (theirs.last_opcode, theirs.last_ip, theirs.last_dp) =
+            (ours.last_opcode, ours.last_ip, ours.last_dp);
+    }
+
+    if host.exception.vector == vector::PF {
+        // Linux maps pages lazily, so it cannot say whether one was present.
+        take(&mut host.exception.error_code, soft.exception.error_code, 1);
+    }
+}
+
+fn integer(case: &Case, host: &mut Outcome, soft: &Outcome) {
+    let instruction = &case.instruction;
+    let (theirs, ours) = (&mut host.context, &soft.context);
+    take(&mut theirs.rflags, ours.rflags, undefined_flags(case));
+    if case.repeat_counter() == Some(Register::ECX)
+        && ours.get(Register::ECX) == case.context.get(Register::ECX)
+    {
+        // With no iteration done, the registers may or may not have been written.
+        for number in [RCX, RSI, RDI] {
+            take(&mut theirs.gpr[number], ours.gpr[number], UPPER_HALF);
+        }
+    }
+    let undefined_bits = match instruction.mnemonic() {
+        M::Shld | M::Shrd if shift_count(case) > operand_bits(case) => 0xFFFF,
+        M::Bswap if instruction.code() == Code::Bswap_r16 => 0xFFFF,
+        M::Bsf | M::Bsr if ours.rflags & ZF != 0 && operand_bits(case) == 32 => UPPER_HALF,
+        M::Lar => 0xF_0000,
+        // A 32-bit push of a selector may write only 16 bits.
+        M::Push
+            if instruction.op0_register().is_segment_register()
+                && instruction.stack_pointer_increment() == -4 =>
+        {
+            let top = case.segment_base(sreg::SS) + (ours.gpr[RSP] & !UPPER_HALF);
+            return host.data.write(top + 2, &soft.data.read(top + 2, 2));
+        }
+        _ => return,
+    };
+    match (instruction.op0_kind(), case.operand) {
+        (OpKind::Memory, Some(linear)) => host.data.write(linear, &soft.data.read(linear, 2)),
+        _ => {
+            let number = instruction.op0_register().number();
+            take(&mut theirs.gpr[number], ours.gpr[number], undefined_bits);
+        }
+    }
+}
+
+fn operand_bits(case: &Case) -> u64 {
+    8 * case.instruction.memory_size().size() as u64
+}
+
+pub fn shift_count(case: &Case) -> u64 {
+    let last = case.instruction.op_count() - 1;
+    let count = case.instruction.try_immediate(last).unwrap_or(case.context.gpr[RCX]);
+    count % operand_bits(case).max(32)
+}
+
+fn undefined_flags(case: &Case) -> u64 {
+    let mnemonic = case.instruction.mnemonic();
+    let rotates = matches!(mnemonic, M::Rol | M::Ror | M::Rcl | M::Rcr);
+    if rotates || matches!(mnemonic, M::Shl | M::Sal | M::Shr | M::Sar | M::Shld | M::Shrd) {
+        let (count, bits) = (shift_count(case), operand_bits(case));
+        let others = match mnemonic {
+            _ if rotates || count == 0 => 0,
+            M::Shld | M::Shrd if count > bits => STATUS,
+            M::Shl | M::Sal | M::Shr if count >= bits => AF | CF,
+            _ => AF,
+        };
+        return others | if count > 1 { OF } else { 0 };
+    }
+    use RflagsBits as Bits;
+    let flags = [
+        (Bits::OF, OF),
+        (Bits::SF, SF),
+        (Bits::ZF, ZF),
+        (Bits::AF, AF),
+        (Bits::CF, CF),
+        (Bits::PF, PF),
+    ];
+    let undefined = case.instruction.rflags_undefined();
+    flags.iter().filter(|(bit, _)| undefined & bit != 0).map(|(_, flag)| flag).sum()
+}
