@@ -53,5 +53,12 @@ pub mod port {
 
 /// Pins of the I/O APIC.
 pub mod irq {
+    use std::ops::Range;
+
     pub const SERIAL: u8 = 4;
+    pub const PCI: Range<u8> = 16..24;
+
+    pub fn of_pci_slot(slot: u8) -> u8 {
+        PCI.start + slot % (PCI.end - PCI.start)
+    }
 }

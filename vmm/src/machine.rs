@@ -2,13 +2,15 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use crate::boot::{self, Entropy, Kernel, Parameters};
 use crate::cli::Options;
-use crate::command::{self, Session};
-use crate::devices::{Board, BoardConfig};
 use crate::engine::{Engine, Machine};
+use crate::command::{self, Session, Share};
+use crate::devices::{Board, BoardConfig, MAX_PCI_DEVICES, VirtioFs};
+use crate::fuse;
 use crate::host::{self, Control};
 use crate::memory::{self, Ram};
 use crate::outcome::{self, Outcome};
@@ -24,6 +26,12 @@ pub enum Error {
     Pmu(#[from] vpmu::ConfigError),
     #[error("cannot seed the guest from /dev/urandom: {0}")]
     Entropy(io::Error),
+    #[error("cannot share {path} with the guest: {source}")]
+    Share { path: PathBuf, source: io::Error },
+    #[error(
+        "--root, --share and --modules can name {MAX_PCI_DEVICES} folders in all; share one that holds several"
+    )]
+    TooManyShares,
     #[error(transparent)]
     Boot(#[from] boot::Error),
     #[error(transparent)]
@@ -56,10 +64,11 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
     let ram = Ram::new(options.memory)?;
     let Session { initrd, kernel_arguments, shares, console, witness } =
         Session::prepare(&options.command, is_linux, initrd, ram.memory(), &control)?;
-    let has_pci = !shares.is_empty();
+    let pci_devices = serve(&shares)?;
+    let has_pci = !pci_devices.is_empty();
     let parameters = Parameters {
         cpus: options.cpus,
-        has_pci,
+        pci_devices: pci_devices.len() as u8,
         initrd: initrd.as_deref(),
         linux_arguments: &boot::linux_arguments(clock_hz, has_pci, &kernel_arguments),
         append: &options.append.join(" "),
@@ -77,7 +86,7 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
         date: if repeatable { SystemTime::UNIX_EPOCH + FIXED_DATE } else { SystemTime::now() },
         pmi_masks_lvt: options.cpu.pmi_masks_lvtpc(),
     };
-    let board = Board::new(&config, ram.memory().clone(), console);
+    let board = Board::new(&config, ram.memory().clone(), console).with_pci(pci_devices);
     let memory = ram.memory().clone();
     let machine = Machine { memory, board, entry, pmu, cpus: options.cpus, control };
     let outcome = match engine.run(machine, options.stats) {
@@ -85,6 +94,17 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
         outcome => outcome,
     };
     Ok(witness.conclude(outcome))
+}
+
+fn serve(shares: &[Share]) -> Result<Vec<VirtioFs>, Error> {
+    if shares.len() > MAX_PCI_DEVICES {
+        return Err(Error::TooManyShares);
+    }
+    let device = |Share { tag, path, writable }: &Share| match fuse::Server::new(path, *writable) {
+        Ok(server) => Ok(VirtioFs::new(tag, server)),
+        Err(source) => Err(Error::Share { path: path.clone(), source }),
+    };
+    shares.iter().map(device).collect()
 }
 
 fn host_entropy() -> io::Result<Entropy> {

@@ -5,6 +5,7 @@ mod cli;
 mod command;
 mod devices;
 mod engine;
+mod fuse;
 mod host;
 mod layout;
 mod machine;
@@ -64,12 +65,15 @@ fn printed(result: io::Result<()>) -> u8 {
 struct Notices;
 
 impl log::Log for Notices {
-    fn enabled(&self, _: &log::Metadata) -> bool {
-        true
+    fn enabled(&self, metadata: &log::Metadata) -> bool {
+        // virtio-queue logs each of a guest's mistakes, which the guest could repeat without end.
+        metadata.target().starts_with(module_path!())
     }
 
     fn log(&self, record: &log::Record) {
-        host::tell(&record.args().to_string());
+        if self.enabled(record.metadata()) {
+            host::tell(&record.args().to_string());
+        }
     }
 
     fn flush(&self) {}

@@ -6,7 +6,7 @@
 use acpi_tables::Aml;
 use acpi_tables::aml::{
     AddressSpace, AddressSpaceCacheable, Device, EISAName, IO, Interrupt, Name, Package,
-    ResourceTemplate,
+    PackageBuilder, ResourceTemplate,
 };
 use acpi_tables::fadt::{FADTBuilder, Flags};
 use acpi_tables::gas::{self, AccessSize, GAS};
@@ -34,7 +34,7 @@ const NO_VGA: u16 = 1 << 2;
 const NO_CMOS_RTC: u16 = 1 << 5;
 
 /// The root pointer and all that it leads to, as they lie at [`ACPI_TABLES`].
-pub fn tables(cpus: usize, has_pci: bool) -> Vec<u8> {
+pub fn tables(cpus: usize, pci_devices: u8) -> Vec<u8> {
     let mut bytes = vec![0; Rsdp::len()];
     let mut place = |table: &dyn Aml| {
         bytes.resize(bytes.len().next_multiple_of(ALIGNMENT), 0);
@@ -42,7 +42,7 @@ pub fn tables(cpus: usize, has_pci: bool) -> Vec<u8> {
         table.to_aml_bytes(&mut bytes);
         address
     };
-    let dsdt = place(&dsdt(has_pci));
+    let dsdt = place(&dsdt(pci_devices));
     let mut xsdt = XSDT::new(OEM, OEM_TABLE, OEM_REVISION);
     xsdt.add_entry(place(&fadt(dsdt)));
     xsdt.add_entry(place(&madt(cpus)));
@@ -81,7 +81,7 @@ fn madt(cpus: usize) -> MADT {
     madt
 }
 
-fn dsdt(has_pci: bool) -> Sdt {
+fn dsdt(pci_devices: u8) -> Sdt {
     let mut aml = Vec::new();
     Name::new("_S5_".into(), &Package::new(vec![&SLEEP_TYPE_OFF])).to_aml_bytes(&mut aml);
 
@@ -89,14 +89,15 @@ fn dsdt(has_pci: bool) -> Sdt {
     let ports = IO::new(port::SERIAL, port::SERIAL, 1, length);
     let (consumer, edge, active_low, shared) = (true, true, false, false);
     let interrupt = Interrupt::new(consumer, edge, active_low, shared, irq::SERIAL.into());
-    device("_SB_.COM1", "PNP0501", vec![&ports, &interrupt], &mut aml);
+    device("_SB_.COM1", "PNP0501", vec![&ports, &interrupt], None, &mut aml);
 
-    if has_pci {
+    if pci_devices > 0 {
         let buses = AddressSpace::new_bus_number(0u16, 0);
         let (first, last) = (PCI_WINDOW.start as u32, PCI_WINDOW.end as u32 - 1);
         let window =
             AddressSpace::new_memory(AddressSpaceCacheable::NotCacheable, true, first, last, None);
-        device("_SB_.PCI0", "PNP0A03", vec![&buses, &window], &mut aml);
+        let routes = interrupt_routes(pci_devices);
+        device("_SB_.PCI0", "PNP0A03", vec![&buses, &window], Some(&routes), &mut aml);
     }
 
     let mut dsdt = Sdt::new(*b"DSDT", HEADER_LENGTH, DSDT_REVISION, OEM, OEM_TABLE, OEM_REVISION);
@@ -104,8 +105,27 @@ fn dsdt(has_pci: bool) -> Sdt {
     dsdt
 }
 
-fn device(path: &str, id: &str, resources: Vec<&dyn Aml>, aml: &mut Vec<u8>) {
+/// Wires INTA# of each slot straight to its pin of the I/O APIC.
+fn interrupt_routes(pci_devices: u8) -> Name {
+    const ANY_FUNCTION: u32 = 0xFFFF;
+    let (inta, no_link) = (0u8, 0u8);
+    let mut routes = PackageBuilder::new();
+    for slot in 1..=pci_devices {
+        let address = u32::from(slot) << 16 | ANY_FUNCTION;
+        routes.add_element(&Package::new(vec![&address, &inta, &no_link, &irq::of_pci_slot(slot)]));
+    }
+    Name::new("_PRT".into(), &routes)
+}
+
+fn device(
+    path: &str,
+    id: &str,
+    resources: Vec<&dyn Aml>,
+    more: Option<&dyn Aml>,
+    aml: &mut Vec<u8>,
+) {
     let id = Name::new("_HID".into(), &EISAName::new(id));
     let resources = Name::new("_CRS".into(), &ResourceTemplate::new(resources));
-    Device::new(path.into(), vec![&id, &resources]).to_aml_bytes(aml);
+    let children = [&id as &dyn Aml, &resources].into_iter().chain(more);
+    Device::new(path.into(), children.collect()).to_aml_bytes(aml);
 }

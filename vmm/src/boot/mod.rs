@@ -39,7 +39,8 @@ const HEAD: u64 = 32 * 1024;
 /// What the machine's tables describe, and what the kernel is handed.
 pub struct Parameters<'a> {
     pub cpus: usize,
-    pub has_pci: bool,
+    /// They fill the slots from 1 up.
+    pub pci_devices: u8,
     pub initrd: Option<&'a [u8]>,
     /// vmm's own arguments for Linux.
     pub linux_arguments: &'a str,
@@ -140,6 +141,6 @@ fn write_firmware(ram: &Ram, parameters: &Parameters) {
     // Linux reboots a hardware-reduced ACPI machine by jumping here in real mode.
     let reset = [MOV_AL, PULSE_RESET, OUT_AL, port::KEYBOARD_COMMAND as u8, HLT];
     ram.put(layout::RESET_VECTOR, &reset);
-    ram.put(layout::ACPI_TABLES, &acpi::tables(parameters.cpus, parameters.has_pci));
-    ram.put(layout::MP_TABLE, &mp_table::tables(parameters.cpus));
+    ram.put(layout::ACPI_TABLES, &acpi::tables(parameters.cpus, parameters.pci_devices));
+    ram.put(layout::MP_TABLE, &mp_table::tables(parameters.cpus, parameters.pci_devices));
 }

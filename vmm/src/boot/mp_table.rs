@@ -1,5 +1,5 @@
 //! The tables of the MultiProcessor Specification 1.4, from which a kernel built without ACPI
-//! learns its CPUs and the serial port's interrupt.
+//! learns its CPUs and how interrupts are wired.
 
 use crate::layout::{IO_APIC, LOCAL_APIC, MP_TABLE, irq};
 
@@ -19,18 +19,20 @@ const BOOT_PROCESSOR: u8 = 1 << 1;
 const LOCAL_APIC_VERSION: u8 = 0x14;
 const IO_APIC_VERSION: u8 = 0x20;
 const IO_APIC_ID: u8 = 0;
-/// Bus 0 is PCI's.
+const PCI_BUS: u8 = 0;
 const ISA_BUS: u8 = 1;
 const VECTORED: u8 = 0;
 
 /// The floating pointer and then the configuration table, as they lie at [`MP_TABLE`].
-pub fn tables(cpus: usize) -> Vec<u8> {
+pub fn tables(cpus: usize, pci_devices: u8) -> Vec<u8> {
     let mut entries: Vec<_> = (0..cpus as u8).map(processor).collect();
+    entries.push([&[BUS, PCI_BUS][..], b"PCI   "].concat());
     entries.push([&[BUS, ISA_BUS][..], b"ISA   "].concat());
     let io_apic = [IO_APIC_ENTRY, IO_APIC_ID, IO_APIC_VERSION, ENABLED];
     entries.push([io_apic, (IO_APIC as u32).to_le_bytes()].concat());
-    // No flags: the bus's own polarity and trigger mode.
-    entries.push(vec![IO_INTERRUPT, VECTORED, 0, 0, ISA_BUS, irq::SERIAL, IO_APIC_ID, irq::SERIAL]);
+    entries.push(route(ISA_BUS, irq::SERIAL, irq::SERIAL));
+    // A PCI source is its slot, above two bits that are zero for INTA#.
+    entries.extend((1..=pci_devices).map(|slot| route(PCI_BUS, slot << 2, irq::of_pci_slot(slot))));
 
     let body = entries.concat();
     let (no_oem_table, no_extended_table) = ([0; 6], [0; 4]);
@@ -54,6 +56,11 @@ pub fn tables(cpus: usize) -> Vec<u8> {
 fn processor(id: u8) -> Vec<u8> {
     let flags = if id == 0 { ENABLED | BOOT_PROCESSOR } else { ENABLED };
     [&[PROCESSOR, id, LOCAL_APIC_VERSION, flags][..], &[0; 16]].concat()
+}
+
+/// With no flags, a line has its bus's own polarity and trigger mode.
+fn route(bus: u8, source: u8, pin: u8) -> Vec<u8> {
+    vec![IO_INTERRUPT, VECTORED, 0, 0, bus, source, IO_APIC_ID, pin]
 }
 
 /// Joins the fields, and sets the byte at `checksum` so that all the bytes add up to zero.

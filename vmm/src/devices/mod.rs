@@ -7,10 +7,12 @@
 mod apic;
 mod bus;
 mod fw_cfg;
+mod pci;
 mod pit;
 pub mod power;
 mod rtc;
 mod serial;
+mod virtio_fs;
 
 use std::ops::Range;
 use std::time::SystemTime;
@@ -18,12 +20,15 @@ use std::time::SystemTime;
 use vm_memory::GuestMemoryMmap;
 
 pub use apic::{InvalidApicBase, LocalApic, MAX_CPUS, TICKS_PER_APIC_CLOCK};
+pub use pci::MAX_DEVICES as MAX_PCI_DEVICES;
+pub use virtio_fs::VirtioFs;
 
 use crate::host::Console;
 use crate::layout::port;
 use crate::outcome::Outcome;
 use bus::Bus;
 use fw_cfg::FwCfg;
+use pci::Pci;
 use pit::Pit;
 use rtc::Rtc;
 use serial::Uart;
@@ -44,6 +49,7 @@ pub struct Board {
     pit: Pit,
     rtc: Rtc,
     fw_cfg: FwCfg,
+    pci: Pci,
     /// The 8259s deliver nothing. A kernel without ACPI numbers its ISA interrupts only if it
     /// finds that their mask registers hold a value.
     pic_masks: [u8; 2],
@@ -57,8 +63,14 @@ impl Board {
             pit: Pit::new(config.clock_hz),
             rtc: Rtc::new(config.date, config.clock_hz),
             fw_cfg: FwCfg::new(config.cpus),
+            pci: Pci::new(Vec::new()),
             pic_masks: [u8::MAX; 2],
         }
+    }
+
+    /// Adds a PCI bus with these devices, if there are any.
+    pub fn with_pci(self, devices: Vec<VirtioFs>) -> Self {
+        Self { pci: Pci::new(devices), ..self }
     }
 
     pub fn port_read(&mut self, now: u64, port: u16, size: u8) -> u32 {
@@ -74,6 +86,10 @@ impl Board {
             port::FW_CFG_DATA => self.fw_cfg.read(),
             port::KEYBOARD_COMMAND => power::KEYBOARD_STATUS,
             port::SLEEP | port::RESET_CONTROL => 0,
+            port::PCI_ADDRESS if size == 4 => return self.pci.address(),
+            port::PCI_DATA..=port::PCI_DATA_LAST => {
+                return self.pci.read_config(port - port::PCI_DATA, size) & ones(size) as u32;
+            }
             _ => return ones(size) as u32,
         };
         byte.into()
@@ -94,6 +110,10 @@ impl Board {
             port::RTC_INDEX => self.rtc.select(byte),
             port::RTC_DATA => self.rtc.write(byte),
             port::FW_CFG_SELECTOR => self.fw_cfg.select(value as u16),
+            port::PCI_ADDRESS if size == 4 => self.pci.set_address(value),
+            port::PCI_DATA..=port::PCI_DATA_LAST => {
+                self.pci.write_config(port - port::PCI_DATA, size, value, &mut self.bus);
+            }
             _ => {
                 if let Some(outcome) = power::outcome_of_write(port, value) {
                     self.bus.finish(outcome);
@@ -104,12 +124,14 @@ impl Board {
 
     pub fn mmio_read(&mut self, cpu: usize, now: u64, address: u64, size: u8) -> u64 {
         let value = self.bus.interrupts.mmio_read(cpu, now, address).map(u64::from);
+        let value = value.or_else(|| self.pci.mmio_read(address, size, &mut self.bus));
         value.unwrap_or(u64::MAX) & ones(size)
     }
 
     pub fn mmio_write(&mut self, cpu: usize, now: u64, address: u64, size: u8, value: u64) {
         let value = value & ones(size);
         self.bus.interrupts.mmio_write(cpu, now, address, value as u32);
+        self.pci.mmio_write(address, size, value, &mut self.bus);
     }
 
     pub fn apic(&mut self, cpu: usize) -> &mut LocalApic {
@@ -148,6 +170,17 @@ impl Board {
 /// The bits of an access of `size` bytes.
 fn ones(size: u8) -> u64 {
     !u64::MAX.unbounded_shl(8 * u32::from(size))
+}
+
+/// An access to registers that are kept as bytes. Those past the end read as zero.
+fn read_bytes(registers: &[u8], offset: usize, size: u8) -> u64 {
+    let bytes = registers.iter().skip(offset).take(size.into());
+    bytes.rfold(0, |value, &byte| value << 8 | u64::from(byte))
+}
+
+fn write_bytes(registers: &mut [u8], offset: usize, size: u8, value: u64) {
+    let bytes = registers.iter_mut().skip(offset).take(size.into());
+    bytes.zip(value.to_le_bytes()).for_each(|(byte, new)| *byte = new);
 }
 
 /// How many periods of a clock of `hz` fit in `ticks` of the machine clock.

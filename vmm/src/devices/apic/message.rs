@@ -1,8 +1,6 @@
 //! An interrupt on its way to local APICs.
 //!
-//! The ICR, a redirection entry, an LVT entry and MSI data all share the layout of their low bits.
-
-use crate::layout::LOCAL_APIC;
+//! The ICR, a redirection entry and an LVT entry share the layout of their low bits.
 
 const DELIVERY_SHIFT: u32 = 8;
 const LOGICAL: u32 = 1 << 11;
@@ -10,10 +8,6 @@ const ASSERT: u32 = 1 << 14;
 pub const LEVEL_TRIGGERED: u32 = 1 << 15;
 pub const MASKED: u32 = 1 << 16;
 const SHORTHAND_SHIFT: u32 = 18;
-
-const MSI_WINDOW_SHIFT: u32 = 20;
-const MSI_DESTINATION_SHIFT: u32 = 12;
-const MSI_LOGICAL: u64 = 1 << 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Delivery {
@@ -76,12 +70,6 @@ impl Message {
     pub fn from_redirection([low, high]: [u32; 2]) -> Self {
         let destination = addressed(low & LOGICAL != 0, (high >> 24) as u8);
         Self { level_triggered: low & LEVEL_TRIGGERED != 0, ..Self::new(low, destination) }
-    }
-
-    pub fn from_msi(address: u64, data: u32) -> Option<Self> {
-        let id = (address >> MSI_DESTINATION_SHIFT) as u8;
-        (address >> MSI_WINDOW_SHIFT == LOCAL_APIC >> MSI_WINDOW_SHIFT)
-            .then(|| Self::new(data, addressed(address & MSI_LOGICAL != 0, id)))
     }
 }
 

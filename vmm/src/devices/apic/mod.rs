@@ -68,13 +68,8 @@ impl Interrupts {
 
     pub fn set_line(&mut self, pin: u8, asserted: bool) {
         self.io.set_line(pin, asserted);
-        self.serve_io_apic();
-    }
-
-    /// A message-signalled interrupt: a device's write of `data` to `address`.
-    pub fn signal(&mut self, address: u64, data: u32) {
-        if let Some(message) = Message::from_msi(address, data) {
-            self.send(message);
+        if asserted {
+            self.serve_io_apic();
         }
     }
 

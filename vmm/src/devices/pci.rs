@@ -1,0 +1,182 @@
+//! One PCI bus behind ports 0xCF8 and 0xCFC: a host bridge, and a virtio-fs device in each slot.
+//!
+//! Each has one memory BAR, already assigned, and interrupts through INTA#, which asks nothing of
+//! the guest's kernel configuration. There is no MSI and no extended configuration space.
+
+use std::ops::Range;
+
+use super::bus::Bus;
+use super::virtio_fs::{self, VirtioFs};
+use super::{read_bytes, write_bytes};
+use crate::layout::{PAGE_SIZE, PCI_WINDOW, irq};
+
+/// The host bridge has the first of the 32 slots.
+pub const MAX_DEVICES: usize = 31;
+
+const ADDRESS_ENABLE: u32 = 1 << 31;
+const ADDRESS_BUS_AND_FUNCTION: u32 = 0x00FF_0700;
+const ADDRESS_SLOT_SHIFT: u32 = 11;
+const ADDRESS_REGISTER: u32 = 0xFC;
+
+const VENDOR_ID: usize = 0x00;
+const DEVICE_ID: usize = 0x02;
+const COMMAND: usize = 0x04;
+const STATUS: usize = 0x06;
+const REVISION_ID: usize = 0x08;
+const CLASS: usize = 0x0A;
+const BAR_0: usize = 0x10;
+const CAPABILITIES_POINTER: usize = 0x34;
+const INTERRUPT_LINE: usize = 0x3C;
+const INTERRUPT_PIN: usize = 0x3D;
+const FIRST_CAPABILITY: usize = 0x40;
+const CONFIG_SIZE: usize = 256;
+
+const COMMAND_MEMORY: u16 = 1 << 1;
+const COMMAND_BUS_MASTER: u16 = 1 << 2;
+const COMMAND_INTERRUPT_DISABLE: u16 = 1 << 10;
+const STATUS_CAPABILITIES: u16 = 1 << 4;
+const CLASS_HOST_BRIDGE: u16 = 0x0600;
+const CLASS_OTHER_STORAGE: u16 = 0x0180;
+const INTA: u8 = 1;
+const VENDOR_SPECIFIC: u8 = 0x09;
+/// Red Hat's vendor and device IDs for a generic virtual host bridge.
+const HOST_BRIDGE: [u16; 2] = [0x1B36, 0x0008];
+const BAR_SIZE: u64 = PAGE_SIZE;
+
+struct ConfigSpace {
+    bytes: [u8; CONFIG_SIZE],
+    writable: [u8; CONFIG_SIZE],
+}
+
+impl ConfigSpace {
+    fn new([vendor, device]: [u16; 2], class: u16) -> Self {
+        let mut config = Self { bytes: [0; _], writable: [0; _] };
+        config.define(VENDOR_ID, &vendor.to_le_bytes(), &[]);
+        config.define(DEVICE_ID, &device.to_le_bytes(), &[]);
+        config.define(REVISION_ID, &[1], &[]);
+        config.define(CLASS, &class.to_le_bytes(), &[]);
+        config
+    }
+
+    fn of_virtio_fs(slot: u8) -> Self {
+        let mut config = Self::new(virtio_fs::PCI_IDS, CLASS_OTHER_STORAGE);
+        let commands = COMMAND_MEMORY | COMMAND_BUS_MASTER | COMMAND_INTERRUPT_DISABLE;
+        config.define(COMMAND, &COMMAND_MEMORY.to_le_bytes(), &commands.to_le_bytes());
+        config.define(STATUS, &STATUS_CAPABILITIES.to_le_bytes(), &[]);
+        let address = (PCI_WINDOW.start + u64::from(slot) * BAR_SIZE) as u32;
+        config.define(BAR_0, &address.to_le_bytes(), &(!(BAR_SIZE as u32 - 1)).to_le_bytes());
+        config.define(INTERRUPT_LINE, &[irq::of_pci_slot(slot)], &[u8::MAX]);
+        config.define(INTERRUPT_PIN, &[INTA], &[]);
+        let (mut link, mut offset) = (CAPABILITIES_POINTER, FIRST_CAPABILITY);
+        for body in virtio_fs::capabilities() {
+            let capability = [&[VENDOR_SPECIFIC, 0, 3 + body.len() as u8], &body[..]].concat();
+            config.define(link, &[offset as u8], &[]);
+            config.define(offset, &capability, &[]);
+            (link, offset) = (offset + 1, offset + capability.len());
+        }
+        config
+    }
+
+    fn define(&mut self, offset: usize, value: &[u8], writable: &[u8]) {
+        self.bytes[offset..][..value.len()].copy_from_slice(value);
+        self.writable[offset..][..writable.len()].copy_from_slice(writable);
+    }
+
+    fn write(&mut self, offset: usize, size: u8, value: u32) {
+        let mut new = self.bytes;
+        write_bytes(&mut new, offset, size, value.into());
+        for ((byte, new), writable) in self.bytes.iter_mut().zip(new).zip(self.writable) {
+            *byte = *byte & !writable | new & writable;
+        }
+    }
+
+    fn commands(&self, bit: u16) -> bool {
+        read_bytes(&self.bytes, COMMAND, 2) as u16 & bit != 0
+    }
+
+    fn bar(&self) -> Option<Range<u64>> {
+        let start = read_bytes(&self.bytes, BAR_0, 4);
+        self.commands(COMMAND_MEMORY).then_some(start..start + BAR_SIZE)
+    }
+}
+
+pub struct Pci {
+    address: u32,
+    slots: Vec<(ConfigSpace, Option<VirtioFs>)>,
+}
+
+impl Pci {
+    /// With no devices there is no bridge either.
+    pub fn new(devices: Vec<VirtioFs>) -> Self {
+        let bridge = (ConfigSpace::new(HOST_BRIDGE, CLASS_HOST_BRIDGE), None);
+        let mut slots = Vec::from_iter((!devices.is_empty()).then_some(bridge));
+        for (slot, device) in (1..).zip(devices) {
+            slots.push((ConfigSpace::of_virtio_fs(slot), Some(device)));
+        }
+        Self { address: 0, slots }
+    }
+
+    pub fn address(&self) -> u32 {
+        self.address
+    }
+
+    pub fn set_address(&mut self, address: u32) {
+        self.address = address;
+    }
+
+    /// `byte` counts from the first data port.
+    pub fn read_config(&mut self, byte: u16, size: u8) -> u32 {
+        self.addressed(byte)
+            .map_or(u32::MAX, |(config, offset)| read_bytes(&config.bytes, offset, size) as u32)
+    }
+
+    pub fn write_config(&mut self, byte: u16, size: u8, value: u32, bus: &mut Bus) {
+        if let Some((config, offset)) = self.addressed(byte) {
+            config.write(offset, size, value);
+            self.drive_lines(bus);
+        }
+    }
+
+    pub fn mmio_read(&mut self, address: u64, size: u8, bus: &mut Bus) -> Option<u64> {
+        let (device, offset) = self.decode(address)?;
+        let value = device.read(offset, size);
+        self.drive_lines(bus);
+        Some(value)
+    }
+
+    pub fn mmio_write(&mut self, address: u64, size: u8, value: u64, bus: &mut Bus) {
+        if let Some((device, offset)) = self.decode(address) {
+            device.write(offset, size, value, bus);
+            self.drive_lines(bus);
+        }
+    }
+
+    fn addressed(&mut self, byte: u16) -> Option<(&mut ConfigSpace, usize)> {
+        if self.address & (ADDRESS_ENABLE | ADDRESS_BUS_AND_FUNCTION) != ADDRESS_ENABLE {
+            return None;
+        }
+        let slot = (self.address as u16 >> ADDRESS_SLOT_SHIFT) as usize;
+        let offset = (self.address & ADDRESS_REGISTER) as usize + usize::from(byte);
+        Some((&mut self.slots.get_mut(slot)?.0, offset))
+    }
+
+    fn decode(&mut self, address: u64) -> Option<(&mut VirtioFs, usize)> {
+        self.slots.iter_mut().find_map(|(config, device)| {
+            let bar = config.bar().filter(|bar| bar.contains(&address))?;
+            Some((device.as_mut()?, (address - bar.start) as usize))
+        })
+    }
+
+    /// Slots may share a pin, which is asserted while any of them asks.
+    fn drive_lines(&self, bus: &mut Bus) {
+        let mut asserted = 0u32;
+        for (slot, (config, device)) in (0..).zip(&self.slots) {
+            let asks = device.as_ref().is_some_and(VirtioFs::interrupts)
+                && !config.commands(COMMAND_INTERRUPT_DISABLE);
+            asserted |= u32::from(asks) << irq::of_pci_slot(slot);
+        }
+        for pin in irq::PCI {
+            bus.interrupts.set_line(pin, asserted >> pin & 1 != 0);
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! A FUSE server for one host folder, which needs no privilege and trusts no request.
+//!
+//! The guest can reach only what lies below the folder: names are single components, the host
+//! follows no symlink, and only regular files and folders are ever opened. The user's own files
+//! appear as root's. Extended attributes are left out, and locks stay within the guest.
+
+mod nodes;
+mod protocol;
+mod read;
+#[cfg(test)]
+mod tests;
+mod write;
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustix::fs::RenameFlags;
+use rustix::io::{Errno, Result};
+use rustix::process::{Resource, Rlimit, getegid, geteuid, getrlimit, setrlimit};
+use zerocopy::{Immutable, IntoBytes};
+
+use crate::layout::PAGE_SIZE;
+use nodes::Nodes;
+use protocol::{Arguments, InHeader, InitIn, InitOut, OutHeader, Rename2In, init, opcode};
+
+/// The most data in one read or write.
+const MAX_TRANSFER: u32 = 1 << 20;
+/// A write's data and its headers.
+pub const MAX_REQUEST: usize = MAX_TRANSFER as usize + PAGE_SIZE as usize;
+
+pub struct Server {
+    nodes: Nodes,
+    writable: bool,
+    handles: HashMap<u64, Arc<OwnedFd>>,
+    last_handle: u64,
+    /// The user and group that appear as root.
+    owner: (u32, u32),
+}
+
+impl Server {
+    pub fn new(folder: &Path, writable: bool) -> io::Result<Self> {
+        // Each file that is open in the guest is open here.
+        let limit = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
+        Ok(Self {
+            nodes: Nodes::new(folder)?,
+            writable,
+            handles: HashMap::new(),
+            last_handle: 0,
+            owner: (geteuid().as_raw(), getegid().as_raw()),
+        })
+    }
+
+    /// Replaces `reply` with the answer to `request`.
+    pub fn answer(&mut self, request: &[u8], reply: &mut Vec<u8>) {
+        reply.clear();
+        let mut arguments = Arguments(request);
+        let Ok(header) = arguments.take::<InHeader>() else { return };
+        reply.resize(size_of::<OutHeader>(), 0);
+        let error = self.perform(&header, arguments, reply).err().map_or(0, |error| {
+            reply.truncate(size_of::<OutHeader>());
+            -error.raw_os_error()
+        });
+        let header = OutHeader { len: reply.len() as u32, error, unique: header.unique };
+        reply[..size_of::<OutHeader>()].copy_from_slice(header.as_bytes());
+    }
+
+    fn perform(&mut self, header: &InHeader, mut args: Arguments, out: &mut Vec<u8>) -> Result<()> {
+        let node = header.nodeid;
+        match header.opcode {
+            opcode::INIT => put(out, self.init(args.take()?)?),
+            opcode::DESTROY => self.reset(),
+            opcode::LOOKUP => put(out, self.look_up(node, args.name()?)?),
+            opcode::FORGET => self.nodes.forget(node, args.take()?),
+            opcode::GETATTR => put(out, self.attributes(node)?),
+            opcode::READLINK => self.read_link(node, out)?,
+            opcode::STATFS => put(out, self.file_system_status(node)?),
+            opcode::OPEN => put(out, self.open(node, args.take()?)?),
+            opcode::OPENDIR => put(out, self.open_folder(node)?),
+            opcode::READ => self.read(args.take()?, out)?,
+            opcode::READDIR => self.read_folder(args.take()?, out)?,
+            opcode::FSYNC | opcode::FSYNCDIR => rustix::fs::fsync(self.handle(args.take()?)?)?,
+            opcode::RELEASE | opcode::RELEASEDIR => drop(self.handles.remove(&args.take()?)),
+
+            opcode::SETATTR => put(out, self.writer()?.set_attributes(node, args.take()?)?),
+            opcode::CREATE => {
+                let (entry, handle) = self.writer()?.create(node, args.take()?, args.name()?)?;
+                put(out, entry);
+                put(out, handle);
+            }
+            opcode::MKNOD => put(out, self.writer()?.make_node(node, args.take()?, args.name()?)?),
+            opcode::MKDIR => {
+                put(out, self.writer()?.make_folder(node, args.take()?, args.name()?)?);
+            }
+            opcode::SYMLINK => put(out, self.writer()?.symlink(node, args.name()?, args.text()?)?),
+            opcode::LINK => put(out, self.writer()?.link(args.take()?, node, args.name()?)?),
+            opcode::UNLINK => self.writer()?.remove_file(node, args.name()?)?,
+            opcode::RMDIR => self.writer()?.remove_folder(node, args.name()?)?,
+            opcode::RENAME => {
+                let (to, flags) = (args.take()?, RenameFlags::empty());
+                self.writer()?.rename((node, args.name()?), (to, args.name()?), flags)?;
+            }
+            opcode::RENAME2 => {
+                let Rename2In { newdir, flags, .. } = args.take()?;
+                let flags = RenameFlags::from_bits_retain(flags);
+                self.writer()?.rename((node, args.name()?), (newdir, args.name()?), flags)?;
+            }
+            opcode::WRITE => put(out, self.writer()?.write(args.take()?, args.0)?),
+            opcode::FALLOCATE => self.writer()?.allocate(args.take()?)?,
+            // The guest remembers this, and does without or does it another way.
+            _ => return Err(Errno::NOSYS),
+        }
+        Ok(())
+    }
+
+    fn init(&mut self, offer: InitIn) -> Result<InitOut> {
+        if offer.major != protocol::MAJOR {
+            return Err(Errno::PROTO);
+        }
+        self.reset();
+        let features = init::ASYNC_READ
+            | init::ATOMIC_O_TRUNC
+            | init::BIG_WRITES
+            | init::AUTO_INVAL_DATA
+            | init::MAX_PAGES
+            | if self.writable { 0 } else { init::CACHE_SYMLINKS };
+        Ok(InitOut {
+            major: protocol::MAJOR,
+            minor: protocol::MINOR,
+            max_readahead: offer.max_readahead,
+            flags: offer.flags & features,
+            max_write: MAX_TRANSFER,
+            max_pages: (MAX_TRANSFER / PAGE_SIZE as u32) as u16,
+            ..InitOut::default()
+        })
+    }
+
+    fn reset(&mut self) {
+        self.nodes.clear();
+        self.handles.clear();
+    }
+
+    fn handle(&self, handle: u64) -> Result<&Arc<OwnedFd>> {
+        self.handles.get(&handle).ok_or(Errno::BADF)
+    }
+
+    /// The way to every operation that changes the host's files.
+    fn writer(&mut self) -> Result<write::Writer<'_>> {
+        if self.writable { Ok(write::Writer(self)) } else { Err(Errno::ROFS) }
+    }
+}
+
+fn put(reply: &mut Vec<u8>, value: impl IntoBytes + Immutable) {
+    reply.extend_from_slice(value.as_bytes());
+}

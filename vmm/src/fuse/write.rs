@@ -1,0 +1,185 @@
+//! The operations that change a writable share.
+//!
+//! They can give the host no device node and no set-ID file. A change of owner is accepted and
+//! has no effect, since programs that find themselves root expect it to succeed.
+
+use std::ffi::OsStr;
+
+use rustix::fs::{
+    self, AtFlags, CWD, FallocateFlags, FileType, Mode, OFlags, RenameFlags, Timespec, Timestamps,
+    UTIME_NOW, UTIME_OMIT,
+};
+use rustix::io::{Errno, Result};
+
+use super::Server;
+use super::nodes::Found;
+use super::protocol::{
+    AttrOut, CreateIn, EntryOut, FOPEN_KEEP_CACHE, FallocateIn, MkdirIn, MknodIn, Name, OpenOut,
+    SetattrIn, TransferIn, WriteOut, fattr,
+};
+use super::read::PASSED_ON;
+
+const SET_ID: Mode = Mode::SUID.union(Mode::SGID);
+
+pub(super) struct Writer<'a>(pub &'a mut Server);
+
+impl Writer<'_> {
+    pub fn set_attributes(self, node: u64, new: SetattrIn) -> Result<AttrOut> {
+        let found = self.0.nodes.get(node)?;
+        let has = |field| new.valid & field != 0;
+        if has(fattr::MODE) {
+            if found.kind() == FileType::Symlink {
+                return Err(Errno::OPNOTSUPP);
+            }
+            fs::chmod(found.alias(), permissions(new.mode, found.kind()))?;
+        }
+        if has(fattr::SIZE) && has(fattr::FH) {
+            fs::ftruncate(self.0.handle(new.fh)?, new.size)?;
+        } else if has(fattr::SIZE) {
+            fs::ftruncate(self.0.open_file(&found, OFlags::WRONLY)?, new.size)?;
+        }
+        if has(fattr::ATIME | fattr::MTIME) {
+            let time = |given, now, tv_sec, nanoseconds: u32| match (has(given), has(now)) {
+                (false, _) => Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
+                (true, true) => Timespec { tv_sec: 0, tv_nsec: UTIME_NOW },
+                (true, false) => Timespec { tv_sec, tv_nsec: nanoseconds.into() },
+            };
+            let times = Timestamps {
+                last_access: time(fattr::ATIME, fattr::ATIME_NOW, new.atime, new.atimensec),
+                last_modification: time(fattr::MTIME, fattr::MTIME_NOW, new.mtime, new.mtimensec),
+            };
+            fs::utimensat(CWD, found.alias(), &times, AtFlags::empty())?;
+        }
+        self.0.attributes(node)
+    }
+
+    pub fn create(self, parent: u64, new: CreateIn, name: Name) -> Result<(EntryOut, OpenOut)> {
+        let folder = self.0.nodes.get(parent)?.fd;
+        let flags = OFlags::from_bits_retain(new.flags);
+        let mode = permissions(new.mode, FileType::RegularFile);
+        // With O_EXCL this follows no symlink, and opens nothing that was there before.
+        let exclusive = flags & PASSED_ON | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let file = match fs::openat(folder, name.get(), exclusive, mode) {
+            Ok(file) => with_mode(Found::new(file.into())?, mode)?.fd,
+            Err(Errno::EXIST) if !flags.contains(OFlags::EXCL) => {
+                let found = self.0.nodes.find(parent, name)?;
+                self.0.open_file(&found, flags)?
+            }
+            Err(error) => return Err(error),
+        };
+        let entry = self.0.entry(parent, name, &Found::new(file.clone())?)?;
+        self.0.nodes.opened(entry.nodeid, &file);
+        Ok((entry, self.0.add_handle(file, FOPEN_KEEP_CACHE)))
+    }
+
+    pub fn make_node(self, parent: u64, new: MknodIn, name: Name) -> Result<EntryOut> {
+        let kind = FileType::from_raw_mode(new.mode);
+        if !matches!(kind, FileType::RegularFile | FileType::Fifo | FileType::Socket) {
+            return Err(Errno::PERM);
+        }
+        let mode = permissions(new.mode, kind);
+        fs::mknodat(self.0.nodes.get(parent)?.fd, name.get(), kind, mode, 0)?;
+        self.made(parent, name, Some(mode))
+    }
+
+    pub fn make_folder(self, parent: u64, new: MkdirIn, name: Name) -> Result<EntryOut> {
+        let mode = permissions(new.mode, FileType::Directory);
+        fs::mkdirat(self.0.nodes.get(parent)?.fd, name.get(), mode)?;
+        self.made(parent, name, Some(mode))
+    }
+
+    /// The target is only ever resolved by the guest, in its own file system.
+    pub fn symlink(self, parent: u64, name: Name, target: &OsStr) -> Result<EntryOut> {
+        fs::symlinkat(target, self.0.nodes.get(parent)?.fd, name.get())?;
+        self.made(parent, name, None)
+    }
+
+    pub fn link(self, node: u64, parent: u64, name: Name) -> Result<EntryOut> {
+        let (file, folder) = (self.0.nodes.get(node)?, self.0.nodes.get(parent)?.fd);
+        // What is followed is the alias, which ends at the file itself.
+        fs::linkat(CWD, file.alias(), folder, name.get(), AtFlags::SYMLINK_FOLLOW)?;
+        self.made(parent, name, None)
+    }
+
+    pub fn remove_file(self, parent: u64, name: Name) -> Result<()> {
+        self.remove(parent, name, AtFlags::empty())
+    }
+
+    pub fn remove_folder(self, parent: u64, name: Name) -> Result<()> {
+        self.remove(parent, name, AtFlags::REMOVEDIR)
+    }
+
+    pub fn rename(self, from: (u64, Name), to: (u64, Name), flags: RenameFlags) -> Result<()> {
+        if !(RenameFlags::NOREPLACE | RenameFlags::EXCHANGE).contains(flags) {
+            return Err(Errno::INVAL);
+        }
+        let nodes = &mut self.0.nodes;
+        let (source, target) = (nodes.find(from.0, from.1)?, nodes.find(to.0, to.1).ok());
+        let (old, new) = (nodes.path(from.0, from.1)?, nodes.path(to.0, to.1)?);
+        let (old_folder, new_folder) = (nodes.get(from.0)?.fd, nodes.get(to.0)?.fd);
+        fs::renameat_with(old_folder, from.1.get(), new_folder, to.1.get(), flags)?;
+        match target {
+            Some(target) if flags.contains(RenameFlags::EXCHANGE) => {
+                nodes.moved(&[(&source, &old, &new), (&target, &new, &old)]);
+            }
+            replaced => {
+                nodes.moved(&[(&source, &old, &new)]);
+                replaced.into_iter().for_each(|found| nodes.unlinked(found));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn write(self, request: TransferIn, data: &[u8]) -> Result<WriteOut> {
+        let data = data.get(..request.size as usize).ok_or(Errno::INVAL)?;
+        let size = rustix::io::pwrite(self.changed(request.fh)?, data, request.offset)?;
+        Ok(WriteOut { size: size as u32, padding: 0 })
+    }
+
+    pub fn allocate(self, request: FallocateIn) -> Result<()> {
+        let mode = FallocateFlags::from_bits_retain(request.mode);
+        fs::fallocate(self.changed(request.fh)?, mode, request.offset, request.length)
+    }
+
+    /// A file whose contents are about to change. It loses its set-ID bits, which the host's
+    /// kernel would leave if vmm were root.
+    fn changed(&self, handle: u64) -> Result<impl std::os::fd::AsFd + use<>> {
+        let file = Found::new(self.0.handle(handle)?.clone())?;
+        let mode = Mode::from_raw_mode(file.stat.st_mode);
+        if file.kind() == FileType::RegularFile && mode.intersects(SET_ID) {
+            fs::fchmod(&file.fd, mode - SET_ID)?;
+        }
+        Ok(file.fd)
+    }
+
+    fn made(self, parent: u64, name: Name, mode: Option<Mode>) -> Result<EntryOut> {
+        let mut found = self.0.nodes.find(parent, name)?;
+        if let Some(mode) = mode {
+            found = with_mode(found, mode)?;
+        }
+        self.0.entry(parent, name, &found)
+    }
+
+    fn remove(self, parent: u64, name: Name, flags: AtFlags) -> Result<()> {
+        let found = self.0.nodes.find(parent, name)?;
+        fs::unlinkat(self.0.nodes.get(parent)?.fd, name.get(), flags)?;
+        self.0.nodes.unlinked(found);
+        Ok(())
+    }
+}
+
+/// On a folder the set-group-ID bit only chooses the group of new files.
+fn permissions(mode: u32, kind: FileType) -> Mode {
+    let denied = if kind == FileType::Directory { Mode::SUID } else { SET_ID };
+    Mode::from_raw_mode(mode & 0o7777) - denied
+}
+
+/// Gives a new file the bits that the host's umask took, since the guest has applied its own.
+fn with_mode(found: Found, mode: Mode) -> Result<Found> {
+    let given = Mode::from_raw_mode(found.stat.st_mode);
+    // A file system without modes refuses, and the file is still good.
+    if given.contains(mode) || fs::chmod(found.alias(), given | mode).is_err() {
+        return Ok(found);
+    }
+    Found::new(found.fd)
+}
