@@ -7,9 +7,9 @@ use std::time::{Duration, SystemTime};
 
 use crate::boot::{self, Entropy, Kernel, Parameters};
 use crate::cli::Options;
-use crate::engine::{Engine, Machine};
 use crate::command::{self, Session, Share};
 use crate::devices::{Board, BoardConfig, MAX_PCI_DEVICES, VirtioFs};
+use crate::engine::{Engine, Machine};
 use crate::fuse;
 use crate::host::{self, Control};
 use crate::memory::{self, Ram};

@@ -31,8 +31,7 @@ fn main() -> ExitCode {
             printed(io::stdout().write_all(&script))
         }
         Err(error) if error.use_stderr() => {
-            let message = error.to_string();
-            host::tell(message.trim_start_matches("error: ").trim_end());
+            host::tell(&cli::explain(error));
             FAILED
         }
         Err(help) => printed(help.print()),

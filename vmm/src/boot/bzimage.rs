@@ -32,7 +32,7 @@ pub fn load(ram: &Ram, mut file: Vec<u8>, initrd: Option<&[u8]>) -> Result<Image
     if header.version < OLDEST_PROTOCOL {
         return Err(Flaw::Foreign("a kernel older than Linux 3.8"));
     }
-    if header.xloadflags & XLF_KERNEL_64 as u16 == 0 {
+    if header.xloadflags & XLF_KERNEL_64 == 0 {
         return Err(Flaw::Foreign("a 32-bit Linux kernel"));
     }
     let sectors = if header.setup_sects == 0 { DEFAULT_SETUP_SECTORS } else { header.setup_sects };

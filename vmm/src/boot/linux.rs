@@ -57,7 +57,7 @@ fn vmlinux_header() -> setup_header {
         header: u32::from_le_bytes(*b"HdrS"),
         version: 0x020C,
         root_flags: 1,
-        loadflags: LOADED_HIGH as u8,
+        loadflags: LOADED_HIGH,
         cmdline_size: 2047,
         initrd_addr_max: 0x7FFF_FFFF,
         ..Default::default()

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, Parser, Subcommand};
 use vpmu::{Config, ConfigError, Model};
 
@@ -107,6 +108,23 @@ impl Options {
     /// The PMU that `--cpu` and `--pmu` describe together.
     pub fn pmu(&self) -> Result<Config, ConfigError> {
         self.pmu.iter().try_fold(Config::new(self.cpu), |config, departure| departure.apply(config))
+    }
+}
+
+/// clap's message, without the usage summary, and with help for a word that stands alone.
+pub fn explain(mut error: clap::Error) -> String {
+    error.remove(ContextKind::Usage);
+    let stray =
+        error.get(ContextKind::InvalidArg).filter(|_| error.kind() == ErrorKind::UnknownArgument);
+    match stray.or(error.get(ContextKind::InvalidSubcommand)).map(ToString::to_string) {
+        Some(word)
+            if !word.starts_with('-') && error.get(ContextKind::SuggestedSubcommand).is_none() =>
+        {
+            format!(
+                "unexpected argument '{word}'; name a kernel with --kernel, and put -- before a command"
+            )
+        }
+        _ => error.to_string().trim_start_matches("error: ").trim_end().into(),
     }
 }
 

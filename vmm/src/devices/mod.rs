@@ -12,6 +12,8 @@ mod pit;
 pub mod power;
 mod rtc;
 mod serial;
+#[cfg(test)]
+mod tests;
 mod virtio_fs;
 
 use std::ops::Range;
@@ -19,7 +21,7 @@ use std::time::SystemTime;
 
 use vm_memory::GuestMemoryMmap;
 
-pub use apic::{InvalidApicBase, LocalApic, MAX_CPUS, TICKS_PER_APIC_CLOCK};
+pub use apic::{LocalApic, MAX_CPUS, TICKS_PER_APIC_CLOCK};
 pub use pci::MAX_DEVICES as MAX_PCI_DEVICES;
 pub use virtio_fs::VirtioFs;
 

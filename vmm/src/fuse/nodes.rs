@@ -101,7 +101,7 @@ impl Nodes {
         if let Some(fd) = node.unlinked.clone().or_else(|| node.open.upgrade()) {
             return Found::new(fd);
         }
-        let walk = node.path.iter().try_fold(self.root.clone(), |folder, name| step(folder, name));
+        let walk = node.path.iter().try_fold(self.root.clone(), step);
         match walk.and_then(Found::new) {
             Ok(found) if found.identity() == node.identity => Ok(found),
             Ok(_) | Err(Errno::NOENT | Errno::NOTDIR) => Err(Errno::STALE),

@@ -7,13 +7,13 @@ mod local;
 mod message;
 mod timer;
 
-pub use local::{InvalidApicBase, LocalApic};
+pub use local::LocalApic;
 pub use timer::TICKS_PER_APIC_CLOCK;
 
 use crate::layout::{IO_APIC, PAGE_SIZE};
 use io::IoApic;
 use local::Effect;
-use message::{Delivery, Destination, Message};
+use message::{Delivery, Message};
 
 /// As many as a `u64` has bits, since sets of CPUs are masks.
 pub const MAX_CPUS: usize = 64;

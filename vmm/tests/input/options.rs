@@ -1,0 +1,86 @@
+//! Options as people type them, and vmm's own output.
+
+use std::fs::File;
+
+use crate::images::{EXIT, STATUS, multiboot};
+use crate::{Desk, assert_exits, assert_refused};
+
+#[test]
+fn any_ordinary_spelling_is_accepted() {
+    let desk = Desk::with_kernel(&multiboot(EXIT));
+    for options in [
+        "--memory 512m --timeout 90s --cpu Skylake",
+        "--memory=2GiB --timeout=90 --cpu=ZEN2 --engine Soft",
+        "--pmu Width=32,counters=2 --pmu full-width-writes=off",
+        "--append -x --append y --cpus 2 --cpus 64",
+    ] {
+        assert_exits(&desk.run(&format!("--kernel k {options}")), STATUS);
+    }
+}
+
+#[test]
+fn a_slip_suggests_what_was_meant() {
+    let desk = Desk::new();
+    desk.refuses("--kernal k", "'--kernel'");
+    desk.refuses("--cpu skylak", "similar value exists: 'skylake'");
+    desk.refuses("--pmu widht=32", "did you mean 'width'");
+    desk.refuses("--pmu full_width_writes=off", "did you mean 'full-width-writes'");
+    desk.refuses("--pmu x=1", "the keys are width, counters");
+    desk.refuses("--initrd i", "--kernel <FILE>");
+    desk.refuses("--kernel k perf stat", "put -- before a command");
+    assert_refused(&desk.vmm("vmlinuz").output().unwrap(), "--kernel");
+}
+
+#[test]
+fn a_bad_value_is_told_what_is_allowed() {
+    let desk = Desk::new();
+    for (options, reason) in [
+        ("--memory 0", "2 MiB to 512 GiB"),
+        ("--memory 513G", "2 MiB to 512 GiB"),
+        ("--memory 99999999999999999999999", "2 MiB to 512 GiB"),
+        ("--memory lots", "such as 512M"),
+        ("--memory -1", "such as 512M"),
+        ("--cpus 0", "1 to 64"),
+        ("--cpus 65", "1 to 64"),
+        ("--cpus -1", "1 to 64"),
+        ("--timeout 0", "more than zero"),
+        ("--timeout 9999years", "at most 365 days"),
+        ("--timeout soon", "such as 90s"),
+        ("--pmu width", "width=NUMBER"),
+        ("--pmu width=15", "16 to 63 bits"),
+        ("--pmu counters=9", "1 to 8"),
+        ("--pmu full-width-writes=maybe", "full-width-writes=on"),
+    ] {
+        desk.refuses(options, reason);
+    }
+}
+
+#[test]
+fn help_version_and_completions_go_to_standard_output() {
+    for (arguments, text) in [
+        ("--help", "Examples:"),
+        ("--version", concat!("vmm ", env!("CARGO_PKG_VERSION"))),
+        ("completions bash", "--kernel"),
+    ] {
+        let output = Desk::new().vmm(arguments).output().unwrap();
+        assert_exits(&output, 0);
+        assert!(String::from_utf8_lossy(&output.stdout).contains(text), "{arguments}");
+    }
+}
+
+#[test]
+fn a_closed_pipe_is_a_quiet_stop_and_a_full_disk_an_error() {
+    // mov dx, 0x3F8; again: out dx, al; jmp again
+    let desk = Desk::with_kernel(&multiboot(&[0x66, 0xBA, 0xF8, 0x03, 0xEE, 0xEB, 0xFD]));
+    let as_if_by_sigpipe = 128 + libc::SIGPIPE as u8;
+    for (mut vmm, status) in [
+        (desk.vmm("--help"), 0),
+        (desk.vmm("completions zsh"), 0),
+        (desk.machine("--kernel k"), as_if_by_sigpipe),
+    ] {
+        let (_, closed) = std::io::pipe().map(|(reader, writer)| (drop(reader), writer)).unwrap();
+        assert_exits(&vmm.stdout(closed).output().unwrap(), status);
+        let full = File::create("/dev/full").unwrap();
+        assert_refused(&vmm.stdout(full).output().unwrap(), "No space left");
+    }
+}
