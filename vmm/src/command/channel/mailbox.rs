@@ -82,3 +82,31 @@ impl Mailbox {
         self.written.push(self.header..self.field(offset_of!(Header, frames)).0);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn one_page() -> GuestMemoryMmap {
+        GuestMemoryMmap::from_ranges(&[(GuestAddress(0), PAGE)]).unwrap()
+    }
+
+    #[test]
+    fn frames_outside_ram_are_refused() {
+        let memory = one_page();
+        assert!(Mailbox::open(&memory, 1).is_none());
+        assert!(Mailbox::open(&memory, u64::MAX).is_none());
+        memory.write_obj(1u64, GuestAddress(offset_of!(Header, frames) as u64)).unwrap();
+        assert!(Mailbox::open(&memory, 0).is_none());
+    }
+
+    #[test]
+    fn a_request_is_bounded_and_is_read_only_until_answered() {
+        let memory = one_page();
+        let mut mailbox = Mailbox::open(&memory, 0).unwrap();
+        memory.write_obj([Request::Output as u32, u32::MAX], GuestAddress(0)).unwrap();
+        assert_eq!(mailbox.read().unwrap().data.len(), CAPACITY);
+        mailbox.write(Reply::Done.into());
+        assert!(mailbox.read().is_none());
+    }
+}

@@ -269,3 +269,44 @@ pub fn sorted_entries(folder: &Path) -> Result<Vec<PathBuf>, Error> {
     paths.sort();
     Ok(paths)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    /// A host folder that holds `usr/lib/file`, and `lib` as a link to `usr/lib`.
+    fn merged_usr() -> (tempfile::TempDir, PathBuf) {
+        let folder = tempfile::tempdir().unwrap();
+        let top = folder.path().canonicalize().unwrap();
+        fs::create_dir_all(top.join("usr/lib")).unwrap();
+        fs::write(top.join("usr/lib/file"), "").unwrap();
+        symlink("usr/lib", top.join("lib")).unwrap();
+        (folder, top)
+    }
+
+    #[test]
+    fn a_path_brings_the_links_along_it() {
+        let (_folder, top) = merged_usr();
+        let mut tree = Tree::new(None, BTreeMap::new(), u64::MAX);
+        let walk = tree.walk(&top.join("lib/../lib/file")).unwrap();
+        assert_eq!(tree.add(walk).unwrap(), top.join("usr/lib/file"));
+        assert_eq!(tree.nodes[&top.join("lib")], Node::Link("usr/lib".into()));
+    }
+
+    #[test]
+    fn a_folder_of_the_initrd_stands_where_the_host_has_a_link() {
+        let (_folder, top) = merged_usr();
+        let tree = Tree::new(None, BTreeMap::from([(top.join("lib"), Node::Folder)]), u64::MAX);
+        assert_eq!(tree.walk(&top.join("lib/file")).unwrap().path, top.join("lib/file"));
+    }
+
+    #[test]
+    fn a_loop_of_links_is_an_error() {
+        let (_folder, top) = merged_usr();
+        symlink("loop", top.join("loop")).unwrap();
+        let error = Tree::new(None, BTreeMap::new(), u64::MAX).walk(&top.join("loop")).err();
+        assert_eq!(error.unwrap().raw_os_error(), Some(libc::ELOOP));
+    }
+}
