@@ -90,7 +90,8 @@ impl Pit {
     }
 
     fn ticks(&self, now: u64) -> u64 {
-        self.counted + if self.status & GATE != 0 { now.saturating_sub(self.since) } else { 0 }
+        let running = if self.status & GATE != 0 { now.saturating_sub(self.since) } else { 0 };
+        self.counted.saturating_add(running)
     }
 
     fn elapsed(&self, now: u64) -> u64 {
