@@ -26,6 +26,8 @@ pub const RESET_VECTOR: u64 = 0xF_FFF0;
 /// No RAM lies here. What does not fit below continues above.
 pub const DEVICE_HOLE: Range<u64> = 3 * GIB..4 * GIB;
 pub const PCI_WINDOW: Range<u64> = 0xE000_0000..0xF000_0000;
+/// The configuration space of PCI bus 0.
+pub const PCI_ECAM: Range<u64> = 0xF000_0000..0xF000_0000 + MIB;
 pub const IO_APIC: u64 = 0xFEC0_0000;
 pub const LOCAL_APIC: u64 = 0xFEE0_0000;
 

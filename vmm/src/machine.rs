@@ -65,12 +65,11 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
     let Session { initrd, kernel_arguments, shares, console, witness } =
         Session::prepare(&options.command, is_linux, initrd, ram.memory(), &control)?;
     let pci_devices = serve(&shares)?;
-    let has_pci = !pci_devices.is_empty();
     let parameters = Parameters {
         cpus: options.cpus,
         pci_devices: pci_devices.len() as u8,
         initrd: initrd.as_deref(),
-        linux_arguments: &boot::linux_arguments(clock_hz, has_pci, &kernel_arguments),
+        linux_arguments: &boot::linux_arguments(clock_hz, &kernel_arguments),
         append: &options.append.join(" "),
         entropy: if repeatable { FIXED_ENTROPY } else { host_entropy().map_err(Error::Entropy)? },
     };
@@ -86,7 +85,7 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
         date: if repeatable { SystemTime::UNIX_EPOCH + FIXED_DATE } else { SystemTime::now() },
         pmi_masks_lvt: options.cpu.pmi_masks_lvtpc(),
     };
-    let board = Board::new(&config, ram.memory().clone(), console).with_pci(pci_devices);
+    let board = Board::new(&config, ram.memory().clone(), console, pci_devices);
     let memory = ram.memory().clone();
     let machine = Machine { memory, board, entry, pmu, cpus: options.cpus, control };
     let outcome = match engine.run(machine, options.stats) {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use vm_memory::mmap::FromRangesError;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
-use crate::layout::{DEVICE_HOLE, FIRMWARE, GIB, MIB};
+use crate::layout::{DEVICE_HOLE, FIRMWARE, GIB, MIB, PCI_ECAM};
 
 pub const MIN_SIZE: u64 = 2 * MIB;
 /// Half of what the CPU's 40 address bits reach.
@@ -71,7 +71,8 @@ impl Ram {
     pub fn map(&self) -> impl Iterator<Item = (Range<u64>, Kind)> {
         let first_mib = [(0..FIRMWARE.start, Kind::Usable), (FIRMWARE, Kind::Reserved)];
         let rest = banks(self.size).map(|bank| bank.start.max(FIRMWARE.end)..bank.end);
-        first_mib.into_iter().chain(rest.map(|range| (range, Kind::Usable)))
+        let usable = rest.map(|range| (range, Kind::Usable));
+        first_mib.into_iter().chain(usable).chain([(PCI_ECAM, Kind::Reserved)])
     }
 }
 

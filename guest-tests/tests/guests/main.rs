@@ -3,6 +3,7 @@
 mod boot;
 mod command;
 mod cpu;
+mod machine;
 mod oracle;
 mod perf;
 mod self_test;
@@ -12,6 +13,7 @@ fn main() -> std::process::ExitCode {
         boot::register(suite);
         cpu::register(suite);
         command::register(suite);
+        machine::register(suite);
         oracle::register(suite);
         perf::register(suite);
         self_test::register(suite);

@@ -1,24 +1,25 @@
 //! The ACPI tables of a hardware-reduced machine.
 //!
 //! That spares Linux the 8259s, the PIT, the PM timer and the SCI. The DSDT has only data: the
-//! serial port, the PCI root if there is one, and how to power off.
+//! serial port, the PCI root and its configuration space, and how to power off.
 
 use acpi_tables::Aml;
 use acpi_tables::aml::{
-    AddressSpace, AddressSpaceCacheable, Device, EISAName, IO, Interrupt, Name, Package,
-    PackageBuilder, ResourceTemplate,
+    AddressSpace, AddressSpaceCacheable, Device, EISAName, IO, Interrupt, Memory32Fixed, Name,
+    Package, PackageBuilder, ResourceTemplate,
 };
 use acpi_tables::fadt::{FADTBuilder, Flags};
 use acpi_tables::gas::{self, AccessSize, GAS};
 use acpi_tables::madt::{
     EnabledStatus, IoApic, LocalInterruptController, MADT, ProcessorLocalApic,
 };
+use acpi_tables::mcfg::MCFG;
 use acpi_tables::rsdp::Rsdp;
 use acpi_tables::sdt::Sdt;
 use acpi_tables::xsdt::XSDT;
 
 use crate::devices::power::{RESET_CPU, SLEEP_TYPE_OFF};
-use crate::layout::{ACPI_TABLES, IO_APIC, LOCAL_APIC, PCI_WINDOW, irq, port};
+use crate::layout::{ACPI_TABLES, IO_APIC, LOCAL_APIC, PCI_ECAM, PCI_WINDOW, irq, port};
 
 const OEM: [u8; 6] = *b"VMM   ";
 const OEM_TABLE: [u8; 8] = *b"VMM     ";
@@ -46,6 +47,7 @@ pub fn tables(cpus: usize, pci_devices: u8) -> Vec<u8> {
     let mut xsdt = XSDT::new(OEM, OEM_TABLE, OEM_REVISION);
     xsdt.add_entry(place(&fadt(dsdt)));
     xsdt.add_entry(place(&madt(cpus)));
+    xsdt.add_entry(place(&mcfg()));
     let mut rsdp = Vec::new();
     Rsdp::new(OEM, place(&xsdt)).to_aml_bytes(&mut rsdp);
     bytes[..rsdp.len()].copy_from_slice(&rsdp);
@@ -81,6 +83,13 @@ fn madt(cpus: usize) -> MADT {
     madt
 }
 
+fn mcfg() -> MCFG {
+    let (segment, only_bus) = (0, 0);
+    let mut mcfg = MCFG::new(OEM, OEM_TABLE, OEM_REVISION);
+    mcfg.add_ecam(PCI_ECAM.start, segment, only_bus, only_bus);
+    mcfg
+}
+
 fn dsdt(pci_devices: u8) -> Sdt {
     let mut aml = Vec::new();
     Name::new("_S5_".into(), &Package::new(vec![&SLEEP_TYPE_OFF])).to_aml_bytes(&mut aml);
@@ -91,14 +100,16 @@ fn dsdt(pci_devices: u8) -> Sdt {
     let interrupt = Interrupt::new(consumer, edge, active_low, shared, irq::SERIAL.into());
     device("_SB_.COM1", "PNP0501", vec![&ports, &interrupt], None, &mut aml);
 
-    if pci_devices > 0 {
-        let buses = AddressSpace::new_bus_number(0u16, 0);
-        let (first, last) = (PCI_WINDOW.start as u32, PCI_WINDOW.end as u32 - 1);
-        let window =
-            AddressSpace::new_memory(AddressSpaceCacheable::NotCacheable, true, first, last, None);
-        let routes = interrupt_routes(pci_devices);
-        device("_SB_.PCI0", "PNP0A03", vec![&buses, &window], Some(&routes), &mut aml);
-    }
+    let buses = AddressSpace::new_bus_number(0u16, 0);
+    let (first, last) = (PCI_WINDOW.start as u32, PCI_WINDOW.end as u32 - 1);
+    let window =
+        AddressSpace::new_memory(AddressSpaceCacheable::NotCacheable, true, first, last, None);
+    let routes = (pci_devices > 0).then(|| interrupt_routes(pci_devices));
+    device("_SB_.PCI0", "PNP0A03", vec![&buses, &window], routes.as_ref(), &mut aml);
+
+    let ecam =
+        Memory32Fixed::new(true, PCI_ECAM.start as u32, (PCI_ECAM.end - PCI_ECAM.start) as u32);
+    device("_SB_.RES0", "PNP0C02", vec![&ecam], None, &mut aml);
 
     let mut dsdt = Sdt::new(*b"DSDT", HEADER_LENGTH, DSDT_REVISION, OEM, OEM_TABLE, OEM_REVISION);
     dsdt.append_slice(&aml);
@@ -117,15 +128,9 @@ fn interrupt_routes(pci_devices: u8) -> Name {
     Name::new("_PRT".into(), &routes)
 }
 
-fn device(
-    path: &str,
-    id: &str,
-    resources: Vec<&dyn Aml>,
-    more: Option<&dyn Aml>,
-    aml: &mut Vec<u8>,
-) {
+fn device(path: &str, id: &str, resources: Vec<&dyn Aml>, more: Option<&Name>, aml: &mut Vec<u8>) {
     let id = Name::new("_HID".into(), &EISAName::new(id));
     let resources = Name::new("_CRS".into(), &ResourceTemplate::new(resources));
-    let children = [&id as &dyn Aml, &resources].into_iter().chain(more);
+    let children = [&id, &resources].into_iter().chain(more).map(|name| name as &dyn Aml);
     Device::new(path.into(), children.collect()).to_aml_bytes(aml);
 }

@@ -58,21 +58,21 @@ pub struct Board {
 }
 
 impl Board {
-    pub fn new(config: &BoardConfig, memory: GuestMemoryMmap, console: Box<dyn Console>) -> Self {
+    pub fn new(
+        config: &BoardConfig,
+        memory: GuestMemoryMmap,
+        console: Box<dyn Console>,
+        shares: Vec<VirtioFs>,
+    ) -> Self {
         Self {
             bus: Bus::new(memory, apic::Interrupts::new(config.cpus, config.pmi_masks_lvt)),
             uart: Uart::new(console),
             pit: Pit::new(config.clock_hz),
             rtc: Rtc::new(config.date, config.clock_hz),
             fw_cfg: FwCfg::new(config.cpus),
-            pci: Pci::new(Vec::new()),
+            pci: Pci::new(shares),
             pic_masks: [u8::MAX; 2],
         }
-    }
-
-    /// Adds a PCI bus with these devices, if there are any.
-    pub fn with_pci(self, devices: Vec<VirtioFs>) -> Self {
-        Self { pci: Pci::new(devices), ..self }
     }
 
     pub fn port_read(&mut self, now: u64, port: u16, size: u8) -> u32 {
@@ -90,7 +90,8 @@ impl Board {
             port::SLEEP | port::RESET_CONTROL => 0,
             port::PCI_ADDRESS if size == 4 => return self.pci.address(),
             port::PCI_DATA..=port::PCI_DATA_LAST => {
-                return self.pci.read_config(port - port::PCI_DATA, size) & ones(size) as u32;
+                return self.pci.read_data(port - port::PCI_DATA, size, &mut self.bus)
+                    & ones(size) as u32;
             }
             _ => return ones(size) as u32,
         };
@@ -114,7 +115,7 @@ impl Board {
             port::FW_CFG_SELECTOR => self.fw_cfg.select(value as u16),
             port::PCI_ADDRESS if size == 4 => self.pci.set_address(value),
             port::PCI_DATA..=port::PCI_DATA_LAST => {
-                self.pci.write_config(port - port::PCI_DATA, size, value, &mut self.bus);
+                self.pci.write_data(port - port::PCI_DATA, size, value, &mut self.bus);
             }
             _ => {
                 if let Some(outcome) = power::outcome_of_write(port, value) {

@@ -1,22 +1,24 @@
-//! One PCI bus behind ports 0xCF8 and 0xCFC: a host bridge, and a virtio-fs device in each slot.
+//! One PCI bus, behind ports 0xCF8 and 0xCFC and in memory: a host bridge and virtio-fs devices.
 //!
 //! Each has one memory BAR, already assigned, and interrupts through INTA#, which asks nothing of
-//! the guest's kernel configuration. There is no MSI and no extended configuration space.
+//! the guest's kernel configuration. There is no MSI, and extended registers read as zero.
 
 use std::ops::Range;
 
 use super::bus::Bus;
 use super::virtio_fs::{self, VirtioFs};
 use super::{read_bytes, write_bytes};
-use crate::layout::{PAGE_SIZE, PCI_WINDOW, irq};
+use crate::layout::{PAGE_SIZE, PCI_ECAM, PCI_WINDOW, irq};
 
 /// The host bridge has the first of the 32 slots.
 pub const MAX_DEVICES: usize = 31;
 
 const ADDRESS_ENABLE: u32 = 1 << 31;
-const ADDRESS_BUS_AND_FUNCTION: u32 = 0x00FF_0700;
-const ADDRESS_SLOT_SHIFT: u32 = 11;
+const ADDRESS_FUNCTION_SHIFT: u32 = 8;
 const ADDRESS_REGISTER: u32 = 0xFC;
+
+const FUNCTIONS_PER_SLOT: u64 = 8;
+const ECAM_BYTES_PER_FUNCTION: u64 = 4096;
 
 const VENDOR_ID: usize = 0x00;
 const DEVICE_ID: usize = 0x02;
@@ -82,9 +84,9 @@ impl ConfigSpace {
         self.writable[offset..][..writable.len()].copy_from_slice(writable);
     }
 
-    fn write(&mut self, offset: usize, size: u8, value: u32) {
+    fn write(&mut self, offset: usize, size: u8, value: u64) {
         let mut new = self.bytes;
-        write_bytes(&mut new, offset, size, value.into());
+        write_bytes(&mut new, offset, size, value);
         for ((byte, new), writable) in self.bytes.iter_mut().zip(new).zip(self.writable) {
             *byte = *byte & !writable | new & writable;
         }
@@ -106,10 +108,9 @@ pub struct Pci {
 }
 
 impl Pci {
-    /// With no devices there is no bridge either.
     pub fn new(devices: Vec<VirtioFs>) -> Self {
         let bridge = (ConfigSpace::new(HOST_BRIDGE, CLASS_HOST_BRIDGE), None);
-        let mut slots = Vec::from_iter((!devices.is_empty()).then_some(bridge));
+        let mut slots = vec![bridge];
         for (slot, device) in (1..).zip(devices) {
             slots.push((ConfigSpace::of_virtio_fs(slot), Some(device)));
         }
@@ -125,42 +126,56 @@ impl Pci {
     }
 
     /// `byte` counts from the first data port.
-    pub fn read_config(&mut self, byte: u16, size: u8) -> u32 {
-        self.addressed(byte)
-            .map_or(u32::MAX, |(config, offset)| read_bytes(&config.bytes, offset, size) as u32)
+    pub fn read_data(&mut self, byte: u16, size: u8, bus: &mut Bus) -> u32 {
+        let value = self.selected(byte).and_then(|address| self.mmio_read(address, size, bus));
+        value.unwrap_or(u64::MAX) as u32
     }
 
-    pub fn write_config(&mut self, byte: u16, size: u8, value: u32, bus: &mut Bus) {
-        if let Some((config, offset)) = self.addressed(byte) {
-            config.write(offset, size, value);
-            self.drive_lines(bus);
+    pub fn write_data(&mut self, byte: u16, size: u8, value: u32, bus: &mut Bus) {
+        if let Some(address) = self.selected(byte) {
+            self.mmio_write(address, size, value.into(), bus);
         }
     }
 
     pub fn mmio_read(&mut self, address: u64, size: u8, bus: &mut Bus) -> Option<u64> {
-        let (device, offset) = self.decode(address)?;
+        if PCI_ECAM.contains(&address) {
+            let (config, offset) = self.decode_config(address)?;
+            return Some(read_bytes(&config.bytes, offset, size));
+        }
+        let (device, offset) = self.decode_bar(address)?;
         let value = device.read(offset, size);
         self.drive_lines(bus);
         Some(value)
     }
 
     pub fn mmio_write(&mut self, address: u64, size: u8, value: u64, bus: &mut Bus) {
-        if let Some((device, offset)) = self.decode(address) {
+        if let Some((config, offset)) = self.decode_config(address) {
+            config.write(offset, size, value);
+        } else if let Some((device, offset)) = self.decode_bar(address) {
             device.write(offset, size, value, bus);
-            self.drive_lines(bus);
+        } else {
+            return;
         }
+        self.drive_lines(bus);
     }
 
-    fn addressed(&mut self, byte: u16) -> Option<(&mut ConfigSpace, usize)> {
-        if self.address & (ADDRESS_ENABLE | ADDRESS_BUS_AND_FUNCTION) != ADDRESS_ENABLE {
-            return None;
-        }
-        let slot = (self.address as u16 >> ADDRESS_SLOT_SHIFT) as usize;
-        let offset = (self.address & ADDRESS_REGISTER) as usize + usize::from(byte);
-        Some((&mut self.slots.get_mut(slot)?.0, offset))
+    /// Where in memory the register lies that the address port names.
+    fn selected(&self, byte: u16) -> Option<u64> {
+        let function = u64::from((self.address >> ADDRESS_FUNCTION_SHIFT) as u16);
+        let offset = u64::from(self.address & ADDRESS_REGISTER) + u64::from(byte);
+        let address = PCI_ECAM.start + function * ECAM_BYTES_PER_FUNCTION + offset;
+        (self.address & ADDRESS_ENABLE != 0 && PCI_ECAM.contains(&address)).then_some(address)
     }
 
-    fn decode(&mut self, address: u64) -> Option<(&mut VirtioFs, usize)> {
+    fn decode_config(&mut self, address: u64) -> Option<(&mut ConfigSpace, usize)> {
+        let offset = address.checked_sub(PCI_ECAM.start)?;
+        let function = offset / ECAM_BYTES_PER_FUNCTION;
+        let (config, _) = self.slots.get_mut((function / FUNCTIONS_PER_SLOT) as usize)?;
+        let register = (offset % ECAM_BYTES_PER_FUNCTION) as usize;
+        function.is_multiple_of(FUNCTIONS_PER_SLOT).then_some((config, register))
+    }
+
+    fn decode_bar(&mut self, address: u64) -> Option<(&mut VirtioFs, usize)> {
         self.slots.iter_mut().find_map(|(config, device)| {
             let bar = config.bar().filter(|bar| bar.contains(&address))?;
             Some((device.as_mut()?, (address - bar.start) as usize))

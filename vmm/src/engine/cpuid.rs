@@ -32,8 +32,10 @@ const AMD_MORE_FEATURES: u32 = 0x8000_0021;
 
 /// SSE3, SSSE3, CMPXCHG16B, SSE4.1, SSE4.2 and POPCNT.
 const FEATURES_ECX: u32 = bits(&[0, 9, 13, 19, 20, 23]);
-/// FPU, DE, PSE, TSC, MSR, PAE, MCE, CX8, APIC, SEP, PGE, CMOV, PAT, CLFSH, MMX, FXSR, SSE and SSE2.
-const FEATURES_EDX: u32 = bits(&[0, 2, 3, 4, 5, 6, 7, 8, 9, 11, 13, 15, 16, 19, 23, 24, 25, 26]);
+/// FPU, DE, PSE, TSC, MSR, PAE, MCE, CX8, APIC, SEP, PGE, MCA, CMOV, PAT, CLFSH, MMX, FXSR, SSE
+/// and SSE2.
+const FEATURES_EDX: u32 =
+    bits(&[0, 2, 3, 4, 5, 6, 7, 8, 9, 11, 13, 14, 15, 16, 19, 23, 24, 25, 26]);
 /// LAHF.
 const EXTENDED_FEATURES_ECX: u32 = bits(&[0]);
 /// SYSCALL, NX, 1 GiB pages, RDTSCP and long mode.

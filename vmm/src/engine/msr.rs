@@ -12,6 +12,8 @@ const IA32_PRED_CMD: u32 = 0x49;
 const IA32_BIOS_SIGN_ID: u32 = 0x8B;
 const MSR_PLATFORM_INFO: u32 = 0xCE;
 const IA32_ARCH_CAPABILITIES: u32 = 0x10A;
+const IA32_MCG_CAP: u32 = 0x179;
+const IA32_MCG_STATUS: u32 = 0x17A;
 const IA32_MISC_ENABLE: u32 = 0x1A0;
 const AMD_SYSCFG: u32 = 0xC001_0010;
 const AMD_HWCR: u32 = 0xC001_0015;
@@ -56,7 +58,12 @@ pub struct PlainMsrs(Vec<Register>);
 impl PlainMsrs {
     pub fn new(&Identity { pmu, clock_hz, immunity, .. }: &Identity) -> Self {
         use Access::{Allows, Changes, Command, ReadOnly};
-        let mut registers = vec![(IA32_ARCH_CAPABILITIES, immunity.arch_capabilities, ReadOnly)];
+        let mut registers = vec![
+            (IA32_ARCH_CAPABILITIES, immunity.arch_capabilities, ReadOnly),
+            // No machine-check banks. Linux reports an error if it has no such architecture at all.
+            (IA32_MCG_CAP, 0, ReadOnly),
+            (IA32_MCG_STATUS, 0, Allows(0)),
+        ];
         if immunity.has_controls {
             registers.extend([
                 (IA32_SPEC_CTRL, 0, Allows(SPEC_CTRL_IBRS | SPEC_CTRL_BHI_DIS_S)),

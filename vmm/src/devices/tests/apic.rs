@@ -108,7 +108,7 @@ fn the_timer_fires_once_periodically_or_at_a_deadline() {
 #[test]
 fn a_pmi_masks_its_entry_on_intel_only() {
     for (masks, entry) in [(true, MASKED | 0x20), (false, 0x20)] {
-        let mut board = board_with(1, masks, Echo::default());
+        let mut board = board_with(1, masks, Echo::default(), Vec::new());
         board.write_apic(0, LVTPC, 0x20);
         board.apic(0).raise_pmi();
         assert_eq!(board.serve(0), Some(0x20));

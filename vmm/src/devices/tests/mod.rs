@@ -30,16 +30,16 @@ impl Console for Echo {
     }
 }
 
-fn board_with(cpus: usize, pmi_masks_lvt: bool, console: Echo) -> Board {
+fn board_with(cpus: usize, pmi_masks_lvt: bool, console: Echo, shares: Vec<VirtioFs>) -> Board {
     // Thursday 29 February 2024, 23:59:58.
     let date = SystemTime::UNIX_EPOCH + Duration::from_secs(1_709_251_198);
     let config = BoardConfig { cpus, clock_hz: CLOCK_HZ, date, pmi_masks_lvt };
     let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), 1 << 20)]).unwrap();
-    Board::new(&config, memory, Box::new(console))
+    Board::new(&config, memory, Box::new(console), shares)
 }
 
 fn board(cpus: usize) -> Board {
-    board_with(cpus, true, Echo::default())
+    board_with(cpus, true, Echo::default(), Vec::new())
 }
 
 impl Board {
@@ -119,7 +119,8 @@ fn fw_cfg_gives_the_number_of_cpus() {
 #[test]
 fn input_outlasts_a_probe_and_is_named_in_iir_until_it_is_gone() {
     let input = Vec::from_iter(0..40);
-    let mut board = board_with(1, true, Echo(Arc::new(Mutex::new(input.clone().into()))));
+    let mut board =
+        board_with(1, true, Echo(Arc::new(Mutex::new(input.clone().into()))), Vec::new());
     board.redirect(4, 0x30);
     for port in [0x3FD, 0x3F8, 0x3FA, 0x3FE] {
         board.port_read(0, port, 1);
@@ -168,6 +169,7 @@ proptest! {
                 prop_oneof![
                     (0..0x40u64).prop_map(|register| APIC + 16 * register),
                     IO_APIC..IO_APIC + 0x41,
+                    0xF000_8000..0xF000_9010u64,
                     pci::BAR..pci::BAR + 0x40,
                     pci::BAR + 0x100..pci::BAR + 0x330,
                 ],

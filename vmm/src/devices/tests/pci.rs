@@ -21,7 +21,7 @@ const REPLY: u64 = 0x7000;
 pub fn board_with_share() -> (Board, TempDir) {
     let folder = TempDir::new().unwrap();
     let device = VirtioFs::new("tag", Server::new(folder.path(), false).unwrap());
-    (board(1).with_pci(vec![device]), folder)
+    (board_with(1, true, Echo::default(), vec![device]), folder)
 }
 
 /// Sets up the request queue, and submits a GETATTR of the root in these buffers.
@@ -56,6 +56,7 @@ fn the_device_is_found_and_its_bar_can_be_sized_and_moved() {
     assert_eq!(config(0x0810, Some(u32::MAX)), 0xFFFF_F000);
     config(0x0810, Some(0xE100_0000));
     assert_eq!(board.mmio_read(0, 0, 0xE100_0300, 4).to_le_bytes()[..4], *b"tag\0");
+    assert_eq!(board.mmio_read(0, 0, 0xF000_8010, 4), 0xE100_0000);
 }
 
 #[test]
