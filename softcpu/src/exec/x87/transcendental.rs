@@ -202,3 +202,61 @@ pub fn y_log2_one_plus(y: Extended, x: Extended, mode: Mode) -> Outcome {
         _ => times_logarithm(y, log2(sum), mode),
     }
 }
+
+/// The differential tests allow the host its own error. These values are the nearest to the truth,
+/// worked out to 260 bits with mpmath.
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MODE: Mode = Mode { control: 0x37F, status: 0 };
+
+    fn number(value: f64) -> Extended {
+        Extended::from_binary(value.to_bits(), 11, 52).value
+    }
+
+    #[track_caller]
+    fn check(outcome: Outcome, expected: u128) {
+        assert_eq!(format!("{:X}", outcome.value.to_bits()), format!("{expected:X}"));
+    }
+
+    #[test]
+    fn circular_functions_are_nearest_in_each_quadrant() {
+        check(sine(number(0.78), MODE), 0x3FFE_B40A_1EB9_6A67_23DD);
+        check(sine(number(2.0), MODE), 0x3FFE_E8C7_B756_8DA2_2EFD);
+        check(sine(number(-3.0), MODE), 0xBFFC_9081_C36D_B6AA_DA79);
+        check(sine(number(5.0), MODE), 0xBFFE_F57C_0FAF_04C9_9913);
+        check(cosine(number(0.78), MODE), 0x3FFE_B5FE_6DFC_0BDF_D2A5);
+        check(cosine(number(-2.0), MODE), 0xBFFD_D511_32BA_9B90_2522);
+        check(cosine(number(1e-5), MODE), 0x3FFE_FFFF_FFFF_C906_404C);
+        check(tangent_and_one(number(1.5), MODE).0, 0x4002_E19F_6A85_C43B_BAD3);
+        check(tangent_and_one(number(-0.1), MODE).0, 0xBFFB_CD7C_43BA_185C_00DE);
+    }
+
+    #[test]
+    fn reduction_uses_the_66_bit_pi() {
+        check(sine(number(1e18), MODE), 0xBFFE_FE29_3239_D98B_5DC4);
+        check(cosine(number(-123456789.0), MODE), 0x3FFC_8FA0_3BE4_8A13_C7C9);
+    }
+
+    #[test]
+    fn angles_are_nearest_in_each_octant() {
+        check(angle(number(0.43), number(1.0), MODE), 0x3FFD_CFEC_15AE_E2F2_F852);
+        check(angle(number(-0.44), number(1.0), MODE), 0xBFFD_D43A_3EBC_9E1E_DC22);
+        check(angle(number(1.0), number(0.3), MODE), 0x3FFF_A3C1_65D5_E40A_B6CC);
+        check(angle(number(-1.0), number(-1e-9), MODE), 0xBFFF_C90F_DAA4_472A_3F3A);
+        check(angle(number(2.0), number(-7.0), MODE), 0x4000_B740_3142_A6DA_F3DF);
+    }
+
+    #[test]
+    fn powers_and_logarithms_are_nearest() {
+        check(power_of_two_minus_one(number(0.99), MODE), 0x3FFE_FC76_9E9B_9C35_DB73);
+        check(power_of_two_minus_one(number(-0.99), MODE), 0xBFFD_FE38_293B_FB0F_44FF);
+        check(power_of_two_minus_one(number(1e-30), MODE), 0x3F9A_E0F0_6A33_9BB3_D939);
+        check(y_log2(number(1.0), number(1.49), MODE), 0x3FFE_9347_AB3D_49BF_83F1);
+        check(y_log2(number(-3.0), number(0.9999), MODE), 0x3FF3_E2ED_7ADA_96AE_3E26);
+        check(y_log2(number(0.1), number(1e300), MODE), 0x4005_C750_D0C7_1049_D56D);
+        check(y_log2_one_plus(number(1.0), number(-0.29), MODE), 0xBFFD_FCFB_DD32_EF00_418D);
+        check(y_log2_one_plus(number(5.0), number(1e-30), MODE), 0x3F9E_924E_8130_4B42_78DA);
+    }
+}
