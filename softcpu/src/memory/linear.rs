@@ -89,6 +89,12 @@ impl Core {
         self.pieces(linear, size, true, self.ring).map(drop)
     }
 
+    /// Does all that a write would, but for changing memory.
+    pub fn suppressed_write(&mut self, linear: u64, size: usize) -> Result {
+        let [first, _] = self.pieces(linear, size, true, self.ring)?;
+        self.observe(linear, first.physical, size, AccessKind::Store)
+    }
+
     pub fn read_bytes(&mut self, linear: u64, bytes: &mut [u8]) -> Result {
         self.read_slowly(linear, bytes, false)
     }

@@ -50,6 +50,10 @@ fn main() -> ExitCode {
         counts::an_instruction_that_faults_counts_as_nothing,
         manual::forms_that_are_not_compared_run_or_need_privilege,
         manual::a_non_canonical_stack_is_ss_beside_a_memory_operand,
+        x87::manual::forms_obey_cr0,
+        x87::manual::an_unmasked_exception_is_raised_by_the_next_wait,
+        x87::manual::a_masked_exception_records_only_the_instruction_pointer,
+        x87::manual::real_mode_environments_hold_linear_addresses,
         manual::vector_forms_obey_cr0_and_cr4,
         manual::an_unmasked_exception_is_ud_without_osxmmexcpt
     ];

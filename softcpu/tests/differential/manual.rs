@@ -12,7 +12,7 @@ use crate::soft::Soft;
 use crate::values::Values;
 
 /// A case that is fetched whole with no invalid prefix or register.
-fn valid_case(code: Code, bitness: u32) -> Case {
+pub fn valid_case(code: Code, bitness: u32) -> Case {
     let is_valid = |case: &Case| {
         !Decoder::new(bitness, &case.bytes, DecoderOptions::NONE).decode().is_invalid()
     };

@@ -29,7 +29,7 @@ impl Values {
     }
 
     /// The source of one value.
-    fn source(&mut self) -> Self {
+    pub fn source(&mut self) -> Self {
         let reused = !self.palette.is_empty() && self.rng.bool();
         Self::new(if reused {
             self.palette[self.rng.usize(..self.palette.len())]

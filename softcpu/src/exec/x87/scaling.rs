@@ -53,7 +53,7 @@ pub fn remainder<const NEAREST: bool>(
     if distance < -1 {
         return dividend.round(mode);
     }
-    // The manual lets a partial reduction take any number of bits from 32 to 63.
+    // Intel's manual lets a partial reduction take from 32 to 63 bits. This is what AMD's CPUs do.
     let partial = distance >= 64;
     let bits = if partial { 32 + distance % 32 } else { distance };
     // Both in halves of the divisor's last place, so that the dividend may be the smaller.

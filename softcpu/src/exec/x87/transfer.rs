@@ -108,14 +108,21 @@ fn write(core: &mut Core, op: &Op, mode: Mode) -> Result {
         _ => top,
     };
     let flags = flags | top.flags;
+    let size = match op.aux {
+        WORD => 2,
+        SINGLE | DOUBLEWORD => 4,
+        DOUBLE | QUADWORD => 8,
+        _ => Extended::BYTES,
+    };
     if mode.traps(flags & !PE) {
+        core.suppressed_write(core.address(op, size, true)?, size)?;
         core.fpu.raise(flags & !when(flags & (OE | UE) != 0, PE | C1));
         return Ok(());
     }
-    match op.aux {
-        WORD => core.store(op, value.significand as u16),
-        SINGLE | DOUBLEWORD => core.store(op, value.significand as u32),
-        DOUBLE | QUADWORD => core.store(op, value.significand),
+    match size {
+        2 => core.store(op, value.significand as u16),
+        4 => core.store(op, value.significand as u32),
+        8 => core.store(op, value.significand),
         _ => core.store(op, value.to_bytes()),
     }?;
     core.fpu.raise(flags);
