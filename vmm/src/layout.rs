@@ -30,6 +30,10 @@ pub const PCI_WINDOW: Range<u64> = 0xE000_0000..0xF000_0000;
 pub const PCI_ECAM: Range<u64> = 0xF000_0000..0xF000_0000 + MIB;
 pub const IO_APIC: u64 = 0xFEC0_0000;
 pub const LOCAL_APIC: u64 = 0xFEE0_0000;
+/// A page that is mapped only while no vCPU runs, to flush KVM's shadow MMU.
+pub const KVM_SPARE_PAGE: u64 = 0xFFFB_0000;
+/// Three pages that KVM needs for real mode on older Intel hosts.
+pub const KVM_TSS: u64 = 0xFFFB_D000;
 
 pub mod port {
     pub const PIC_MASTER_MASK: u16 = 0x21;

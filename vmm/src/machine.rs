@@ -9,7 +9,7 @@ use crate::boot::{self, Entropy, Kernel, Parameters};
 use crate::cli::Options;
 use crate::command::{self, Session, Share};
 use crate::devices::{Board, BoardConfig, MAX_PCI_DEVICES, VirtioFs};
-use crate::engine::{Engine, Machine};
+use crate::engine::{self, Engine, Machine};
 use crate::fuse;
 use crate::host::{self, Control};
 use crate::memory::{self, Ram};
@@ -37,6 +37,8 @@ pub enum Error {
     #[error(transparent)]
     Command(#[from] command::Error),
     #[error(transparent)]
+    Engine(#[from] engine::Error),
+    #[error(transparent)]
     Host(#[from] host::Error),
     #[error(transparent)]
     Memory(#[from] memory::Error),
@@ -58,7 +60,7 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
     let kernel = options.kernel.as_deref().map_or_else(|| Ok(Kernel::self_test()), Kernel::open)?;
     let is_linux = kernel.is_linux();
     let initrd = options.initrd.as_deref().map(boot::read_initrd).transpose()?;
-    let engine = Engine::choose(options.engine);
+    let engine = Engine::choose(options.engine)?;
     let (clock_hz, repeatable) = (engine.clock_hz(), engine.is_repeatable());
 
     let ram = Ram::new(options.memory)?;
@@ -82,7 +84,11 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
     let config = BoardConfig {
         cpus: options.cpus,
         clock_hz,
-        date: if repeatable { SystemTime::UNIX_EPOCH + FIXED_DATE } else { SystemTime::now() },
+        date: if repeatable {
+            SystemTime::UNIX_EPOCH + FIXED_DATE
+        } else {
+            SystemTime::now() - engine.clock_at_start()
+        },
         pmi_masks_lvt: options.cpu.pmi_masks_lvtpc(),
     };
     let board = Board::new(&config, ram.memory().clone(), console, pci_devices);

@@ -25,6 +25,9 @@ fn main() -> ExitCode {
     log::set_max_level(log::LevelFilter::Warn);
     ExitCode::from(match Cli::try_parse() {
         Ok(Cli { action: None, options }) => run(&options),
+        Ok(Cli { action: Some(Action::Probe), .. }) => {
+ printed(write!(io::stdout(), "{}", engine::Survey::of_host()))
+}
         Ok(Cli { action: Some(Action::Completions { shell }), .. }) => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "vmm", &mut script);

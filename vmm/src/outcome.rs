@@ -17,7 +17,8 @@ pub enum Outcome {
     Exit(u8),
     TripleFault {
         cpu: usize,
-        rip: u64,
+        /// KVM does not always know.
+        rip: Option<u64>,
     },
     /// The guest cannot go on. This is the whole message.
     Crash(String),
@@ -45,7 +46,8 @@ impl Outcome {
         match self {
             Self::PowerOff | Self::Reboot | Self::Exit(_) | Self::Signal(_) => None,
             Self::TripleFault { cpu, rip } => {
-                Some(format!("the guest crashed: triple fault on CPU {cpu} at {rip:#x}"))
+                let place = rip.map(|rip| format!(" at {rip:#x}")).unwrap_or_default();
+                Some(format!("the guest crashed: triple fault on CPU {cpu}{place}"))
             }
             Self::Timeout => Some("the guest was stopped because --timeout ran out".into()),
             Self::Crash(reason) | Self::Failure(reason) => Some(reason.clone()),

@@ -50,6 +50,8 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Action {
+    /// Say what this host offers, and which engine `auto` picks
+    Probe,
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }

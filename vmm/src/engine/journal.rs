@@ -7,6 +7,8 @@ use std::sync::Mutex;
 
 use vpmu::{Armed, CounterId, Meaning, Notice};
 
+use super::counters::{Source, name};
+
 #[derive(Default)]
 pub struct Journal {
     told: Mutex<HashSet<Notice>>,
@@ -19,17 +21,6 @@ pub struct Use {
     pub counter: CounterId,
     pub event: Event,
     pub source: Source,
-}
-
-/// Where counts come from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
-    SoftwareCpu,
-    Hardware,
-    /// The time for which the host ran the processor's thread, in ticks of the machine clock.
-    TaskClock,
-    /// The ticks of the machine clock that passed inside KVM_RUN.
-    MachineClock,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -83,28 +74,5 @@ impl fmt::Display for Event {
             _ => "user mode",
         };
         write!(f, "{name} in {rings}")
-    }
-}
-
-impl fmt::Display for Source {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::SoftwareCpu => "the software CPU",
-            Self::Hardware => "a host counter",
-            Self::TaskClock => "the host's task clock",
-            Self::MachineClock => "the machine clock",
-        })
-    }
-}
-
-pub fn name(meaning: Meaning) -> &'static str {
-    match meaning {
-        Meaning::Cycles => "cycles",
-        Meaning::ReferenceCycles => "reference cycles",
-        Meaning::Instructions => "instructions",
-        Meaning::Branches => "branches",
-        Meaning::BranchMisses => "branch misses",
-        Meaning::CacheReferences => "cache references",
-        Meaning::CacheMisses => "cache misses",
     }
 }

@@ -1,12 +1,16 @@
 //! The two ways to run a machine, and what they share.
 
+mod counters;
 mod cpuid;
 mod journal;
+mod kvm;
 mod msr;
 mod processor;
+mod rate;
 mod soft;
 mod speculation;
 mod stats;
+mod survey;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,12 +22,15 @@ use vpmu::Pmu;
 use crate::devices::Board;
 use crate::host::{self, Control};
 use crate::outcome::Outcome;
+use counters::Source;
 use cpuid::Identity;
-use journal::{Journal, Source};
+use journal::Journal;
 use processor::Processor;
+use rate::Rate;
 use soft::{Parts, Soft};
 use speculation::Immunity;
 use stats::Stats;
+pub use survey::Survey;
 
 /// The machine clock under `--engine soft`, in modelled cycles.
 const SOFT_RATE: Rate = Rate { hz: 3_000_000_000 };
@@ -32,6 +39,8 @@ const SOFT_RATE: Rate = Rate { hz: 3_000_000_000 };
 pub enum Choice {
     /// KVM where it is hardware-assisted and works, otherwise the software CPU
     Auto,
+    /// KVM with the host's counters, moving to the software CPU for what they cannot count
+    Kvm,
     /// The software CPU: exact counts, the same on every host
     Soft,
 }
@@ -47,17 +56,39 @@ pub struct Machine {
     pub control: Control,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{0}; --engine soft needs no KVM")]
+pub struct Error(#[from] kvm::Error);
+
 pub enum Engine {
     Soft,
+    Kvm(kvm::Host),
 }
 
 impl Engine {
-    pub fn choose(_: Choice) -> Self {
-        Self::Soft
+    pub fn choose(choice: Choice) -> Result<Self, Error> {
+        Ok(match choice {
+            Choice::Kvm => Self::Kvm(kvm::Host::probe()?),
+            Choice::Auto if kvm::Support::of_host().module.is_some() => {
+                kvm::Host::probe().map_or(Self::Soft, Self::Kvm)
+            }
+            Choice::Auto | Choice::Soft => Self::Soft,
+        })
     }
 
     pub fn clock_hz(&self) -> u64 {
-        SOFT_RATE.hz
+        match self {
+            Self::Soft => SOFT_RATE.hz,
+            Self::Kvm(host) => host.rate.hz,
+        }
+    }
+
+    /// What the machine clock reads at the start.
+    pub fn clock_at_start(&self) -> Duration {
+        match self {
+            Self::Soft => Duration::ZERO,
+            Self::Kvm(host) => host.rate.duration(host.first_tick()),
+        }
     }
 
     /// Whether the same inputs give the same run.
@@ -65,15 +96,29 @@ impl Engine {
         matches!(self, Self::Soft)
     }
 
+    /// Runs the machine to its end. With `report`, tells the user how that went.
     pub fn run(self, machine: Machine, report: bool) -> Outcome {
-        let immunity = Immunity::of_software_cpu();
-        let identity =
-            Identity { pmu: machine.pmu, cpus: machine.cpus, clock_hz: self.clock_hz(), immunity };
+        let Machine { pmu, cpus, .. } = machine;
+        let immunity = match self {
+            Self::Soft => Immunity::of_software_cpu(),
+            Self::Kvm(_) => Immunity::of_host(),
+        };
+        if let Some(warning) = immunity.warning(pmu.model().vendor()) {
+            log::warn!("{warning}");
+        }
+        let identity = Identity { pmu, cpus, clock_hz: self.clock_hz(), immunity };
         let journal = Arc::new(Journal::default());
         let processor = |number| Processor::new(&identity, number, journal.clone());
-        let mut processors: Vec<_> = (0..machine.cpus).map(processor).collect();
+        let mut processors: Vec<_> = (0..cpus).map(processor).collect();
         let mut stats = Stats::default();
-        let outcome = run_soft(machine, &mut processors, report.then_some(&journal), &mut stats);
+        let outcome = match self {
+            Self::Soft => {
+                run_soft(machine, &mut processors, report.then_some(&journal), &mut stats)
+            }
+            Self::Kvm(host) => host
+                .run(machine, &mut processors, journal.clone(), &mut stats)
+                .unwrap_or_else(failure),
+        };
         if report {
             stats.pmis = processors.iter().map(|processor| processor.pmis).sum();
             stats.uses = journal.uses();
@@ -81,6 +126,10 @@ impl Engine {
         }
         outcome
     }
+}
+
+fn failure(error: kvm::Error) -> Outcome {
+    Outcome::Failure(Error(error).to_string())
 }
 
 /// `--engine soft`. Sources are noted only in a `journal` that will be read.
@@ -93,7 +142,7 @@ fn run_soft(
     let start = Instant::now();
     let mut soft = Soft::new(memory, cpus, control, SOFT_RATE, false);
     soft.set_state(0, &entry);
-    let watch = &mut |pmu: &Pmu| {
+    let watch = &mut |_, pmu: &Pmu| {
         if let Some(journal) = journal {
             pmu.armed().for_each(|armed| journal.record(&armed, Source::SoftwareCpu));
         }
@@ -107,25 +156,4 @@ fn run_soft(
 #[inline]
 fn take_outcome(board: &mut Board, control: &Control) -> Option<Outcome> {
     board.take_outcome().or_else(|| control.stopping().then(|| control.take_outcome()).flatten())
-}
-
-/// The rate of the machine clock.
-#[derive(Clone, Copy, Debug)]
-struct Rate {
-    hz: u64,
-}
-
-impl Rate {
-    const NANOS_PER_SECOND: u128 = 1_000_000_000;
-
-    fn ticks(self, duration: Duration) -> u64 {
-        (duration.as_nanos() * u128::from(self.hz) / Self::NANOS_PER_SECOND) as u64
-    }
-
-    /// Rounded up, so that a wait of this long is never too short.
-    fn duration(self, ticks: u64) -> Duration {
-        Duration::from_nanos_u128(
-            (u128::from(ticks) * Self::NANOS_PER_SECOND).div_ceil(self.hz.into()),
-        )
-    }
 }

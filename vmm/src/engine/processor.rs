@@ -23,6 +23,8 @@ pub struct Processor {
     pub cpuid: Cpuid,
     /// How far its TSC is ahead of the machine clock.
     pub tsc_adjust: u64,
+    /// It has read or written a register of its PMU.
+    pub uses_pmu: bool,
     pub pmis: u64,
     plain: PlainMsrs,
     journal: Arc<Journal>,
@@ -43,6 +45,7 @@ impl Processor {
             pmu: Pmu::new(&identity.pmu),
             cpuid: Cpuid::new(identity, number),
             tsc_adjust: 0,
+            uses_pmu: false,
             pmis: 0,
             plain: PlainMsrs::new(identity),
             journal,
@@ -54,7 +57,7 @@ impl Processor {
     }
 
     pub fn read_msr(
-        &self,
+        &mut self,
         msr: u32,
         apic: &mut LocalApic,
         now: u64,
@@ -69,7 +72,10 @@ impl Processor {
             }),
             _ => match self.pmu.read_msr(msr) {
                 Err(MsrError::NotOurs) => self.plain.read(msr),
-                result => result.map_err(|_| GeneralProtection),
+                result => {
+                    self.uses_pmu |= result.is_ok();
+                    result.map_err(|_| GeneralProtection)
+                }
             },
         }
     }
@@ -100,6 +106,7 @@ impl Processor {
     }
 
     pub fn finish_write(&mut self, PmuWrite { msr, value }: PmuWrite, apic: &mut LocalApic) {
+        self.uses_pmu = true;
         self.pmu.write_msr(msr, value).expect("the write was checked");
         if msr == IA32_PERF_GLOBAL_STATUS_RESET
             && self.pmu.read_msr(IA32_PERF_GLOBAL_STATUS) == Ok(0)

@@ -29,7 +29,7 @@ const DENIALS: [(&[&str], u64); 9] = [
 ];
 
 /// The flaws that the guest's processor denies having.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Immunity {
     pub arch_capabilities: u64,
     pub retbleed: bool,

@@ -127,10 +127,6 @@ impl LocalApic {
         Some(vector)
     }
 
-    pub fn has_nmi(&self) -> bool {
-        self.nmi
-    }
-
     pub fn take_nmi(&mut self) -> bool {
         mem::take(&mut self.nmi)
     }

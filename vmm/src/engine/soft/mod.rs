@@ -12,8 +12,8 @@ use softcpu::{Cpu, Exit, Limits, Reply, Request, State};
 use vm_memory::GuestMemoryMmap;
 use vpmu::{Demand, Pmu};
 
-use super::Rate;
 use super::processor::{PmuWrite, Processor};
+use super::rate::Rate;
 use crate::devices::Board;
 use crate::host::Control;
 use crate::outcome::Outcome;
@@ -33,8 +33,8 @@ const NEVER: u64 = 1 << 63;
 pub struct Parts<'a> {
     pub board: &'a mut Board,
     pub processors: &'a mut [Processor],
-    /// Called with a PMU that the guest has just written to.
-    pub watch: &'a mut dyn FnMut(&Pmu),
+    /// Called with a processor's number and PMU, when the guest has just written to it.
+    pub watch: &'a mut dyn FnMut(usize, &Pmu),
 }
 
 pub struct Soft {
@@ -213,7 +213,7 @@ impl Soft {
             self.account(processor, parts.board, &demand);
             if let Some(write) = write {
                 processor.finish_write(write, parts.board.apic(self.current));
-                (parts.watch)(&processor.pmu);
+                (parts.watch)(self.current, &processor.pmu);
             }
         }
         match exit {
@@ -221,7 +221,10 @@ impl Soft {
             Exit::Pause => self.turn_end = 0,
             Exit::DebugException => processor.pmu.debug_exception(),
             Exit::Shutdown => {
-                return Err(Outcome::TripleFault { cpu: self.current, rip: self.cpu.state().rip });
+                return Err(Outcome::TripleFault {
+                    cpu: self.current,
+                    rip: Some(self.cpu.state().rip),
+                });
             }
             Exit::Unimplemented { rip, bytes } => {
                 return Err(Outcome::Failure(format!(

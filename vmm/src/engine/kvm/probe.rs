@@ -1,0 +1,164 @@
+//! Trying KVM and the host's counters with a tiny guest, before a real one relies on them.
+
+use std::hint::black_box;
+use std::thread;
+use std::time::Duration;
+
+use kvm_ioctls::Kvm;
+use softcpu::{Segment, State, cr0, gpr, rflags, sreg};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+
+use super::clock::host_tsc;
+use super::error::{During, Error};
+use super::fd::{Exit, Fd};
+use super::state;
+use super::vm::{self, Support, Vm};
+use crate::engine::counters::{Backing, KnownLoop, Obstacle};
+use crate::engine::cpuid::{Cpuid, Identity};
+use crate::engine::rate::Rate;
+use crate::engine::speculation::Immunity;
+use crate::layout::PAGE_SIZE;
+
+const IA32_PMC0: u32 = 0xC1;
+/// Where each piece of code ends.
+const PORT: u16 = 0x80;
+/// Flat 32-bit descriptors for ring 0, and what makes them ring 3's.
+const CODE: u64 = 0x00CF_9B00_0000_FFFF;
+const DATA: u64 = 0x00CF_9300_0000_FFFF;
+const DPL_SHIFT: u32 = 45;
+
+const READ_TSC: &[u8] = &[
+    0x0F, 0x32, // rdmsr
+    0x0F, 0x31, // rdtsc
+    0xE6, 0x80, // out 0x80, al
+];
+const READ_COUNTER: &[u8] = &[
+    0x0F, 0x33, // rdpmc
+    0xE6, 0x80, // out 0x80, al
+];
+/// ECX laps that miss every cache, then EBX laps that do nothing.
+const LOOPS: &[u8] = &[
+    0x0F, 0xAE, 0x3E, // 1: clflush [esi]
+    0x0F, 0xAE, 0xF0, //    mfence
+    0x8B, 0x06, //          mov eax, [esi]
+    0x49, //                dec ecx
+    0x75, 0xF5, //          jnz 1b
+    0x4B, //             2: dec ebx
+    0x75, 0xFD, //          jnz 2b
+    0xE6, 0x80, //          out 0x80, al
+];
+const MISSING_LAPS: u64 = 100;
+const EMPTY_LAPS: u64 = 500_000;
+
+/// Long enough for a guest TSC that stops between runs to fall behind.
+const PAUSE: Duration = Duration::from_micros(100);
+/// How far the TSCs of two host cores may be apart.
+const TSC_SKEW: Duration = Duration::from_micros(10);
+
+/// A host on which KVM works.
+pub struct Host {
+    pub(super) kvm: Kvm,
+    pub support: Support,
+    pub rate: Rate,
+    pub(super) adjustable_tsc: bool,
+    pub backing: Backing,
+    pub obstacle: Option<Obstacle>,
+}
+
+impl Host {
+    pub fn probe() -> Result<Self, Error> {
+        let kvm = vm::open()?;
+        let mut guest = Guest::new(&kvm)?;
+        let khz = guest.fd.kvm.get_tsc_khz().ok().filter(|&khz| khz != 0);
+        let khz = khz.ok_or_else(|| Error::Probe("it does not know the rate of the TSC".into()))?;
+        let rate = Rate { hz: u64::from(khz) * 1000 };
+        let adjustable_tsc = guest.check_msrs_and_tsc(rate)?;
+
+        let mut failure = None;
+        let run = &mut || failure = guest.run_loops().err().or(failure.take());
+        let instructions = 5 * MISSING_LAPS + 2 * EMPTY_LAPS;
+        let mut known = KnownLoop { instructions, branches: MISSING_LAPS + EMPTY_LAPS, run };
+        let (backing, obstacle) = Backing::find(&mut known, true);
+        failure.map_or(Ok(()), Err)?;
+
+        // With no IDT, the #GP that vmm needs from RDPMC ends in a triple fault.
+        guest.start(READ_COUNTER, 0, &[])?;
+        guest.expect(Exit::Shutdown, "RDPMC")?;
+        Ok(Self { kvm, support: Support::of_host(), rate, adjustable_tsc, backing, obstacle })
+    }
+}
+
+struct Guest {
+    fd: Fd,
+    _vm: Vm,
+    memory: GuestMemoryMmap,
+}
+
+impl Guest {
+    fn new(kvm: &Kvm) -> Result<Self, Error> {
+        let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), 2 * PAGE_SIZE as usize)]);
+        let memory = memory.map_err(std::io::Error::other).during("mmap")?;
+        let vm = Vm::new(kvm, memory.clone())?;
+        let (pmu, immunity) = (vpmu::Config::default(), Immunity::default());
+        let cpuid = Cpuid::new(&Identity { pmu, cpus: 1, clock_hz: 0, immunity }, 0);
+        Ok(Self { fd: vm.create_vcpu(0, &cpuid)?, _vm: vm, memory })
+    }
+
+    /// Says whether the TSC can be set.
+    fn check_msrs_and_tsc(&mut self, rate: Rate) -> Result<bool, Error> {
+        self.fd.set_tsc_offset(host_tsc().wrapping_neg())?;
+        let offset = self.fd.tsc_offset()?;
+        self.start(READ_TSC, 0, &[(gpr::RCX, IA32_PMC0.into())])?;
+        self.expect(Exit::ReadMsr(IA32_PMC0), "RDMSR")?;
+        self.fd.reply_to_msr(Some(0));
+
+        thread::sleep(PAUSE);
+        let earliest = host_tsc() - rate.ticks(TSC_SKEW);
+        self.expect(Exit::PortWrite(PORT), "RDTSC")?;
+        let latest = host_tsc() + rate.ticks(TSC_SKEW);
+        let regs = self.fd.registers().regs;
+        if !(earliest..=latest).contains(&(regs.rdx << 32 | regs.rax).wrapping_sub(offset)) {
+            return Err(Error::Probe("the guest's TSC does not keep step with the host's".into()));
+        }
+        Ok(offset != 0)
+    }
+
+    fn run_loops(&mut self) -> Result<(), Error> {
+        // A counter that fails to leave the host out counts this too.
+        (0..EMPTY_LAPS / 4).for_each(|lap| _ = black_box(lap));
+        self.start(
+            LOOPS,
+            3,
+            &[(gpr::RCX, MISSING_LAPS), (gpr::RBX, EMPTY_LAPS), (gpr::RSI, PAGE_SIZE)],
+        )?;
+        self.expect(Exit::PortWrite(PORT), "a loop")
+    }
+
+    /// Sets up `code` in flat protected mode.
+    fn start(&mut self, code: &[u8], ring: u16, registers: &[(usize, u64)]) -> Result<(), Error> {
+        self.fd.run(true)?;
+        self.memory.write_slice(code, GuestAddress(0)).expect("it is shorter than a page");
+        let segment = |index: u16, descriptor| {
+            Segment::from_descriptor(index << 3 | ring, descriptor | u64::from(ring) << DPL_SHIFT)
+        };
+        let mut state = State { rip: 0, rflags: rflags::FIXED | rflags::IOPL, ..State::reset() };
+        state.system.segments = [segment(2, DATA); 6];
+        state.system.segments[sreg::CS] = segment(1, CODE);
+        state.system.cr0 = cr0::PE | cr0::ET;
+        state.system.idtr.limit = 0;
+        registers.iter().for_each(|&(register, value)| state.gpr[register] = value);
+        state::load(&mut self.fd, &state)
+    }
+
+    fn expect(&mut self, expected: Exit, what: &str) -> Result<(), Error> {
+        loop {
+            match self.fd.run(false)? {
+                Exit::Interrupted => {}
+                exit if exit == expected => return Ok(()),
+                exit => {
+                    return Err(Error::Probe(format!("{what} gave {exit:x?}, not {expected:x?}")));
+                }
+            }
+        }
+    }
+}

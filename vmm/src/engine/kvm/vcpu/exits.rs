@@ -1,0 +1,201 @@
+//! Answering a vCPU's exits.
+
+use kvm_ioctls::SyncReg;
+use softcpu::{cr0, rflags};
+
+use super::{End, Vcpu};
+use crate::engine::kvm::error::{During, Error};
+use crate::engine::kvm::fd::{Exit, little_endian};
+use crate::engine::processor::Processor;
+use crate::engine::stats::ExitKind;
+use crate::outcome::Outcome;
+
+/// RIP after a reset.
+const RESET_IP: u64 = 0xFFF0;
+
+impl Vcpu<'_> {
+    pub(super) fn answer(&mut self, exit: Exit, processor: &mut Processor) -> Result<(), End> {
+        let before = self.trap.address();
+        self.set_trap(processor);
+        if !self.unfinished {
+            // Any exit may come between the #GP and the HLT.
+            let at = self.fd.registers().regs.rip.wrapping_sub((exit == Exit::Halt).into());
+            if [before, self.trap.address()].contains(&Some(at)) && exit != Exit::Shutdown {
+                self.exits.count(ExitKind::GeneralProtection);
+                self.trapped(at, processor);
+                return Ok(());
+            }
+        }
+        let kind = match exit {
+            Exit::PortRead(_)
+            | Exit::PortWrite(_)
+            | Exit::MmioRead { .. }
+            | Exit::MmioWrite { .. } => self.access_device(exit, processor),
+            Exit::ReadMsr(msr) => {
+                self.read_msr(msr, processor);
+                ExitKind::Msr
+            }
+            Exit::WriteMsr(msr, value) => {
+                self.write_msr(msr, value, processor);
+                ExitKind::Msr
+            }
+            Exit::Halt => {
+                self.halt(processor)?;
+                ExitKind::Halt
+            }
+            Exit::Window => ExitKind::Window,
+            Exit::Interrupted => {
+                self.alarm.clear();
+                self.signalled(processor);
+                ExitKind::Signal
+            }
+            Exit::Stuck => {
+                self.ask_to_step();
+                ExitKind::Stuck
+            }
+            Exit::Shutdown => return Err(End::Machine(self.triple_fault())),
+        };
+        self.exits.count(kind);
+        Ok(())
+    }
+
+    fn access_device(&mut self, exit: Exit, processor: &mut Processor) -> ExitKind {
+        let mut devices = self.shared.devices();
+        let (cpu, now, board) = (self.number, devices.now, &mut devices.board);
+        let kind = match exit {
+            Exit::PortRead(port) => {
+                for data in self.fd.port_data() {
+                    let value = board.port_read(now, port, data.len() as u8);
+                    data.copy_from_slice(&value.to_le_bytes()[..data.len()]);
+                }
+                ExitKind::Port
+            }
+            Exit::PortWrite(port) => {
+                for data in self.fd.port_data() {
+                    board.port_write(now, port, data.len() as u8, little_endian(data) as u32);
+                }
+                ExitKind::Port
+            }
+            Exit::MmioRead { address, size } => {
+                self.fd.reply_to_mmio(board.mmio_read(cpu, now, address, size));
+                ExitKind::Mmio
+            }
+            Exit::MmioWrite { address, size, value } => {
+                board.mmio_write(cpu, now, address, size, value);
+                ExitKind::Mmio
+            }
+            _ => unreachable!("{exit:?} is not for a device"),
+        };
+        drop(devices);
+        self.add_back(processor);
+        kind
+    }
+
+    fn read_msr(&mut self, msr: u32, processor: &mut Processor) {
+        let counting = !self.counters.is_idle() && processor.pmu.read_msr(msr).is_ok();
+        if counting {
+            self.collect(processor);
+        }
+        let mut devices = self.shared.devices();
+        let now = devices.now;
+        let value = processor.read_msr(msr, devices.board.apic(self.number), now).ok();
+        drop(devices);
+        self.reply_to_msr(value, processor);
+        if counting {
+            self.follow_pmu(processor);
+        }
+        self.set_trap_on_first_use(processor);
+    }
+
+    fn write_msr(&mut self, msr: u32, value: u64, processor: &mut Processor) {
+        // The write may call for a move, which its #DB would hold up. Fault it instead: the fault
+        // is dropped on the way to the software CPU, which does the write.
+        if self.fd.registers().regs.rflags & rflags::TF != 0 {
+            self.reply_to_msr(None, processor);
+            return self.ask_to_step();
+        }
+        let tsc_adjust = processor.tsc_adjust;
+        let mut devices = self.shared.devices();
+        let now = devices.now;
+        let written = processor.write_msr(msr, value, devices.board.apic(self.number), now);
+        drop(devices);
+        self.reply_to_msr(written.is_ok().then_some(value), processor);
+        if let Ok(Some(write)) = written {
+            self.collect(processor);
+            processor.finish_write(write, self.shared.devices().board.apic(self.number));
+            self.follow_pmu(processor);
+            self.set_trap_on_first_use(processor);
+        } else if processor.tsc_adjust != tsc_adjust {
+            // Coming back sets the TSC.
+            self.shared.leave(self.number);
+        }
+    }
+
+    fn reply_to_msr(&mut self, value: Option<u64>, processor: &mut Processor) {
+        self.fd.reply_to_msr(value);
+        match value {
+            Some(_) => self.add_back(processor),
+            None => self.interruptible = false,
+        }
+    }
+
+    /// The next instruction may be the guest's first RDPMC.
+    fn set_trap_on_first_use(&mut self, processor: &Processor) {
+        if self.trap.address().is_none() {
+            self.set_trap(processor);
+        }
+    }
+
+    fn halt(&mut self, processor: &mut Processor) -> Result<(), Error> {
+        let nmi = self.fd.kvm.get_vcpu_events().during("KVM_GET_VCPU_EVENTS")?.nmi;
+        self.nmi_blocked = nmi.masked != 0;
+        self.halted = self.nmi_blocked || nmi.pending == 0;
+        self.add_back(processor);
+        // A clock may have overflowed a counter just before its ticks stopped.
+        self.signalled(processor);
+        Ok(())
+    }
+
+    /// The guest has come to its #GP handler.
+    fn trapped(&mut self, handler: u64, processor: &mut Processor) {
+        let rdpmc = self.trap.cause(&mut self.fd);
+        self.collect(processor);
+        match rdpmc.and_then(|rdpmc| Some((processor.pmu.rdpmc(rdpmc.counter).ok()?, rdpmc))) {
+            Some((value, rdpmc)) => {
+                rdpmc.unwind(&mut self.fd);
+                if rdpmc.is_single_stepped() {
+                    self.ask_to_step();
+                } else {
+                    rdpmc.finish(&mut self.fd, value);
+                    self.add_back_in(rdpmc.user, processor);
+                }
+                self.interruptible = self.fd.registers().regs.rflags & rflags::IF != 0;
+            }
+            None => {
+                self.fd.registers().regs.rip = handler;
+                self.fd.kvm.set_sync_dirty_reg(SyncReg::Register);
+                self.ask_to_step();
+            }
+        }
+        self.follow_pmu(processor);
+    }
+
+    /// Counts the instruction that caused this exit.
+    fn add_back(&mut self, processor: &mut Processor) {
+        let user = self.fd.registers().sregs.ss.dpl != 0;
+        self.add_back_in(user, processor);
+    }
+
+    fn add_back_in(&mut self, user: bool, processor: &mut Processor) {
+        if self.counters.add_back(&mut processor.pmu, user) {
+            processor.pass_on(self.shared.devices().board.apic(self.number));
+        }
+    }
+
+    fn triple_fault(&mut self) -> Outcome {
+        let (cpu, registers) = (self.number, self.fd.registers());
+        // SVM leaves the processor's state undefined, so KVM has reset it.
+        let reset = registers.regs.rip == RESET_IP && registers.sregs.cr0 & cr0::PE == 0;
+        Outcome::TripleFault { cpu, rip: (!reset).then_some(registers.regs.rip) }
+    }
+}

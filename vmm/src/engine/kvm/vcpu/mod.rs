@@ -1,0 +1,336 @@
+//! One vCPU's thread, from taking over a processor to handing it back.
+//!
+//! This file has the loop, with its interrupts and timers. `exits` answers what the guest asks.
+
+mod exits;
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use kvm_bindings::kvm_vcpu_events;
+use softcpu::{State, rflags};
+
+use super::error::{During, Error};
+use super::fd::Fd;
+use super::rdpmc::{GENERAL_PROTECTION, Trap};
+use super::shared::Shared;
+use super::signal::{Alarm, SIGNAL};
+use super::state::{self, Saved};
+use crate::engine::counters::{Backing, Counters};
+use crate::engine::processor::Processor;
+use crate::engine::stats::Exits;
+use crate::engine::{failure, take_outcome};
+use crate::outcome::Outcome;
+
+const DEBUG_EXCEPTION: u8 = 1;
+/// How long a vCPU that should stop runs on, for KVM to deliver a #DB.
+const GRACE: Duration = Duration::from_micros(200);
+
+/// A processor for a vCPU to run.
+pub struct Order {
+    pub processor: Processor,
+    pub state: State,
+    /// Ask for a move after this many ticks, whatever the guest does.
+    pub move_after: Option<u64>,
+}
+
+/// The processor, handed back.
+pub struct Report {
+    pub processor: Processor,
+    /// Or how the machine ended.
+    pub saved: Result<Saved, Outcome>,
+    pub need: Need,
+    pub backing: Backing,
+    pub exits: Exits,
+    pub time: Duration,
+}
+
+/// What a processor needs of the software CPU.
+#[derive(Clone, Copy, Default)]
+pub struct Need {
+    /// To run its next instruction.
+    pub step: bool,
+    /// To take over the machine.
+    pub stay: bool,
+}
+
+/// Why the loop ends before its time.
+enum End {
+    Machine(Outcome),
+    Kvm(Error),
+}
+
+impl From<Error> for End {
+    fn from(error: Error) -> Self {
+        Self::Kvm(error)
+    }
+}
+
+pub struct Vcpu<'a> {
+    number: usize,
+    shared: &'a Shared,
+    fd: Fd,
+    alarm: Alarm,
+    /// When the alarm rings, on the machine clock. `u64::MAX` if it may have rung.
+    alarm_at: u64,
+    trap: Trap<'a>,
+    counters: Counters,
+    exits: Exits,
+    need: Need,
+
+    /// The last exit's instruction needs one more KVM_RUN.
+    unfinished: bool,
+    /// An interrupt given to KVM now would be taken at once.
+    interruptible: bool,
+    halted: bool,
+    /// Known only while it is halted.
+    nmi_blocked: bool,
+    /// The vector of a start-up IPI that waits for an instruction to finish.
+    start_up: Option<u8>,
+    /// What KVM was last told.
+    cr8: u8,
+}
+
+impl<'a> Vcpu<'a> {
+    /// Binds the vCPU to this thread.
+    pub fn new(number: usize, fd: Fd, shared: &'a Shared, backing: Backing) -> Result<Self, Error> {
+        let alarm = Alarm::new(&shared.kickers[number]).during("timer_create")?;
+        fd.unblock_while_running(SIGNAL)?;
+        Ok(Self {
+            number,
+            shared,
+            fd,
+            alarm,
+            alarm_at: u64::MAX,
+            trap: Trap::new(&shared.patches, number),
+            counters: Counters::new(backing, shared.clock.rate),
+            exits: Exits::default(),
+            need: Need::default(),
+            unfinished: false,
+            interruptible: false,
+            halted: false,
+            nmi_blocked: false,
+            start_up: None,
+            cr8: 0,
+        })
+    }
+
+    /// Runs the processor until any vCPU wants them all to leave.
+    pub fn run(&mut self, Order { mut processor, state, move_after }: Order) -> Report {
+        let mut time = Duration::ZERO;
+        let saved = self.enter(&mut processor, &state).map_err(End::from).and_then(|()| {
+            let start = Instant::now();
+            let move_at = move_after.map_or(u64::MAX, |ticks| self.shared.clock.now() + ticks);
+            let saved = self.run_until_leaving(&mut processor, move_at);
+            time = start.elapsed();
+            Ok(state::save(&mut self.fd, &saved?, self.halted)?)
+        });
+        self.shared.leave(self.number);
+        self.trap.lift();
+        self.alarm.cancel();
+        self.counters.stop();
+        Report {
+            processor,
+            saved: saved.map_err(|end| match end {
+                End::Machine(outcome) => outcome,
+                End::Kvm(error) => failure(error),
+            }),
+            need: std::mem::take(&mut self.need),
+            backing: self.counters.backing().clone(),
+            exits: std::mem::take(&mut self.exits),
+            time,
+        }
+    }
+
+    fn enter(&mut self, processor: &mut Processor, state: &State) -> Result<(), Error> {
+        if self.shared.clock.adjustable {
+            self.fd.set_tsc_offset(processor.tsc(self.shared.clock.offset()))?;
+        }
+        self.alarm.clear();
+        self.alarm_at = u64::MAX;
+        self.load(state)?;
+        self.follow_pmu(processor);
+        self.set_trap(processor);
+        Ok(())
+    }
+
+    fn load(&mut self, state: &State) -> Result<(), Error> {
+        let system = &state.system;
+        self.interruptible = state.rflags & rflags::IF != 0 && !system.interrupt_shadow;
+        self.nmi_blocked = system.nmi_blocked;
+        self.halted = system.halted && (system.nmi_blocked || !system.nmi_pending);
+        state::load(&mut self.fd, state)
+    }
+
+    /// Ends between two instructions, and gives the events that KVM has in hand.
+    fn run_until_leaving(
+        &mut self,
+        processor: &mut Processor,
+        move_at: u64,
+    ) -> Result<kvm_vcpu_events, End> {
+        loop {
+            let leaving = self.shared.leaving.load(SeqCst);
+            let runnable = self.attend(leaving, move_at)?;
+            if self.unfinished {
+                self.run_once(processor, leaving || !runnable)?;
+            } else if let Some(vector) = self.start_up.take() {
+                self.load(&State::start_up(vector))?;
+                self.set_trap(processor);
+            } else if leaving {
+                let events = self.fd.kvm.get_vcpu_events().during("KVM_GET_VCPU_EVENTS")?;
+                // The instruction behind a #DB may have retired, so this one cannot be dropped.
+                if events.exception.injected == 0 || events.exception.nr != DEBUG_EXCEPTION {
+                    self.collect(processor);
+                    return Ok(events);
+                }
+                self.alarm.ring_in(GRACE);
+                self.run_once(processor, false)?;
+            } else if runnable {
+                self.run_once(processor, false)?;
+            } else {
+                self.alarm.wait();
+                self.signalled(processor);
+            }
+        }
+    }
+
+    /// Lets the board have its say, and says whether the processor has anything to run.
+    fn attend(&mut self, leaving: bool, move_at: u64) -> Result<bool, End> {
+        let shared = self.shared;
+        let mut devices = shared.devices();
+        let now = devices.now;
+        let board = &mut devices.board;
+        let due = board.apic(self.number).next_deadline().is_some_and(|deadline| deadline <= now);
+        if shared.control.take_input() || due {
+            board.advance(now);
+        }
+        if let Some(outcome) = take_outcome(board, &shared.control) {
+            return Err(End::Machine(outcome));
+        }
+        // The software CPU drops all its decoded code when it takes over.
+        board.take_written().for_each(drop);
+        let woken = board.take_woken();
+
+        let apic = board.apic(self.number);
+        self.start_up = apic.take_start_up().or(self.start_up);
+        let started = !apic.waits_for_start_up() && self.start_up.is_none();
+        let open = started && !leaving;
+        let nmi = open && apic.take_nmi();
+        // KVM would deliver an interrupt ahead of an NMI.
+        let interrupt = if open && self.interruptible && !nmi { apic.acknowledge() } else { None };
+        let waiting = open && apic.has_interrupt();
+        let timer = apic.next_deadline().unwrap_or(u64::MAX);
+        self.cr8 = apic.cr8();
+        drop(devices);
+
+        shared.kick(woken & !(1 << self.number));
+        let page = self.fd.page();
+        (page.cr8, page.request_interrupt_window) = (self.cr8.into(), waiting.into());
+        if nmi {
+            self.inject_nmi()?;
+        }
+        if let Some(vector) = interrupt {
+            self.fd.interrupt(vector)?;
+            self.interruptible = false;
+        }
+        self.halted &= !(interrupt.is_some() || waiting && self.interruptible);
+
+        let runnable = started && !self.halted;
+        if now >= move_at {
+            self.ask_to_stay();
+        }
+        let overflow = self.counters.ticks_until_overflow().filter(|_| runnable);
+        let next = timer.min(move_at).min(now.saturating_add(overflow.unwrap_or(u64::MAX)));
+        if next < self.alarm_at && !leaving {
+            self.alarm.ring_in(shared.clock.rate.duration(next.saturating_sub(now)));
+            self.alarm_at = next;
+        }
+        Ok(runnable)
+    }
+
+    fn inject_nmi(&mut self) -> Result<(), Error> {
+        // The NMI would come between a pending #GP and the trap. Were the machine to move during
+        // its handler, the guest would see an RDPMC fault. So let the instruction run again.
+        if self.trap.address().is_some() && !self.unfinished && !self.halted {
+            let mut events = self.fd.kvm.get_vcpu_events().during("KVM_GET_VCPU_EVENTS")?;
+            if events.exception.injected != 0 && events.exception.nr == GENERAL_PROTECTION {
+                events.exception = Default::default();
+                self.fd.kvm.set_vcpu_events(&events).during("KVM_SET_VCPU_EVENTS")?;
+            }
+        }
+        self.halted &= self.nmi_blocked;
+        self.fd.kvm.nmi().during("KVM_NMI")
+    }
+
+    fn run_once(&mut self, processor: &mut Processor, finish_only: bool) -> Result<(), End> {
+        let clock = &self.shared.clock;
+        let timed = self.counters.ticks_until_overflow().map(|_| clock.now());
+        let exit = self.fd.run(finish_only)?;
+        if let Some(start) = timed {
+            self.counters.ran(clock.now().saturating_sub(start));
+        }
+
+        self.unfinished = exit.is_unfinished();
+        // KVM loses an interrupt if finishing the instruction raises an exception, as a step does.
+        let stepping = self.unfinished && self.fd.registers().regs.rflags & rflags::TF != 0;
+        let page = self.fd.page();
+        self.interruptible = page.ready_for_interrupt_injection != 0 && !stepping;
+        if page.cr8 != u64::from(self.cr8) {
+            self.shared.devices().board.apic(self.number).set_cr8(page.cr8 as u8);
+        }
+        self.answer(exit, processor)
+    }
+
+    /// The signal does not say who sent it, so look at everything.
+    fn signalled(&mut self, processor: &mut Processor) {
+        self.alarm_at = u64::MAX;
+        if !self.counters.is_idle() {
+            self.collect(processor);
+            self.follow_pmu(processor);
+        }
+    }
+
+    /// Brings the PMU up to date with the host's counts.
+    fn collect(&mut self, processor: &mut Processor) {
+        if !self.counters.is_idle() {
+            self.counters.collect(&mut processor.pmu);
+            processor.pass_on(self.shared.devices().board.apic(self.number));
+        }
+    }
+
+    /// Has the host count what the PMU has armed, or else moves the machine.
+    fn follow_pmu(&mut self, processor: &Processor) {
+        let journal = &self.shared.journal;
+        if self
+            .counters
+            .follow(&processor.pmu, |armed, source| journal.record(armed, source))
+            .is_err()
+        {
+            self.ask_to_stay();
+        }
+    }
+
+    /// A processor that uses its PMU may run on KVM only if its RDPMC can be caught.
+    fn set_trap(&mut self, processor: &Processor) {
+        let in_use = &self.shared.pmu_in_use;
+        if !in_use.load(Relaxed) {
+            if !processor.uses_pmu {
+                return;
+            }
+            in_use.store(true, SeqCst);
+        }
+        if !self.trap.set(&mut self.fd) && processor.uses_pmu {
+            self.ask_to_stay();
+        }
+    }
+
+    fn ask_to_stay(&mut self) {
+        self.need.stay = true;
+        self.shared.leave(self.number);
+    }
+
+    fn ask_to_step(&mut self) {
+        self.need.step = true;
+        self.shared.leave(self.number);
+    }
+}

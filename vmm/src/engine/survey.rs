@@ -1,0 +1,72 @@
+//! `vmm probe`: what this host offers, in plain words.
+
+use std::fmt;
+
+use super::counters::{Obstacle, name};
+use super::kvm::{Error, Host};
+
+pub struct Survey(Result<Host, Error>);
+
+impl Survey {
+    pub fn of_host() -> Self {
+        Self(Host::probe())
+    }
+}
+
+impl fmt::Display for Survey {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut line = |label: &str, text: &str| writeln!(f, "{label:16}{text}");
+        let host = match &self.0 {
+            Ok(host) => host,
+            Err(error) => {
+                line("KVM", &format!("unusable: {error}"))?;
+                return line("auto picks", "soft, which has the whole PMU and is only slower");
+            }
+        };
+        line("KVM", &kvm(host))?;
+        line("TSC", &format!("{} MHz", host.rate.hz / 1_000_000))?;
+        line("host counters", &counters(host))?;
+        let clock =
+            if host.backing.task_clock { "the host's task clock" } else { "the machine clock" };
+        line(
+            "without them",
+            &format!("cycles in all rings come from {clock}; the rest needs the software CPU"),
+        )?;
+        line(
+            "CPU flaws",
+            "a guest on KVM guards against those of its --cpu model, which may not be this host's",
+        )?;
+        line("auto picks", if host.support.module.is_some() { "kvm" } else { "soft" })?;
+        advice(host).map_or(Ok(()), |advice| line("to improve", advice))
+    }
+}
+
+fn kvm(host: &Host) -> String {
+    let paging = if host.support.shadow_mmu { "a shadow MMU" } else { "two-dimensional paging" };
+    match host.support.module {
+        Some(module) => format!("works, hardware-assisted by {module}, with {paging}"),
+        None => "works, but with neither kvm_intel nor kvm_amd it may be very slow".into(),
+    }
+}
+
+fn counters(Host { backing, obstacle, .. }: &Host) -> String {
+    if let Some(obstacle) = obstacle {
+        return format!("none: {obstacle}");
+    }
+    let events: Vec<_> = backing.hardware.iter().copied().map(name).collect();
+    let rings = if backing.kernel_mode { "in all rings" } else { "in user mode only" };
+    format!("{}, {rings}", events.join(", "))
+}
+
+fn advice(host: &Host) -> Option<&'static str> {
+    if host.support.module.is_none() {
+        return Some("use a host with VMX or SVM, or turn on nested virtualization for this one");
+    }
+    match host.obstacle {
+        Some(Obstacle::Forbidden) | None if !host.backing.kernel_mode => {
+            Some("run `sysctl kernel.perf_event_paranoid=1`, or give vmm CAP_PERFMON")
+        }
+        Some(Obstacle::NoPmu) => Some("a host with a PMU would count on KVM, at native speed"),
+        _ => None,
+    }
+}
