@@ -21,11 +21,11 @@ pub fn register(suite: &mut Suite) {
 }
 
 fn boots_cleanly_and_reboots(kernel: Kernel, cpus: u64, mib: u64, options: &str) -> Result {
-    let script = "b=/bin/busybox; $b mkdir -p /proc; $b mount -t proc proc /proc
+    let script = "b=/bin/busybox
                   $b dmesg -r | $b grep -E '^<[0-4]>|crng init done|Detected .* MHz'
-                  echo cpus=$($b nproc) year=$($b date +%Y)
-                  $b awk '/MemTotal/ { print \"mib=\" int($2 / 1024) }' /proc/meminfo
-                  $b stty -echo; $b reboot -f";
+                  echo cpus $($b nproc); echo year $($b date +%Y)
+                  $b awk '/MemTotal/ { print \"mib\", int($2 / 1024) }' /proc/meminfo
+                  $b stty -echo # Waits until the console has sent everything.";
     let vmm = Vmm::linux(kernel)?.file("--initrd", files::initramfs(script)?);
     let options = format!("--cpus {cpus} --memory {mib}M --append quiet {options}");
     let output = vmm.options(&options).run()?.success()?;
