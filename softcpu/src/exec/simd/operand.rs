@@ -6,13 +6,12 @@ use iced_x86::{Instruction, Mnemonic, OpKind};
 
 use super::vector::Vector;
 use crate::core::Core;
+use crate::exec::x87::require_no_exception;
+use crate::exec::x87::words::TOP;
 use crate::fault::{Fault, Result, require};
 use crate::op::Op;
 use crate::state::{cr0, cr4};
 
-/// In the x87 status word: an unmasked exception is pending.
-const ERROR_SUMMARY: u16 = 1 << 7;
-const TOP: u16 = 7 << 11;
 /// Writing an MMX register sets the sign and exponent of the x87 register that holds it.
 const MMX_EXPONENT: u128 = 0xFFFF << 64;
 
@@ -108,7 +107,7 @@ pub(super) fn require_sse(core: &Core) -> Result {
 fn require_mmx(core: &Core) -> Result {
     require(core.sys.cr0 & cr0::EM == 0, Fault::InvalidOpcode)?;
     require(core.sys.cr0 & cr0::TS == 0, Fault::DeviceNotAvailable)?;
-    require(core.fpu.status & ERROR_SUMMARY == 0, Fault::X87)
+    require_no_exception(core)
 }
 
 /// Every instruction that names an MMX register makes all x87 registers valid, with R0 on top.

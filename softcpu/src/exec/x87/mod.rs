@@ -14,7 +14,7 @@ mod stack;
 mod transcendental;
 mod transfer;
 mod wide;
-mod words;
+pub(super) mod words;
 
 use iced_x86::{Instruction, Mnemonic as M, OpKind};
 
@@ -33,7 +33,7 @@ fn require_available(core: &Core) -> Result {
     require(core.sys.cr0 & (cr0::EM | cr0::TS) == 0, Fault::DeviceNotAvailable)
 }
 
-fn require_no_exception(core: &Core) -> Result {
+pub(super) fn require_no_exception(core: &Core) -> Result {
     require(core.fpu.status & ES == 0, Fault::X87)
 }
 
