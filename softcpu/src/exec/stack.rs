@@ -25,6 +25,10 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
         Popa | Popad => sized!(size() / 8, pop_all),
         Enter => {
             op.aux = instruction.immediate8_2nd() % 32;
+            if op.aux > 1 {
+                // It may overwrite the links that it copies, so a fault must not run it twice.
+                op.traits |= Op::ALONE;
+            }
             sized!(instruction.op_code().operand_size() / 8, enter)
         }
         Leave => sized!(instruction.op_code().operand_size() / 8, leave),

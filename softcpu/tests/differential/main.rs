@@ -1,6 +1,9 @@
 //! Runs every user instruction form on the host's processor and on softcpu, with seeded operands,
 //! and compares registers, memory and faults.
 //!
+//! Every host gets the same cases. [`forms`] names the forms that cannot be compared, and
+//! [`undefined`] and [`faults`] hold what a processor may choose.
+//!
 //! `DIFFERENTIAL_SEED` picks other cases, and `DIFFERENTIAL_SCALE` multiplies their number.
 
 mod aim;
@@ -54,6 +57,7 @@ fn main() -> ExitCode {
         x87::manual::an_unmasked_exception_is_raised_by_the_next_wait,
         x87::manual::a_masked_exception_records_only_the_instruction_pointer,
         x87::manual::real_mode_environments_hold_linear_addresses,
+        manual::a_nested_enter_that_faults_copies_its_links_once,
         manual::vector_forms_obey_cr0_and_cr4,
         manual::an_unmasked_exception_is_ud_without_osxmmexcpt
     ];

@@ -55,6 +55,19 @@ pub fn a_non_canonical_stack_is_ss_beside_a_memory_operand() {
     }
 }
 
+pub fn a_nested_enter_that_faults_copies_its_links_once() {
+    const ENTER_WITH_A_FRAME_TOO_LARGE: [u8; 4] = [0xC8, 0x00, 0x20, 3];
+    let mut case = Case::of_bytes(&ENTER_WITH_A_FRAME_TOO_LARGE);
+    let top = case.context.gpr[gpr::RSP];
+    // Each link moves up by one slot.
+    case.context.gpr[gpr::RBP] = top - 16;
+    case.data.write(top - 24, &[1]);
+    case.data.write(top - 32, &[2]);
+    let outcome = Soft::new(true).run(&case).unwrap().outcome;
+    assert_eq!(outcome.exception.vector, vector::PF);
+    assert_eq!([16, 24].map(|depth| outcome.data.read(top - depth, 1)[0]), [1, 2]);
+}
+
 pub fn vector_forms_obey_cr0_and_cr4() {
     let mut soft = Soft::new(true);
     let usual = soft.system.clone();
