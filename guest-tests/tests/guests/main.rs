@@ -6,6 +6,7 @@ mod cpu;
 mod machine;
 mod oracle;
 mod perf;
+mod records;
 mod self_test;
 
 fn main() -> std::process::ExitCode {
@@ -16,6 +17,7 @@ fn main() -> std::process::ExitCode {
         machine::register(suite);
         oracle::register(suite);
         perf::register(suite);
+        records::register(suite);
         self_test::register(suite);
     })
 }

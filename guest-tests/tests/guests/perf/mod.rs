@@ -43,7 +43,7 @@ impl Loop {
 }
 
 /// This goes last in a boot, to see what the other checks made the kernel say.
-fn the_kernel_has_no_complaint(guest: &mut Guest) -> Result {
+pub fn the_kernel_has_no_complaint(guest: &mut Guest) -> Result {
     const COMPLAINTS: [&str; 9] = [
         "WARNING",
         "BUG",
@@ -56,7 +56,7 @@ fn the_kernel_has_no_complaint(guest: &mut Guest) -> Result {
         "interrupt took too long",
     ];
     let log = guest.run("dmesg")?.stdout();
-    assert!(log.contains("Intel PMU driver"));
+    assert!(log.contains(" PMU driver"));
     let is_complaint = |line: &&str| COMPLAINTS.iter().any(|complaint| line.contains(complaint));
     assert_eq!(log.lines().filter(is_complaint).collect::<Vec<_>>(), [""; 0]);
     Ok(())

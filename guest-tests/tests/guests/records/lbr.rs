@@ -1,0 +1,59 @@
+//! Branch stacks and call chains from the LBR.
+
+use guest_tests::oracle::FlowControl;
+use guest_tests::{Check, Guest, Result, checks};
+
+use super::maze::{Maze, PERIOD, within_user_code};
+use super::recording::{Recording, assert_same};
+
+pub fn checks(model: &str) -> Vec<Check> {
+    // On icelake a precise event has its stack in the PEBS record.
+    let (depth, event) = match model {
+        "core2" => (4, "instructions:u"),
+        "nehalem" | "haswell" => (16, "instructions:u"),
+        "skylake" => (32, "instructions:u"),
+        _ => (32, "instructions:upp"),
+    };
+    let mut checks = vec![Check::new("each_stack_is_the_newest_branches", move |guest| {
+        each_stack_is_the_newest_branches(guest, depth, event)
+    })];
+    if !matches!(model, "core2" | "nehalem") {
+        checks.extend(checks![each_call_graph_is_the_true_chain]);
+    }
+    checks
+}
+
+fn each_stack_is_the_newest_branches(guest: &mut Guest, depth: usize, event: &str) -> Result {
+    let maze = Maze::new(guest)?;
+    let options = format!("-j any,u -e {event} -c {PERIOD}");
+    let samples = Recording::make(guest, &options, &maze.program)?.samples()?;
+    let expected = maze.sampled_lists(|newest, _, branch| {
+        newest.insert(0, branch);
+        newest.truncate(depth);
+    });
+    assert_eq!(samples.len(), expected.len());
+
+    // A visit to the kernel takes up entries, so a stack may be shorter than the LBR.
+    let mut full = 0;
+    for (sample, newest) in samples.iter().zip(&expected) {
+        let stack: Vec<_> = sample.branches.iter().copied().filter(within_user_code).collect();
+        assert_same(&stack, &newest[..stack.len()]);
+        full += usize::from(stack.len() == depth);
+    }
+    assert!(full > samples.len() * 3 / 4, "{full} of {} stacks are full", samples.len());
+    Ok(())
+}
+
+fn each_call_graph_is_the_true_chain(guest: &mut Guest) -> Result {
+    let maze = Maze::new(guest)?;
+    let options = format!("--call-graph lbr -e instructions:u -c {PERIOD}");
+    let samples = Recording::make(guest, &options, &maze.program)?.samples()?;
+    let expected = maze.sampled_lists(|chain, flow, (from, _)| match flow {
+        FlowControl::Call | FlowControl::IndirectCall => chain.insert(0, from),
+        FlowControl::Return => drop(chain.remove(0)),
+        _ => {}
+    });
+    let chains: Vec<_> = samples.into_iter().map(|sample| sample.call_sites).collect();
+    assert_same(&chains, &expected);
+    Ok(())
+}

@@ -1,0 +1,74 @@
+//! PEBS, BTS, the LBR and the events of each model, on bare metal and under Debian's perf.
+
+mod bts;
+mod events;
+mod lbr;
+mod maze;
+mod memory;
+mod pebs;
+mod recording;
+
+use guest_tests::{Check, Engine, Guest, Kernel, MODELS, Result, Setup, Suite, Vmm};
+
+use crate::perf::the_kernel_has_no_complaint;
+
+pub fn register(suite: &mut Suite) {
+    for model in MODELS {
+        let setup = Setup::soft(Kernel::V6_12).options(&format!("--cpu {model}"));
+        suite.boot(&format!("records/{model}"), setup, checks(model));
+    }
+    suite.boot("records/linux-6.1", Setup::soft(Kernel::V6_1), bts_and_pebs_checks("skylake"));
+
+    for model in MODELS.into_iter().filter(|&model| model != "zen2") {
+        for engine in Engine::BOTH {
+            suite.test(format!("records/bare/{engine}/{model}"), move || {
+                let vmm = Vmm::bare_metal(engine, Some("records"))?;
+                let output = vmm.args(["--cpu", model]).run()?;
+                output.verdict()?;
+                let notice = "BTS records were lost: the buffer is not mapped";
+                assert_eq!(output.stderr().matches(notice).count(), 1, "{output}");
+                Ok(())
+            });
+        }
+    }
+}
+
+/// The checks of BTS and PEBS, for an Intel model on either engine.
+pub fn bts_and_pebs_checks(model: &'static str) -> Vec<Check> {
+    [bts::checks(model), pebs::checks(model), closing_checks(model)].concat()
+}
+
+fn checks(model: &'static str) -> Vec<Check> {
+    if model == "zen2" {
+        return [events::checks(model), closing_checks(model)].concat();
+    }
+    [events::checks(model), lbr::checks(model), memory::checks(model), bts_and_pebs_checks(model)]
+        .concat()
+}
+
+/// These go last in a boot, to see what the others made the kernel and vmm say.
+fn closing_checks(model: &'static str) -> Vec<Check> {
+    vec![
+        Check::new("linux_finds_the_model", move |guest| linux_finds_the_model(guest, model)),
+        Check::new("the_kernel_has_no_complaint", the_kernel_has_no_complaint),
+    ]
+}
+
+fn linux_finds_the_model(guest: &mut Guest, model: &str) -> Result {
+    let fragments: &[&str] = match model {
+        "core2" => &["PEBS fmt0+", "Core2 events", " 4-deep LBR"],
+        "nehalem" => &["PEBS fmt1+", "Nehalem events", "16-deep LBR"],
+        "haswell" => &["PEBS fmt2+", "Haswell events", "16-deep LBR", "full-width"],
+        "skylake" => &["PEBS fmt3+", "Skylake events", "32-deep LBR", "full-width"],
+        "icelake" => &["PEBS fmt4+-baseline", "Icelake events", "32-deep LBR", "full-width"],
+        _ => &["Fam17h+ core perfctr", "AMD PMU driver"],
+    };
+    let commands = ["dmesg | grep 'Performance Events'", "ls /sys/bus/event_source/devices"];
+    let [line, devices] = guest.run_all(commands.map(String::from))?.map(|output| output.stdout());
+    assert!(fragments.iter().all(|fragment| line.contains(fragment)), "{line}");
+    assert_eq!(devices.lines().any(|device| device == "intel_bts"), model != "zen2");
+
+    let said = &guest.vmm_stderr;
+    assert!(!said.contains("not supported") && !said.contains("were lost"), "{said}");
+    Ok(())
+}

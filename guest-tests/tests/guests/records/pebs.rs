@@ -1,0 +1,78 @@
+//! Precise sampling.
+
+use guest_tests::{Check, Guest, Result, checks};
+
+use super::maze::{Maze, PERIOD};
+use super::recording::{self, Recording, assert_same};
+
+pub fn checks(model: &str) -> Vec<Check> {
+    let mut checks = checks![threads_share_out_the_samples_of_other_processes];
+    checks.extend(match model {
+        "core2" | "nehalem" => checks![samples_that_linux_can_fix_up_are_exact],
+        _ => checks![samples_are_of_each_periods_last_instruction, the_most_precise_cycles_work],
+    });
+    if model == "core2" {
+        checks.extend(checks![a_32_bit_program_is_sampled_exactly]);
+    }
+    checks
+}
+
+/// Compares the samples that Linux calls exact with the oracle, and returns how many are not.
+fn inexact_samples(guest: &mut Guest, maze: &Maze) -> Result<usize> {
+    let options = format!("-e instructions:upp -c {PERIOD}");
+    let samples = Recording::make(guest, &options, &maze.program)?.samples()?;
+    let expected = maze.sampled_instructions();
+    assert_eq!(samples.len(), expected.len());
+    let exact = samples.iter().zip(expected).filter(|(sample, _)| sample.exact);
+    let (found, expected): (Vec<_>, Vec<_>) = exact.map(|(sample, ip)| (sample.ip, ip)).unzip();
+    assert_same(&found, &expected);
+    Ok(samples.len() - found.len())
+}
+
+fn samples_are_of_each_periods_last_instruction(guest: &mut Guest) -> Result {
+    let maze = Maze::new(guest)?;
+    assert_eq!(inexact_samples(guest, &maze)?, 0);
+    Ok(())
+}
+
+/// With no eventing IP, Linux decodes forward from the last branch. That fails for the few samples
+/// that come just after a return from the kernel.
+fn expect_nearly_all_exact(guest: &mut Guest, maze: &Maze) -> Result {
+    let inexact = inexact_samples(guest, maze)?;
+    assert!(inexact <= maze.sampled_instructions().len() / 20, "{inexact} are not exact");
+    Ok(())
+}
+
+fn samples_that_linux_can_fix_up_are_exact(guest: &mut Guest) -> Result {
+    let maze = Maze::new(guest)?;
+    expect_nearly_all_exact(guest, &maze)
+}
+
+fn a_32_bit_program_is_sampled_exactly(guest: &mut Guest) -> Result {
+    let maze = Maze::of_32_bits(guest)?;
+    expect_nearly_all_exact(guest, &maze)
+}
+
+fn the_most_precise_cycles_work(guest: &mut Guest) -> Result {
+    let Maze { program, trace } = Maze::new(guest)?;
+    let record = recording::command(&format!("record -e cycles:uppp -c {PERIOD}"), &program);
+    let [stat, record] = guest.run_all([format!("perf stat -x, -e cycles:u {program}"), record])?;
+    let samples = Recording::from(record)?.samples()?;
+    assert_eq!(samples.len(), stat.count("cycles:u")? as usize / PERIOD);
+    assert!(samples.iter().all(|sample| sample.exact && trace.instructions.contains(&sample.ip)));
+    Ok(())
+}
+
+fn threads_share_out_the_samples_of_other_processes(guest: &mut Guest) -> Result {
+    let program = guest.program("attach.c", "-pthread")?;
+    let output = guest.run(program.to_string())?;
+    // Each process runs 50 bursts of a loop of two instructions.
+    for (event, laps) in [("instructions", 10_000), ("cycles", 7_000)] {
+        let [periods, own, foreign, other] = output.numbers(event)?[..] else { panic!("{output}") };
+        assert!(periods >= 50 * 2 * laps / PERIOD as u64, "{event}");
+        // The context switches may have lengthened a few periods slightly.
+        assert!(own == periods || own + 1 == periods, "{event}");
+        assert_eq!((foreign, other), (0, 0), "{event}");
+    }
+    Ok(())
+}
