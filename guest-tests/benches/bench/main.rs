@@ -1,6 +1,7 @@
 //! The benchmarks behind `scripts/bench`. Each section prints figures beside their targets.
 
 mod boot;
+mod bts;
 mod command;
 mod measure;
 mod memory;
@@ -26,6 +27,7 @@ const SECTIONS: &[Section] = &[
     ("stat", "The workloads under perf stat", speed::under_perf_stat),
     ("record", "The workloads under perf record", speed::under_perf_record),
     ("lbr", "The workloads with LBR recording", speed::with_lbr),
+    ("bts", "Tracing with BTS, beside single-stepping with ptrace", bts::beside_ptrace),
     ("models", "The workloads with the cache and predictor models on", speed::with_models),
     ("cachegrind", "Counting user instructions, beside Cachegrind", speed::beside_cachegrind),
     ("scale", "Ten times the work", speed::ten_times_the_work),

@@ -81,6 +81,7 @@ pub fn optional<T>(result: Result<T>) -> Result<Option<T>> {
 pub enum Target {
     None,
     AtMost(f64),
+    AtLeast(f64),
 }
 
 /// Prints one figure.
@@ -89,6 +90,7 @@ pub fn report(label: &str, value: f64, unit: &str, target: Target) {
     let target = match target {
         Target::None => String::new(),
         Target::AtMost(most) => format!("at most {most}: {}", verdict(value <= most)),
+        Target::AtLeast(least) => format!("at least {least}: {}", verdict(value >= least)),
     };
     println!("{}", format!("  {label:<58}{value:>10.2} {unit:<6} {target}").trim_end());
 }
