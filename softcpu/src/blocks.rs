@@ -9,10 +9,12 @@ use std::ops::Range;
 
 use iced_x86::{DecoderError, Instruction};
 
+use crate::core::Core;
 use crate::decode::{MAX_LENGTH, OpMaker, decoder};
-use crate::memory::{PAGE_OFFSET, PAGE_SIZE, Ram};
+use crate::memory::{PAGE_OFFSET, PAGE_SIZE, PHYSICAL_BITS, Ram};
 use crate::op::Op;
 use crate::retired::Counts;
+use crate::translate::Entry;
 
 const MAX_BLOCK_OPS: usize = 32;
 /// 24 MiB of them.
@@ -20,26 +22,69 @@ const MAX_OPS: usize = 3 << 18;
 const MAX_BLOCKS: usize = MAX_OPS / 4;
 const RECENT_SLOTS: usize = 1 << 15;
 
-/// What a block's code depends on: where its bytes are, and the mode that runs them.
+/// All that a block and its translation depend on, apart from the bytes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Variant(u64);
+
+impl Variant {
+    const USER: u64 = 1 << 0;
+    const TRACES_BRANCHES: u64 = 1 << 1;
+    const TRACES_ACCESSES: u64 = 1 << 2;
+    /// Here is 64 less the bitness, so that the keys of 64-bit code are short.
+    const BITNESS_SHIFT: u32 = 56;
+
+    pub fn of(core: &Core) -> Self {
+        Self(
+            (u64::from(core.ring != 0) * Self::USER)
+                | (u64::from(core.limits.trace_branches) * Self::TRACES_BRANCHES)
+                | (u64::from(core.limits.trace_accesses) * Self::TRACES_ACCESSES)
+                | u64::from(64 - core.bitness) << Self::BITNESS_SHIFT,
+        )
+    }
+
+    pub fn is_user(self) -> bool {
+        self.0 & Self::USER != 0
+    }
+
+    pub fn traces_branches(self) -> bool {
+        self.0 & Self::TRACES_BRANCHES != 0
+    }
+
+    pub fn traces_accesses(self) -> bool {
+        self.0 & Self::TRACES_ACCESSES != 0
+    }
+
+    pub fn is_traced(self) -> bool {
+        self.traces_branches() || self.traces_accesses()
+    }
+
+    fn bitness(self) -> u8 {
+        64 - (self.0 >> Self::BITNESS_SHIFT) as u8
+    }
+}
+
+/// A physical address and a variant.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[repr(transparent)]
 pub(crate) struct Key(pub u64);
 
 impl Key {
-    const MODE_SHIFT: u32 = 48;
+    pub const PHYSICAL_SHIFT: u32 = 3;
+    const PHYSICAL: u64 = ((1 << PHYSICAL_BITS) - 1) << Self::PHYSICAL_SHIFT;
     /// No block has it.
     pub const NONE: Self = Self(u64::MAX);
 
     #[inline(always)]
-    pub fn new(physical: u64, bitness: u8) -> Self {
-        Self(physical | u64::from(bitness) << Self::MODE_SHIFT)
+    pub fn new(physical: u64, variant: Variant) -> Self {
+        Self(physical << Self::PHYSICAL_SHIFT | variant.0)
     }
 
     pub fn physical(self) -> u64 {
-        self.0 & ((1 << Self::MODE_SHIFT) - 1)
+        (self.0 & Self::PHYSICAL) >> Self::PHYSICAL_SHIFT
     }
 
-    fn bitness(self) -> u8 {
-        (self.0 >> Self::MODE_SHIFT) as u8
+    pub fn variant(self) -> Variant {
+        Variant(self.0 & !Self::PHYSICAL)
     }
 }
 
@@ -66,7 +111,7 @@ impl Hasher for AddressHasher {
 pub(crate) type AddressMap<K, V> = HashMap<K, V, BuildHasherDefault<AddressHasher>>;
 
 pub(crate) struct Block {
-    key: Key,
+    pub key: Key,
     /// Empty if the first instruction runs on into the next page.
     ops: Range<u32>,
     pub counts: Counts,
@@ -74,6 +119,9 @@ pub(crate) struct Block {
     pub length: u16,
     /// It is one instruction that must be stepped, or none.
     pub alone: bool,
+    /// How often the interpreter has run it, until it is offered to the translator.
+    pub heat: u16,
+    pub translation: Option<Entry>,
 }
 
 pub(crate) struct Blocks {
@@ -87,6 +135,9 @@ pub(crate) struct Blocks {
 }
 
 impl Blocks {
+    /// The most code that one block covers.
+    pub const MAX_BYTES: usize = 8 * MAX_LENGTH;
+
     pub fn new() -> Self {
         Self {
             ops: Vec::with_capacity(MAX_OPS),
@@ -100,7 +151,7 @@ impl Blocks {
 
     #[inline(always)]
     fn recent_slot(key: Key) -> usize {
-        (key.0 ^ key.0 >> 15) as usize % RECENT_SLOTS
+        (key.0 >> Key::PHYSICAL_SHIFT ^ key.0 >> 18 ^ key.0 << 12) as usize % RECENT_SLOTS
     }
 
     #[inline(always)]
@@ -118,6 +169,11 @@ impl Blocks {
         (block, &self.ops[block.ops.start as usize..block.ops.end as usize])
     }
 
+    #[inline(always)]
+    pub fn get_mut(&mut self, index: usize) -> &mut Block {
+        &mut self.blocks[index]
+    }
+
     pub fn is_full(&self) -> bool {
         self.ops.len() + MAX_BLOCK_OPS > MAX_OPS || self.blocks.len() == MAX_BLOCKS
     }
@@ -125,14 +181,21 @@ impl Blocks {
     /// Decodes the block at `key`, which lies in RAM.
     pub fn decode(&mut self, key: Key, ram: &mut Ram) -> usize {
         let offset = key.physical() & PAGE_OFFSET;
-        let mut bytes = [0; 8 * MAX_LENGTH];
+        let mut bytes = [0; Self::MAX_BYTES];
         let available = bytes.len().min((PAGE_SIZE - offset) as usize);
         ram.read(key.physical(), &mut bytes[..available]);
-        let mut decoder = decoder(key.bitness(), &bytes[..available], offset);
+        let mut decoder = decoder(key.variant().bitness(), &bytes[..available], offset);
 
         let start = self.ops.len() as u32;
-        let mut block =
-            Block { key, ops: start..start, counts: Counts::default(), length: 0, alone: true };
+        let mut block = Block {
+            key,
+            ops: start..start,
+            counts: Counts::default(),
+            length: 0,
+            alone: true,
+            heat: 0,
+            translation: None,
+        };
         let mut instruction = Instruction::default();
         while block.ops.len() < MAX_BLOCK_OPS {
             decoder.decode_out(&mut instruction);
@@ -164,10 +227,15 @@ impl Blocks {
         index
     }
 
-    pub fn drop_page(&mut self, page: u64) {
+    /// Calls `translated` with the key of each dropped block that had a translation.
+    pub fn drop_page(&mut self, page: u64, mut translated: impl FnMut(Key)) {
         for index in self.by_page.remove(&page).unwrap_or_default() {
-            let key = std::mem::replace(&mut self.blocks[index as usize].key, Key::NONE);
+            let block = &mut self.blocks[index as usize];
+            let key = std::mem::replace(&mut block.key, Key::NONE);
             self.by_key.remove(&key);
+            if block.translation.is_some() {
+                translated(key);
+            }
         }
         if self.by_page.is_empty() {
             self.ops.clear();

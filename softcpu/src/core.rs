@@ -8,6 +8,7 @@ use crate::op::{HIGH_BYTE, Op};
 use crate::retired::{Retired, Trace};
 use crate::state::{Segment, State, System, cr0, efer, rflags, sreg};
 use crate::status::Status;
+use crate::translate::Frame;
 use crate::word::Word;
 
 /// Indexes of [`Core::regs`] past the general registers.
@@ -22,6 +23,7 @@ pub(crate) struct Core<T = Tlb> {
     pub status: Status,
     /// RFLAGS without the status flags.
     pub rflags: u64,
+    pub frame: Frame,
     /// 0 in ring 0, and 1 in the outer rings.
     pub ring: usize,
     /// The default address size in bits.
@@ -77,6 +79,7 @@ impl Core {
             regs: [0; 32],
             status: Status::default(),
             rflags: 0,
+            frame: Frame::default(),
             ring: 0,
             bitness: 16,
             taken: false,

@@ -1,5 +1,6 @@
 //! The public face of the CPU.
 
+use std::io;
 use std::ops::Range;
 
 use vm_memory::GuestMemoryMmap;
@@ -10,6 +11,7 @@ use crate::exit::{Exit, Limits, Reply};
 use crate::memory::{Intent, PAGE_OFFSET, PAGE_SIZE, Ram};
 use crate::retired::{Retired, Trace};
 use crate::state::{State, rflags};
+use crate::translate::{Translation, Translator};
 
 /// A linear address is not mapped to RAM with the rights needed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +26,7 @@ pub struct Cpu {
     pub(crate) parked: Vec<Option<Box<Core>>>,
     selected: usize,
     pub(crate) blocks: Blocks,
+    pub(crate) translator: Option<Box<Translator>>,
 }
 
 impl Cpu {
@@ -32,7 +35,18 @@ impl Cpu {
         let mut core = Core::new();
         core.ram = Ram::new(memory);
         let parked = (0..processors).map(|number| (number != 0).then(Core::new)).collect();
-        Self { core, parked, selected: 0, blocks: Blocks::new() }
+        Self { core, parked, selected: 0, blocks: Blocks::new(), translator: None }
+    }
+
+    /// Chooses when code is translated; at first, never. Fails if the host forbids executable
+    /// memory, and the interpreter then runs everything.
+    pub fn set_translation(&mut self, translation: Translation) -> io::Result<()> {
+        self.drop_all_code();
+        self.translator = None;
+        if translation != Translation::Off {
+            self.translator = Some(Box::new(Translator::new(translation)?));
+        }
+        Ok(())
     }
 
     /// Turns to another processor. The current one must not be waiting for a reply.

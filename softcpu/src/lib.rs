@@ -23,6 +23,7 @@ mod run;
 mod state;
 mod status;
 mod step;
+mod translate;
 mod word;
 
 pub use cpu::{Cpu, Unmapped};
@@ -30,3 +31,4 @@ pub use exit::{Exit, Limits, Reply, Request};
 pub use fpu::Fpu;
 pub use retired::{Access, AccessKind, Branch, BranchKind, Counts, Retired, Trace};
 pub use state::{DescriptorTable, Segment, State, System, cr0, cr4, efer, gpr, rflags, sreg};
+pub use translate::Translation;

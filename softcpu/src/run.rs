@@ -1,6 +1,6 @@
 //! The run loop: events between instructions, then whole blocks while the limits allow.
 
-use crate::blocks::Key;
+use crate::blocks::{Key, Variant};
 use crate::core::{Core, RIP};
 use crate::cpu::Cpu;
 use crate::exit::Exit;
@@ -10,10 +10,11 @@ use crate::memory::Intent;
 use crate::op::Op;
 use crate::state::rflags;
 use crate::step::Step;
+use crate::translate::{MAX_REGION_CYCLES, Next};
 
 /// The longest run, and the longest that records a trace.
 const MAX_CYCLES: u64 = 1 << 19;
-pub(crate) const MAX_TRACED_CYCLES: u64 = 1 << 13;
+const MAX_TRACED_CYCLES: u64 = 1 << 13;
 /// A guest can fault for ever without retiring anything, so a run is also limited by that.
 const MAX_FRUITLESS_TURNS: u32 = 256;
 
@@ -84,20 +85,32 @@ impl Cpu {
         let ring = self.core.ring % 2;
         let end = self.core.retired.rings[ring].cycles + budget;
         let once = self.core.must_step_once();
+        let variant = Variant::of(&self.core);
+        let translatable = self.core.bitness == 64 && !once && !self.core.checks_accesses();
+        let mut next = Next::Any;
         loop {
-            let index = match self.block_at_rip() {
+            let index = match self.block_at_rip(variant) {
                 Ok(Some(index)) => index,
                 Ok(None) => return self.step_uncached(),
                 Err(fault) => return self.core.raise(fault),
             };
+            let left = end - self.core.retired.rings[ring].cycles;
+            if std::mem::replace(&mut next, Next::Any) == Next::Any
+                && translatable
+                && left > MAX_REGION_CYCLES
+                && let Some(after) = self.run_translated(index, left)
+            {
+                next = after;
+                continue;
+            }
             let (block, ops) = self.blocks.get(index);
             let core = &mut *self.core;
             let Some(first) = ops.first() else { return self.step_uncached() };
             if block.alone || once {
                 return core.step(first).exit();
             }
-            let fits = core.retired.rings[ring].cycles + block.counts.cycles < end;
-            if !fits || core.observed || !core.can_fetch(block.length.into()) {
+            if block.counts.cycles >= left || core.observed || !core.can_fetch(block.length.into())
+            {
                 return core.step_through(ops, end);
             }
             let from = core.linear_ip();
@@ -114,12 +127,34 @@ impl Cpu {
         }
     }
 
+    /// Runs the region that starts with this block, if it has or now deserves one.
+    #[inline(always)]
+    fn run_translated(&mut self, index: usize, budget: u64) -> Option<Next> {
+        let translator = self.translator.as_mut()?;
+        let block = self.blocks.get_mut(index);
+        let (key, mut translation) = (block.key, block.translation);
+        if translation.is_none() {
+            let heat = block.heat;
+            block.heat = heat.saturating_add(1);
+            if heat != translator.threshold {
+                return None;
+            }
+            if translator.is_full() {
+                self.drop_all_code();
+                return Some(Next::Any);
+            }
+            translation = translator.translate(key, &mut self.blocks, &self.core.ram);
+            self.blocks.get_mut(index).translation = translation;
+        }
+        Some(translator.run(&mut self.core, &mut self.blocks, (key, translation?), budget))
+    }
+
     /// The block at RIP, unless that is outside RAM.
     #[inline(always)]
-    fn block_at_rip(&mut self) -> Result<Option<usize>> {
+    fn block_at_rip(&mut self, variant: Variant) -> Result<Option<usize>> {
         let core = &mut *self.core;
         let physical = core.translate(core.linear_ip(), Intent::Fetch, core.ring % 2)?;
-        let key = Key::new(physical, core.bitness);
+        let key = Key::new(physical, variant);
         Ok(self.blocks.find(key).or_else(|| self.decode_block(key)))
     }
 
@@ -127,7 +162,7 @@ impl Cpu {
     fn decode_block(&mut self, key: Key) -> Option<usize> {
         self.core.ram.host_address(key.physical())?;
         if self.blocks.is_full() {
-            self.memory_changed(0..u64::MAX);
+            self.drop_all_code();
         }
         self.drop_stale_code();
         if !self.core.ram.is_code_page(key.physical()) {
@@ -141,8 +176,16 @@ impl Cpu {
     #[inline(always)]
     fn drop_stale_code(&mut self) {
         while let Some(page) = self.core.ram.stale_pages.pop() {
-            self.blocks.drop_page(page);
+            self.blocks.drop_page(page, |key| {
+                self.translator.iter_mut().for_each(|translator| translator.forget(key));
+            });
         }
+    }
+
+    pub(crate) fn drop_all_code(&mut self) {
+        self.memory_changed(0..u64::MAX);
+        self.drop_stale_code();
+        self.translator.iter_mut().for_each(|translator| translator.clear());
     }
 
     fn step_uncached(&mut self) -> Option<Exit> {

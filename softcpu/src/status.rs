@@ -4,8 +4,9 @@ use crate::state::rflags;
 use crate::word::Word;
 
 /// The flags as `LAHF; SETO AL` leaves them in AX, which translated code can do cheaply.
+/// It loads and stores all four bytes, and ignores the upper two.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(transparent)]
+#[repr(C, align(4))]
 pub(crate) struct Status(pub u16);
 
 impl Status {

@@ -8,7 +8,7 @@ mod tlb;
 
 pub(crate) use paging::{Intent, PHYSICAL_BITS};
 pub(crate) use ram::Ram;
-pub(crate) use tlb::Tlb;
+pub(crate) use tlb::{CODE_SLOTS, DATA_SLOTS, Entry as TlbEntry, Table, Tlb};
 
 pub(crate) const PAGE_SIZE: u64 = 4096;
 /// The bits of an address that lie within its page.

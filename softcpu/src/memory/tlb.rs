@@ -15,11 +15,11 @@ pub(crate) const CODE_SLOTS: usize = 1 << 12;
 #[repr(C, align(32))]
 pub(crate) struct Entry {
     pub tag: u64,
+    pub physical: u64,
     /// Equal to `tag` only while stores need no attention: the page is writable and dirty, and
     /// holds no decoded code.
     pub write_tag: u64,
     pub host: usize,
-    pub physical: u64,
 }
 
 /// A set of slots that is cheap to walk and to empty.

@@ -1,0 +1,219 @@
+//! The integer instructions that the host can run for the guest, and the care that some need.
+
+use iced_x86::{Mnemonic, OpCodeOperandKind, OpKind, Register};
+
+use super::builder::{Builder, Condition, Jumps};
+use super::flags;
+use super::layout::{GUEST_RAX, HOST_REGISTERS, R11, RAX, SCRATCH, STATUS};
+use super::operands::{Usage, host_register, only_general_registers, rename};
+use super::plan::Item;
+use crate::exec::{is_hint, operand_size};
+use crate::op::{IMMEDIATE, MEMORY, Op};
+use crate::state::sreg;
+use crate::status::Status;
+
+impl Builder {
+    /// Emits `item` and returns true, or emits nothing.
+    pub fn integer(&mut self, item: &Item, following: &[Item]) -> bool {
+        use Mnemonic::*;
+        let instruction = &item.instruction;
+        if is_hint(instruction) || matches!(instruction.mnemonic(), Lfence | Mfence | Sfence) {
+            return true;
+        }
+        if !only_general_registers(instruction) {
+            return false;
+        }
+        let mut usage = match instruction.mnemonic() {
+            Mov | Movnti | Movzx | Movsx | Movsxd | Popcnt => Usage::REPLACE,
+            Add | Adc | Sub | Sbb | And | Or | Xor | Inc | Dec | Neg | Not | Crc32 => Usage::UPDATE,
+            Cmp | Test | Clc | Stc | Cmc => Usage::READ,
+            Xchg | Xadd => Usage::EXCHANGE,
+            Imul if instruction.op_count() > 1 => Usage::UPDATE,
+            Mul | Imul | Cbw | Cwde | Cdqe | Cwd | Cdq | Cqo => Usage::READ.with_accumulator(),
+            // Vendors differ on what becomes of the upper half of a register destination.
+            Cmpxchg if item.op.dst == MEMORY => Usage::READ.with_accumulator(),
+            Bswap if operand_size(instruction, 0) >= 4 => Usage::UPDATE,
+            Lea => return self.lea(item),
+            Rol | Ror | Shl | Sal | Shr | Sar | Shld | Shrd => return self.shift(item, following),
+            Bt => return self.bit_test(item, Usage::READ),
+            Bts | Btr | Btc => return self.bit_test(item, Usage::UPDATE),
+            Bsf | Bsr => return self.bit_scan(item),
+            Div | Idiv => return self.divide(item),
+            Cmovo | Cmovno | Cmovb | Cmovae | Cmove | Cmovne | Cmovbe | Cmova | Cmovs | Cmovns
+            | Cmovp | Cmovnp | Cmovl | Cmovge | Cmovle | Cmovg => Usage::UPDATE,
+            Seto | Setno | Setb | Setae | Sete | Setne | Setbe | Seta | Sets | Setns | Setp
+            | Setnp | Setl | Setge | Setle | Setg => Usage::UPDATE,
+            _ => return false,
+        };
+        for kind in instruction.op_code().op_kinds() {
+            use OpCodeOperandKind::{al, ax, eax, mem_offs, rax};
+            match kind {
+                al | ax | eax | rax => usage.accumulator = true,
+                mem_offs => return false,
+                _ => {}
+            }
+        }
+        self.run_as_it_is(item, usage)
+    }
+
+    fn lea(&mut self, item: &Item) -> bool {
+        let size = operand_size(&item.instruction, 0);
+        if size < 4 {
+            return false;
+        }
+        let resident = HOST_REGISTERS[usize::from(item.op.dst)];
+        self.effective_address(item, resident.unwrap_or(R11), size);
+        if resident.is_none() {
+            self.write_register(item.op.dst, R11);
+        }
+        true
+    }
+
+    fn shift(&mut self, item: &Item, following: &[Item]) -> bool {
+        let instruction = &item.instruction;
+        let bits = 8 * operand_size(instruction, 0) as u64;
+        let count_mask = if bits == 64 { 63 } else { 31 };
+        let rotates = matches!(instruction.mnemonic(), Mnemonic::Rol | Mnemonic::Ror);
+        let changed = if rotates { Status::CF | Status::OF } else { Status::ALL };
+        let by_cl = instruction.op_kind(instruction.op_count() - 1) == OpKind::Register;
+        let count = item.op.imm & count_mask;
+        let plain =
+            if by_cl { bits >= 32 && !item.op.has_memory() } else { (1..bits).contains(&count) };
+        let Some(renamed) = rename(item, Usage::UPDATE).filter(|_| plain) else { return false };
+
+        if !by_cl {
+            if item.op.has_memory() {
+                self.host_address(item, item.op.traits);
+            }
+            self.run(&renamed);
+            let undefined = changed & (Status::AF | if count == 1 { 0 } else { Status::OF });
+            self.note_written(changed & !undefined, undefined);
+        } else if flags::are_dead(following) {
+            self.discard_flags();
+            self.run(&renamed);
+        } else {
+            self.clobber_flags();
+            emit!(self.code ; mov [BYTE r15 + SCRATCH], ecx);
+            self.run(&renamed);
+            emit!(self.code
+                ; lahf
+                ; seto al
+                ; mov r11d, [BYTE r15 + SCRATCH]
+                ; and r11d, BYTE count_mask as i8
+            );
+            let no_shift = self.code.jump(Condition::E);
+            emit!(self.code
+                ; cmp r11d, 1
+                ; sete r11b
+                ; or r11d, (changed & !(Status::AF | Status::OF)).into()
+                ; and eax, r11d
+                ; and DWORD [BYTE r15 + STATUS], (!changed).into()
+                ; or [BYTE r15 + STATUS], eax
+            );
+            self.code.land(no_shift);
+        }
+        true
+    }
+
+    fn bit_test(&mut self, item: &Item, usage: Usage) -> bool {
+        let Item { instruction, op } = item;
+        if op.dst != MEMORY || op.src == IMMEDIATE {
+            return self.run_as_it_is(item, usage);
+        }
+        // The bit offset can reach anywhere, so it goes into the address that is checked.
+        let size = operand_size(instruction, 0);
+        let segmented = usize::from(op.segment) >= sreg::FS;
+        let suits = size >= 4 && (op.is(Op::FLAT) || segmented && op.address_size == 8);
+        let Some(mut renamed) = rename(item, usage).filter(|_| suits) else { return false };
+        self.linear_address(item);
+        let offset = self.read_register(op.src, RAX);
+        if size == 8 {
+            emit!(self.code ; mov rax, Rq(offset) ; sar rax, 6 ; lea r11, [r11 + rax * 8]);
+        } else {
+            emit!(self.code ; movsxd rax, Rd(offset) ; sar rax, 5 ; lea r11, [r11 + rax * 4]);
+        }
+        self.check_access(size, op.traits);
+        let offset = self.read_register(op.src, RAX);
+        emit!(self.code ; mov eax, Rd(offset) ; and eax, 8 * size as i32 - 1);
+        renamed.instruction.set_op1_register(host_register(RAX, size));
+        self.encode(&renamed.instruction);
+        self.note_flags(instruction);
+        true
+    }
+
+    /// Loads the first or second operand, of 4 or 8 bytes, into R11.
+    pub fn operand_to_r11(&mut self, item: &Item, place: u8, size: usize) {
+        if place == MEMORY {
+            self.host_address(item, Op::LOADS);
+            match size {
+                8 => emit!(self.code ; mov r11, [r11]),
+                _ => emit!(self.code ; mov r11d, [r11]),
+            }
+        } else {
+            let host = self.read_register(place, R11);
+            match size {
+                8 => emit!(self.code ; mov r11, Rq(host)),
+                _ => emit!(self.code ; mov r11d, Rd(host)),
+            }
+        }
+    }
+
+    /// What a zero source does to the destination is not left to the host.
+    fn bit_scan(&mut self, item: &Item) -> bool {
+        if item.instruction.op0_register() < Register::EAX {
+            return false;
+        }
+        self.operand_to_r11(item, item.op.src, operand_size(&item.instruction, 0));
+        let destination = self.read_register(item.op.dst, RAX);
+        match item.instruction.mnemonic() {
+            Mnemonic::Bsf => emit!(self.code ; bsf r11, r11),
+            _ => emit!(self.code ; bsr r11, r11),
+        }
+        emit!(self.code ; cmovnz Rq(destination), r11);
+        if destination == RAX {
+            self.write_register(item.op.dst, RAX);
+        }
+        self.note_written(Status::ZF, Status::ALL & !Status::ZF);
+        true
+    }
+
+    /// Bails out unless the host is sure not to fault.
+    fn divide(&mut self, item: &Item) -> bool {
+        let size = operand_size(&item.instruction, 0);
+        if size < 4 {
+            return false;
+        }
+        self.clobber_flags();
+        self.operand_to_r11(item, item.op.dst, size);
+        let signed = item.instruction.mnemonic() == Mnemonic::Idiv;
+        if signed {
+            // The dividend fits in its lower half, and the divisor is neither 0 nor -1.
+            match size {
+                8 => emit!(self.code ; mov rax, Rq(GUEST_RAX) ; sar rax, 63 ; cmp rax, rdx),
+                _ => emit!(self.code ; mov eax, Rd(GUEST_RAX) ; sar eax, 31 ; cmp eax, edx),
+            }
+            self.bail_if(Condition::NE);
+            match size {
+                8 => emit!(self.code ; lea rax, [r11 + 1] ; cmp rax, 1),
+                _ => emit!(self.code ; lea eax, [r11 + 1] ; cmp eax, 1),
+            }
+            self.bail_if(Condition::BE);
+        } else {
+            match size {
+                8 => emit!(self.code ; cmp rdx, r11),
+                _ => emit!(self.code ; cmp edx, r11d),
+            }
+            self.bail_if(Condition::AE);
+        }
+        emit!(self.code ; mov rax, Rq(GUEST_RAX));
+        match (signed, size) {
+            (true, 8) => emit!(self.code ; idiv r11),
+            (true, _) => emit!(self.code ; idiv r11d),
+            (false, 8) => emit!(self.code ; div r11),
+            (false, _) => emit!(self.code ; div r11d),
+        }
+        emit!(self.code ; mov Rq(GUEST_RAX), rax);
+        self.note_written(0, Status::ALL);
+        true
+    }
+}

@@ -1,0 +1,163 @@
+//! Where translated code finds things: host registers, and displacements from R15 into the core.
+
+use std::mem::offset_of;
+
+use crate::core::Core;
+use crate::memory::{CODE_SLOTS, DATA_SLOTS, Table, TlbEntry};
+use crate::retired::{Access, Branch};
+use crate::state::Segment;
+
+/// The part of a core that only translated code uses.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Frame {
+    /// The linear address of the running region's page. The code itself holds only offsets.
+    pub(super) page: u64,
+    pub(super) targets: usize,
+    scratch: u64,
+    /// Where the running region's first record of each kind goes.
+    next_branch: usize,
+    next_access: usize,
+    /// SSE is usable with every exception masked, and the host's MXCSR is the guest's.
+    vector_ready: bool,
+    /// The size of the access that missed the TLB.
+    pub(super) miss_size: u8,
+    pub(super) tsc_at_slice_end: u64,
+    pub(super) tally: [u16; 8],
+}
+
+impl Core {
+    /// Makes room for the records of so many cycles.
+    pub(super) fn open_trace(&mut self, cycles: usize) {
+        let trace = &mut self.trace;
+        trace.branches.reserve(cycles);
+        trace.accesses.reserve(2 * cycles);
+        self.frame.next_branch =
+            trace.branches.spare_capacity_mut().as_mut_ptr().expose_provenance();
+        self.frame.next_access =
+            trace.accesses.spare_capacity_mut().as_mut_ptr().expose_provenance();
+    }
+
+    /// # Safety
+    ///
+    /// Since [`Self::open_trace`], whole records must have been written up to the frame's pointers.
+    pub(super) unsafe fn close_trace(&mut self) {
+        let trace = &mut self.trace;
+        let branches = self.frame.next_branch - trace.branches.as_ptr().addr();
+        let accesses = self.frame.next_access - trace.accesses.as_ptr().addr();
+        // SAFETY: the caller's promise.
+        unsafe {
+            trace.branches.set_len(branches / size_of::<Branch>());
+            trace.accesses.set_len(accesses / size_of::<Access>());
+        }
+    }
+}
+
+pub(super) const RAX: u8 = 0;
+pub(super) const R11: u8 = 11;
+pub(super) const GUEST_RAX: u8 = 9;
+pub(super) const GUEST_RSP: u8 = 10;
+
+/// The host register of each guest register. The four rarest stay in the core.
+pub(super) const HOST_REGISTERS: [Option<u8>; 16] = {
+    let mut map = [None; 16];
+    let mut guest = 0;
+    while guest < 16 {
+        map[guest as usize] = match guest {
+            0 => Some(GUEST_RAX),
+            4 => Some(GUEST_RSP),
+            9 | 10 | 11 | 15 => None,
+            same => Some(same),
+        };
+        guest += 1;
+    }
+    map
+};
+
+/// R15 points this far into the core, so that one-byte displacements reach the busiest fields.
+pub(super) const BIAS: i32 = 200;
+
+const fn far(offset: usize) -> i32 {
+    offset as i32 - BIAS
+}
+
+const fn near(offset: usize) -> i8 {
+    assert!(far(offset) as i8 as i32 == far(offset));
+    far(offset) as i8
+}
+
+pub(super) const STATUS: i8 = near(offset_of!(Core, status));
+pub(super) const RFLAGS: i8 = near(offset_of!(Core, rflags));
+pub(super) const PAGE: i8 = near(offset_of!(Core, frame.page));
+pub(super) const TARGETS: i8 = near(offset_of!(Core, frame.targets));
+pub(super) const SCRATCH: i8 = near(offset_of!(Core, frame.scratch));
+pub(super) const NEXT_BRANCH: i8 = near(offset_of!(Core, frame.next_branch));
+pub(super) const NEXT_ACCESS: i8 = near(offset_of!(Core, frame.next_access));
+pub(super) const VECTOR_READY: i8 = near(offset_of!(Core, frame.vector_ready));
+pub(super) const MISS_SIZE: i8 = near(offset_of!(Core, frame.miss_size));
+pub(super) const TSC_AT_SLICE_END: i8 = near(offset_of!(Core, frame.tsc_at_slice_end));
+pub(super) const TALLY: i32 = far(offset_of!(Core, frame.tally));
+pub(super) const CR0: i32 = far(offset_of!(Core, sys.cr0));
+pub(super) const CR4: i32 = far(offset_of!(Core, sys.cr4));
+pub(super) const TSC_AUX: i32 = far(offset_of!(Core, sys.tsc_aux));
+pub(super) const MXCSR: i32 = far(offset_of!(Core, fpu.mxcsr));
+pub(super) const INTERRUPT_WINDOW: i32 = far(offset_of!(Core, limits.interrupt_window));
+pub(super) const YIELD_ON_PAUSE: i32 = far(offset_of!(Core, limits.yield_on_pause));
+
+/// An element of `Core::regs`.
+pub(super) const fn register(number: u8) -> i32 {
+    far(offset_of!(Core, regs) + 8 * number as usize)
+}
+
+/// A guest register that has no host register.
+pub(super) const fn spilled(number: u8) -> i8 {
+    near(offset_of!(Core, regs) + 8 * number as usize)
+}
+
+pub(super) const fn xmm(number: u8) -> i32 {
+    far(offset_of!(Core, fpu.xmm) + 16 * number as usize)
+}
+
+pub(super) const fn segment_base(number: u8) -> i32 {
+    let segment = offset_of!(Core, sys.segments) + size_of::<Segment>() * number as usize;
+    far(segment + offset_of!(Segment, base))
+}
+
+/// The first entry of one of the TLB's tables.
+#[derive(Clone, Copy)]
+pub(super) struct TlbPlace {
+    entries: i32,
+    /// Turns an address shifted right by [`Self::SHIFT`] into the offset of its entry.
+    pub mask: i32,
+}
+
+impl TlbPlace {
+    pub const SHIFT: i8 = 12 - size_of::<TlbEntry>().ilog2() as i8;
+
+    fn new<const N: usize>(tables: usize, user: bool) -> Self {
+        let table = tables + usize::from(user) * size_of::<Table<N>>();
+        let entries = far(table + offset_of!(Table<N>, entries));
+        Self { entries, mask: ((N - 1) * size_of::<TlbEntry>()) as i32 }
+    }
+
+    pub fn data(user: bool) -> Self {
+        Self::new::<DATA_SLOTS>(offset_of!(Core, tlb.data), user)
+    }
+
+    pub fn code(user: bool) -> Self {
+        Self::new::<CODE_SLOTS>(offset_of!(Core, tlb.code), user)
+    }
+
+    pub fn tag(self, write: bool) -> i32 {
+        self.entries
+            + if write { offset_of!(TlbEntry, write_tag) } else { offset_of!(TlbEntry, tag) } as i32
+    }
+
+    pub fn host(self) -> i32 {
+        self.entries + offset_of!(TlbEntry, host) as i32
+    }
+
+    pub fn physical(self) -> i32 {
+        self.entries + offset_of!(TlbEntry, physical) as i32
+    }
+}

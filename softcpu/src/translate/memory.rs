@@ -1,0 +1,136 @@
+//! Guest addresses, and the inline TLB check that turns one into a host address in R11.
+
+use std::mem::offset_of;
+
+use iced_x86::{Code, Instruction, MemoryOperand, Register};
+
+use super::builder::{Builder, Condition, Jumps};
+use super::exits::Cold;
+use super::layout::{self, HOST_REGISTERS, NEXT_ACCESS, PAGE, R11, RAX, TlbPlace};
+use super::plan::Item;
+use crate::core::{RIP, ZERO};
+use crate::memory::{PAGE_SIZE, TlbEntry};
+use crate::op::Op;
+use crate::retired::{Access, AccessKind};
+use crate::state::sreg;
+
+impl Builder {
+    /// Puts in R11 the linear address at an offset from the start of this page. Keeps the flags.
+    pub fn address_in_page(&mut self, offset: u64) {
+        emit!(self.code ; mov r11, [BYTE r15 + PAGE]);
+        match i32::try_from(offset as i64) {
+            Ok(offset) => emit!(self.code ; lea r11, [r11 + offset]),
+            Err(_) => emit!(self.code ; mov rax, QWORD offset as i64 ; lea r11, [r11 + rax]),
+        }
+    }
+
+    /// The host register that has a guest register, which is `scratch` if it must be loaded.
+    pub fn read_register(&mut self, number: u8, scratch: u8) -> u8 {
+        HOST_REGISTERS[usize::from(number)].unwrap_or_else(|| {
+            emit!(self.code ; mov Rq(scratch), [BYTE r15 + layout::spilled(number)]);
+            scratch
+        })
+    }
+
+    /// Puts the effective address of the memory operand in a host register, in 4 or 8 bytes.
+    /// Keeps the flags, and may use RAX and R11.
+    pub fn effective_address(&mut self, item: &Item, host: u8, size: usize) {
+        let op = &item.op;
+        let wide = size == 8 && op.address_size == 8;
+        let mut operand = MemoryOperand::with_base(Register::R11);
+        if usize::from(op.base) == RIP {
+            self.address_in_page(item.instruction.memory_displacement64());
+            if host == R11 && wide {
+                return;
+            }
+        } else {
+            let mut named = |number: u8, scratch| match usize::from(number) {
+                ZERO => Register::None,
+                _ => Register::RAX + u32::from(self.read_register(number, scratch)),
+            };
+            (operand.base, operand.index) = (named(op.base, R11), named(op.index, RAX));
+            operand.scale = 1 << op.scale;
+            operand.displacement = op.displacement.into();
+            operand.displ_size = match operand.base {
+                Register::None => 8,
+                _ => u32::from(op.displacement != 0),
+            };
+        }
+        let (code, first) =
+            if wide { (Code::Lea_r64_m, Register::RAX) } else { (Code::Lea_r32_m, Register::EAX) };
+        let lea = Instruction::with2(code, first + u32::from(host), operand);
+        self.encode(&lea.expect("LEA takes these operands"));
+    }
+
+    /// Puts the linear address of the memory operand in R11.
+    pub fn linear_address(&mut self, item: &Item) {
+        self.clobber_flags();
+        self.effective_address(item, R11, 8);
+        if usize::from(item.op.segment) >= sreg::FS {
+            emit!(self.code ; add r11, [r15 + layout::segment_base(item.op.segment)]);
+        }
+    }
+
+    /// Puts the host address of the memory operand in R11.
+    pub fn host_address(&mut self, item: &Item, traits: u8) {
+        self.linear_address(item);
+        self.check_access(item.instruction.memory_size().size(), traits);
+    }
+
+    /// Finds the entry for the linear address in R11. Leaves the entry's offset in RAX, the
+    /// address less the entry's tag in R11, and the flags of comparing that with `last`.
+    pub fn look_up(&mut self, tlb: TlbPlace, write: bool, last: i32) {
+        emit!(self.code
+            ; mov eax, r11d
+            ; shr eax, TlbPlace::SHIFT
+            ; and eax, tlb.mask
+            ; sub r11, [r15 + rax + tlb.tag(write)]
+            ; cmp r11, last
+        );
+    }
+
+    /// Turns the linear address in R11 into the host address of `size` bytes within one page of
+    /// guest RAM, or bails out. `traits` says whether they are loaded, stored or both.
+    pub fn check_access(&mut self, size: usize, traits: u8) {
+        let size = u8::try_from(size).expect("an operand is far smaller than a page");
+        assert!(size > 0 && traits & (Op::LOADS | Op::STORES) != 0);
+        let tlb = TlbPlace::data(self.variant.is_user());
+        let (write, retry) = (traits & Op::STORES != 0, self.code.here());
+        self.look_up(tlb, write, PAGE_SIZE as i32 - i32::from(size));
+        self.branch_to_cold(Condition::A, Cold::Miss { size, write, retry, start: self.start });
+        let traced = self.variant.traces_accesses();
+        if traced {
+            // Both addresses of a record at once, from the two that start an entry.
+            const { assert!(offset_of!(TlbEntry, physical) == offset_of!(TlbEntry, tag) + 8) };
+            const { assert!(offset_of!(Access, linear) == 0 && offset_of!(Access, physical) == 8) };
+            emit!(self.code
+                ; movq xmm14, r11
+                ; punpcklqdq xmm14, xmm14
+                ; paddq xmm14, [r15 + rax + tlb.tag(false)]
+            );
+        }
+        emit!(self.code ; add r11, [r15 + rax + tlb.host()]);
+        if traced {
+            emit!(self.code ; mov rax, [BYTE r15 + NEXT_ACCESS]);
+            for (wanted, kind) in [(Op::LOADS, AccessKind::Load), (Op::STORES, AccessKind::Store)] {
+                if traits & wanted != 0 {
+                    self.record_access(kind);
+                }
+            }
+        }
+    }
+
+    fn record_access(&mut self, kind: AccessKind) {
+        const TAIL: usize = offset_of!(Access, kind);
+        let mut tail = [0; 4];
+        tail[0] = kind as u8;
+        tail[offset_of!(Access, user) - TAIL] = self.variant.is_user().into();
+        tail[offset_of!(Access, first) - TAIL] = true.into();
+        let record = self.progress.access_records * size_of::<Access>() as i32;
+        self.progress.access_records += 1;
+        emit!(self.code
+            ; movdqu [rax + record], xmm14
+            ; mov DWORD [rax + record + TAIL as i32], i32::from_le_bytes(tail)
+        );
+    }
+}

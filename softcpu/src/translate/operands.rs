@@ -1,0 +1,182 @@
+//! Emitting a guest instruction as it is, with its operands renamed to the host's.
+
+use iced_x86::{Instruction, OpKind, Register};
+
+use super::builder::Builder;
+use super::layout::{self, GUEST_RAX, HOST_REGISTERS, R11, RAX};
+use super::plan::Item;
+use crate::decode::register_number;
+use crate::op::HIGH_BYTE;
+
+/// How an instruction uses its general registers, beyond reading those that it names.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Usage {
+    pub writes_first: bool,
+    /// It also has no use for the first operand's old value, if that is 32 bits or more.
+    pub replaces_first: bool,
+    pub writes_second: bool,
+    /// Its encoding is tied to RAX, so the guest's must be in the host's.
+    pub accumulator: bool,
+}
+
+impl Usage {
+    pub const READ: Self = Self {
+        writes_first: false,
+        replaces_first: false,
+        writes_second: false,
+        accumulator: false,
+    };
+    pub const UPDATE: Self = Self { writes_first: true, ..Self::READ };
+    pub const REPLACE: Self = Self { replaces_first: true, ..Self::UPDATE };
+    pub const EXCHANGE: Self = Self { writes_second: true, ..Self::UPDATE };
+
+    pub fn with_accumulator(self) -> Self {
+        Self { accumulator: true, ..self }
+    }
+}
+
+/// A guest register that has no host register, or a high byte, held in a scratch register.
+#[derive(Clone, Copy)]
+struct Loan {
+    guest: u8,
+    host: u8,
+    read: bool,
+    written: bool,
+}
+
+/// An instruction with host operands, and the loans that it needs.
+pub(super) struct Renamed {
+    pub instruction: Instruction,
+    loans: [Option<Loan>; 2],
+    accumulator: bool,
+}
+
+pub(super) fn registers(instruction: &Instruction) -> impl Iterator<Item = (u32, Register)> {
+    (0..instruction.op_count())
+        .filter(|&operand| instruction.op_kind(operand) == OpKind::Register)
+        .map(|operand| (operand, instruction.op_register(operand)))
+}
+
+pub(super) fn only_general_registers(instruction: &Instruction) -> bool {
+    registers(instruction).all(|(_, register)| register.is_gpr())
+}
+
+pub(super) fn host_register(number: u8, size: usize) -> Register {
+    let first = match size {
+        // The high bytes lie between BL and SPL.
+        1 if number >= 4 => Register::AL + 4u32,
+        1 => Register::AL,
+        2 => Register::AX,
+        4 => Register::EAX,
+        _ => Register::RAX,
+    };
+    first + u32::from(number)
+}
+
+/// Renames the general registers and makes the memory operand `[r11]`, unless that takes more
+/// scratch registers than there are.
+pub(super) fn rename(item: &Item, usage: Usage) -> Option<Renamed> {
+    let mut instruction = item.instruction;
+    let has_memory = item.op.has_memory();
+    let mut scratch =
+        [(!usage.accumulator).then_some(RAX), (!has_memory).then_some(R11)].into_iter().flatten();
+    let mut loans = [None::<Loan>; 2];
+    for (operand, register) in registers(&item.instruction).filter(|(_, name)| name.is_gpr()) {
+        let guest = register_number(register);
+        if guest & HIGH_BYTE != 0 && (usage.accumulator || usage.writes_second) {
+            return None;
+        }
+        let host = match HOST_REGISTERS.get(usize::from(guest)) {
+            Some(Some(GUEST_RAX)) if usage.accumulator => RAX,
+            Some(&Some(host)) => host,
+            _ => {
+                let place = loans.iter_mut().find(|loan| loan.is_none_or(|l| l.guest == guest))?;
+                let loan = match place {
+                    Some(loan) => loan,
+                    None => place.insert(Loan {
+                        guest,
+                        host: scratch.next()?,
+                        read: false,
+                        written: false,
+                    }),
+                };
+                loan.read |= operand != 0 || !usage.replaces_first || register.size() < 4;
+                loan.written |= [usage.writes_first, usage.writes_second, false][operand as usize];
+                loan.host
+            }
+        };
+        instruction.set_op_register(operand, host_register(host, register.size()));
+    }
+    if has_memory {
+        instruction.set_memory_base(Register::R11);
+        instruction.set_memory_index(Register::None);
+        instruction.set_memory_index_scale(1);
+        instruction.set_memory_displacement64(0);
+        instruction.set_memory_displ_size(0);
+    }
+    // One processor runs at a time, so nothing needs LOCK. A stray REP would turn BSF into TZCNT.
+    instruction.set_segment_prefix(Register::None);
+    instruction.set_has_lock_prefix(false);
+    instruction.set_has_repe_prefix(false);
+    instruction.set_has_repne_prefix(false);
+    Some(Renamed { instruction, loans, accumulator: usage.accumulator })
+}
+
+impl Builder {
+    /// Emits an instruction whose memory operand, if any, has been checked. Of the host's flags
+    /// only the instruction itself changes any.
+    pub fn run(&mut self, renamed: &Renamed) {
+        let loans = || renamed.loans.iter().flatten();
+        loans().filter(|loan| loan.read).for_each(|loan| self.lend(loan));
+        if renamed.accumulator {
+            emit!(self.code ; mov rax, Rq(GUEST_RAX));
+        }
+        self.encode(&renamed.instruction);
+        if renamed.accumulator {
+            emit!(self.code ; mov Rq(GUEST_RAX), rax);
+        }
+        loans().filter(|loan| loan.written).for_each(|loan| self.take_back(loan));
+    }
+
+    /// The whole of an ordinary instruction: its memory operand, its flags and itself.
+    pub fn run_as_it_is(&mut self, item: &Item, usage: Usage) -> bool {
+        let Some(renamed) = rename(item, usage) else { return false };
+        if item.op.has_memory() {
+            self.host_address(item, item.op.traits);
+        }
+        self.provide_flags(&item.instruction);
+        self.run(&renamed);
+        self.note_flags(&item.instruction);
+        true
+    }
+
+    /// The host register and the place in the core of the register that has this high byte.
+    fn parent(guest: u8) -> (u8, i32) {
+        let parent = guest & !HIGH_BYTE;
+        (HOST_REGISTERS[usize::from(parent)].expect("it is resident"), layout::register(parent))
+    }
+
+    fn lend(&mut self, &Loan { guest, host, .. }: &Loan) {
+        if guest & HIGH_BYTE == 0 {
+            return emit!(self.code ; mov Rq(host), [BYTE r15 + layout::spilled(guest)]);
+        }
+        let (parent, place) = Self::parent(guest);
+        emit!(self.code ; mov [r15 + place], Rq(parent) ; movzx Rd(host), BYTE [r15 + place + 1]);
+    }
+
+    fn take_back(&mut self, &Loan { guest, host, .. }: &Loan) {
+        if guest & HIGH_BYTE == 0 {
+            return emit!(self.code ; mov [BYTE r15 + layout::spilled(guest)], Rq(host));
+        }
+        let (parent, place) = Self::parent(guest);
+        emit!(self.code ; mov [r15 + place + 1], Rb(host) ; mov Rq(parent), [r15 + place]);
+    }
+
+    /// Sets all 64 bits of a guest register from a host register.
+    pub fn write_register(&mut self, number: u8, from: u8) {
+        match HOST_REGISTERS[usize::from(number)] {
+            Some(host) => emit!(self.code ; mov Rq(host), Rq(from)),
+            None => emit!(self.code ; mov [BYTE r15 + layout::spilled(number)], Rq(from)),
+        }
+    }
+}

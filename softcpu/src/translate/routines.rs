@@ -1,0 +1,242 @@
+//! The host code that all regions share: the ways in and out, and the calls into Rust.
+
+use dynasmrt::SimpleAssembler;
+
+use super::arena::Arena;
+use super::builder::{Condition, Jumps};
+use super::layout::{self, *};
+use super::targets::Slot;
+use crate::blocks::Key;
+use crate::core::Core;
+use crate::memory::{PAGE_OFFSET, PAGE_SIZE};
+use crate::op::Op;
+use crate::state::{cr0, cr4};
+
+/// Why translated code returned, and what [`Stopped::value`] then holds.
+pub(super) mod stop {
+    /// The linear address of the next instruction.
+    pub const AT: u64 = 0;
+    /// The next instruction's offset, and below it a byte for each count that is not in the tally.
+    pub const BAILED: u64 = 1;
+    /// The next instruction's offset, and below it the end of the jump that could lead there.
+    pub const UNLINKED: u64 = 2;
+    pub const OFFSET_SHIFT: u32 = 48;
+}
+
+#[repr(C)]
+pub(super) struct Stopped {
+    pub value: u64,
+    pub kind: u64,
+}
+
+/// The MXCSR that Rust code runs under: every exception masked.
+const DEFAULT_MXCSR: i32 = 0x1F80;
+
+/// Offsets in the arena. Those that are called report success in ZF and keep the guest registers.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Routines {
+    enter: usize,
+    /// Jumped to with the linear address in R11.
+    pub stop_at: usize,
+    /// Jumped to with the value in RAX.
+    pub bail: usize,
+    pub unlinked: usize,
+    /// By ring. Jumped to when the check of the code TLB fails.
+    pub code_miss: [usize; 2],
+    /// Jumped to with a key in R11, and in RAX its slot, which holds another.
+    pub target_miss: usize,
+    /// By ring and whether it is a write. Called when the check of the data TLB fails; turns R11
+    /// back into the linear address.
+    pub data_miss: [[usize; 2]; 2],
+    /// Called with the address of an [`Op`] in R11.
+    pub interpret: usize,
+    /// Called to set `Frame::vector_ready`.
+    pub ready_vectors: usize,
+}
+
+impl Routines {
+    /// The routines, for the start of the arena.
+    pub fn assemble() -> (Self, Vec<u8>) {
+        let code = &mut SimpleAssembler::new();
+        let mut routines = Self::default();
+        routines.assemble_entry_and_exits(code);
+        routines.assemble_lookup_misses(code);
+        routines.assemble_data_miss(code);
+        routines.assemble_interpret(code);
+        routines.assemble_ready_vectors(code);
+        (routines, std::mem::take(&mut code.ops))
+    }
+
+    /// # Safety
+    ///
+    /// `arena` must start with these routines, and `code` must be a region in it that suits `core`.
+    pub unsafe fn enter(&self, arena: &Arena, core: &mut Core, code: usize, slice: u32) -> Stopped {
+        type Enter = unsafe extern "sysv64" fn(*mut Core, usize, u32) -> Stopped;
+        let address = std::ptr::with_exposed_provenance::<()>(arena.address(self.enter));
+        // SAFETY: the routine has this signature and keeps to its calling convention.
+        unsafe { std::mem::transmute::<*const (), Enter>(address)(core, code, slice) }
+    }
+
+    fn assemble_entry_and_exits(&mut self, code: &mut SimpleAssembler) {
+        self.enter = code.here();
+        emit!(code
+            ; push rbx ; push rbp ; push r12 ; push r13 ; push r14 ; push r15
+            ; push rax // Regions run with the stack aligned for a call.
+            ; lea r15, [rdi + BIAS]
+            ; movd xmm15, edx
+            ; mov r11, rsi
+        );
+        load_guest(code);
+        emit!(code ; jmp r11);
+
+        let leave = code.here();
+        store_guest(code);
+        emit!(code
+            ; mov rdx, r11
+            ; pop rcx
+            ; pop r15 ; pop r14 ; pop r13 ; pop r12 ; pop rbp ; pop rbx
+            ; ret
+        );
+        self.stop_at = code.here();
+        emit!(code ; mov rax, r11);
+        let mut stop_with = |kind: u64| {
+            let start = code.here();
+            emit!(code ; mov r11d, kind as i32);
+            code.jump_to(Condition::ALWAYS, leave);
+            start
+        };
+        stop_with(stop::AT);
+        self.bail = stop_with(stop::BAILED);
+        self.unlinked = stop_with(stop::UNLINKED);
+    }
+
+    fn assemble_lookup_misses(&mut self, code: &mut SimpleAssembler) {
+        for user in [false, true] {
+            self.code_miss[usize::from(user)] = code.here();
+            emit!(code ; add r11, [r15 + rax + TlbPlace::code(user).tag(false)]);
+            code.jump_to(Condition::ALWAYS, self.stop_at);
+        }
+        self.target_miss = code.here();
+        emit!(code ; xor rax, BYTE size_of::<Slot>() as i8 ; cmp r11, [rax]);
+        let absent = code.jump(Condition::NE);
+        emit!(code ; jmp QWORD [rax + 8]);
+        code.land(absent);
+        emit!(code
+            ; shr r11, Key::PHYSICAL_SHIFT as i8
+            ; and r11d, PAGE_OFFSET as i32
+            ; add r11, [BYTE r15 + PAGE]
+        );
+        code.jump_to(Condition::ALWAYS, self.stop_at);
+    }
+
+    fn assemble_data_miss(&mut self, code: &mut SimpleAssembler) {
+        /// The guest's registers among those that a call may change, and the address.
+        const SAVED: [u8; 8] = [1, 2, 6, 7, 8, 9, 10, R11];
+        const VECTOR_ROOM: i32 = 14 * 16 + 8;
+        let vectors = |code: &mut SimpleAssembler, each: fn(&mut SimpleAssembler, u8, i32)| {
+            emit!(code ; cmp BYTE [BYTE r15 + VECTOR_READY], 0);
+            let unused = code.jump(Condition::E);
+            (0..14).for_each(|number| each(code, number, 16 * i32::from(number)));
+            code.land(unused);
+        };
+        let common = code.here();
+        SAVED.into_iter().for_each(|number| emit!(code ; push Rq(number)));
+        emit!(code ; sub rsp, VECTOR_ROOM ; movdqu [r15 + TALLY], xmm15);
+        vectors(code, |code, number, at| emit!(code ; movdqa [rsp + at], Rx(number)));
+        emit!(code
+            ; lea rdi, [r15 - BIAS]
+            ; mov rsi, r11
+            ; mov edx, eax
+            ; mov rax, QWORD fill_tlb as *const () as i64
+            ; call rax
+            ; movdqu xmm15, [r15 + TALLY]
+        );
+        vectors(code, |code, number, at| emit!(code ; movdqa Rx(number), [rsp + at]));
+        emit!(code ; add rsp, VECTOR_ROOM);
+        SAVED.into_iter().rev().for_each(|number| emit!(code ; pop Rq(number)));
+        emit!(code ; cmp al, 1 ; ret);
+
+        for (user, write) in [(false, false), (false, true), (true, false), (true, true)] {
+            self.data_miss[usize::from(user)][usize::from(write)] = code.here();
+            emit!(code
+                ; add r11, [r15 + rax + TlbPlace::data(user).tag(write)]
+                ; mov eax, i32::from(write)
+            );
+            code.jump_to(Condition::ALWAYS, common);
+        }
+    }
+
+    fn assemble_interpret(&mut self, code: &mut SimpleAssembler) {
+        self.interpret = code.here();
+        store_guest(code);
+        emit!(code
+            ; push rax
+            ; lea rdi, [r15 - BIAS]
+            ; mov rsi, r11
+            ; mov rax, QWORD interpret as *const () as i64
+            ; call rax
+            ; pop rcx
+            ; movdqu xmm15, [r15 + TALLY]
+        );
+        load_guest(code);
+        emit!(code ; cmp al, 1 ; ret);
+    }
+
+    fn assemble_ready_vectors(&mut self, code: &mut SimpleAssembler) {
+        /// The exception masks and the reserved bits.
+        const CHECKED: i32 = DEFAULT_MXCSR | !0xFFFF;
+        self.ready_vectors = code.here();
+        emit!(code
+            ; mov eax, [r15 + MXCSR]
+            ; xor eax, DEFAULT_MXCSR
+            ; and eax, CHECKED
+            ; mov r11d, [r15 + CR0]
+            ; and r11d, (cr0::EM | cr0::TS) as i32
+            ; or eax, r11d
+            ; mov r11d, [r15 + CR4]
+            ; not r11d
+            ; and r11d, cr4::OSFXSR as i32
+            ; or eax, r11d
+        );
+        let unusable = code.jump(Condition::NE);
+        emit!(code ; ldmxcsr [r15 + MXCSR] ; mov BYTE [BYTE r15 + VECTOR_READY], 1);
+        code.land(unusable);
+        emit!(code ; ret);
+    }
+}
+
+fn resident_registers() -> impl Iterator<Item = (u8, i32)> {
+    (0..).zip(HOST_REGISTERS).filter_map(|(guest, host)| Some((host?, layout::register(guest))))
+}
+
+fn load_guest(code: &mut SimpleAssembler) {
+    resident_registers().for_each(|(host, place)| emit!(code ; mov Rq(host), [r15 + place]));
+}
+
+/// Leaves the host as Rust code expects it. Keeps RAX and R11.
+fn store_guest(code: &mut SimpleAssembler) {
+    resident_registers().for_each(|(host, place)| emit!(code ; mov [r15 + place], Rq(host)));
+    emit!(code ; movdqu [r15 + TALLY], xmm15 ; cmp BYTE [BYTE r15 + VECTOR_READY], 0);
+    let unused = code.jump(Condition::E);
+    emit!(code
+        ; stmxcsr [r15 + MXCSR]
+        ; mov DWORD [BYTE r15 + SCRATCH], DEFAULT_MXCSR
+        ; ldmxcsr [BYTE r15 + SCRATCH]
+        ; mov BYTE [BYTE r15 + VECTOR_READY], 0
+    );
+    code.land(unused);
+}
+
+/// Whether the access can take the fast path now. It does no floating-point arithmetic, so the
+/// guest's MXCSR may stay loaded.
+extern "sysv64" fn fill_tlb(core: &mut Core, linear: u64, write: bool) -> bool {
+    let (size, ring) = (core.frame.miss_size, core.ring % 2);
+    (linear & PAGE_OFFSET) + u64::from(size) <= PAGE_SIZE
+        && core.translate_data(linear, write, ring).is_ok()
+        && core.tlb.data[ring].host_address(linear, size.into(), write).is_some()
+}
+
+/// Whether the instruction finished.
+extern "sysv64" fn interpret(core: &mut Core, op: &Op) -> bool {
+    (op.handler)(core, op).is_ok()
+}

@@ -1,0 +1,78 @@
+//! The system instructions that kernels run too often to leave a region for.
+
+use iced_x86::{Instruction, Mnemonic};
+
+use super::builder::{Builder, Condition};
+use super::layout::*;
+use super::plan::Item;
+use crate::blocks::Variant;
+use crate::state::{cr4, rflags};
+
+/// Whether an instruction that the interpreter runs alone can be part of a region.
+pub(super) fn is_inlined(instruction: &Instruction, variant: Variant) -> bool {
+    match instruction.mnemonic() {
+        Mnemonic::Rdtsc | Mnemonic::Rdtscp | Mnemonic::Pause => true,
+        Mnemonic::Sti => !variant.is_user(),
+        _ => false,
+    }
+}
+
+impl Builder {
+    /// Emits `item` and returns true, or emits nothing.
+    pub fn system(&mut self, item: &Item) -> bool {
+        use Mnemonic::*;
+        let mnemonic = item.instruction.mnemonic();
+        match mnemonic {
+            Cli if !self.variant.is_user() => self.clear_flag(rflags::IF),
+            Cld => self.clear_flag(rflags::DF),
+            // With no interrupt waiting the shadow cannot matter, as the run goes on past it.
+            Sti => {
+                self.bail_if_set(INTERRUPT_WINDOW, 1);
+                emit!(self.code ; or QWORD [BYTE r15 + RFLAGS], rflags::IF as i32);
+            }
+            Pause => self.bail_if_set(YIELD_ON_PAUSE, 1),
+            Pushfq => {
+                self.grow_stack(1);
+                emit!(self.code
+                    ; movzx eax, BYTE [BYTE r15 + STATUS]
+                    ; shl eax, rflags::OF.ilog2() as i8
+                    ; mov al, [BYTE r15 + STATUS + 1]
+                    ; or rax, [BYTE r15 + RFLAGS]
+                    ; and rax, !rflags::VM as i32
+                    ; mov [r11], rax
+                );
+            }
+            Rdtsc | Rdtscp => {
+                self.bail_if_set(CR4, if self.variant.is_user() { cr4::TSD as i8 } else { 0 });
+                self.tsc_to_r11();
+                emit!(self.code ; mov Rd(GUEST_RAX), r11d ; shr r11, 32 ; mov edx, r11d);
+                if mnemonic == Rdtscp {
+                    emit!(self.code ; mov ecx, [r15 + TSC_AUX]);
+                }
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    fn clear_flag(&mut self, flag: u64) {
+        self.clobber_flags();
+        emit!(self.code ; and QWORD [BYTE r15 + RFLAGS], !flag as i32);
+    }
+
+    fn bail_if_set(&mut self, byte: i32, bits: i8) {
+        self.clobber_flags();
+        emit!(self.code ; test BYTE [r15 + byte], bits);
+        self.bail_if(Condition::NE);
+    }
+
+    /// The time-stamp counter after the progress so far. Keeps RAX, but not the host's flags.
+    pub fn tsc_to_r11(&mut self) {
+        emit!(self.code
+            ; pextrw r11d, xmm15, 0
+            ; neg r11
+            ; add r11, [BYTE r15 + TSC_AT_SLICE_END]
+            ; add r11, self.progress.counts.cycles as i32
+        );
+    }
+}
