@@ -5,6 +5,7 @@
 //! the host's, so only input that arrives live can alter a run.
 
 mod report;
+mod translation;
 
 use std::time::{Duration, Instant};
 
@@ -63,8 +64,10 @@ impl Soft {
         rate: Rate,
         real_idle: bool,
     ) -> Self {
+        let mut cpu = Cpu::new(memory, cpus);
+        translation::enable(&mut cpu);
         Self {
-            cpu: Cpu::new(memory, cpus),
+            cpu,
             control,
             rate,
             real_idle,
