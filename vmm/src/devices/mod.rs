@@ -21,7 +21,7 @@ use std::time::SystemTime;
 
 use vm_memory::GuestMemoryMmap;
 
-pub use apic::{LocalApic, MAX_CPUS, TICKS_PER_APIC_CLOCK};
+pub use apic::{LocalApic, MAX_CPUS};
 pub use pci::MAX_DEVICES as MAX_PCI_DEVICES;
 pub use virtio_fs::VirtioFs;
 

@@ -7,7 +7,6 @@
 use vpmu::{CacheGeometry, Config, Vendor};
 
 use super::speculation::Immunity;
-use crate::devices::TICKS_PER_APIC_CLOCK;
 
 const FEATURES: u32 = 1;
 const CACHE_DESCRIPTORS: u32 = 2;
@@ -15,9 +14,8 @@ const CACHE_PARAMETERS: u32 = 4;
 const POWER: u32 = 6;
 const MORE_FEATURES: u32 = 7;
 const PERFMON: u32 = 0xA;
+/// The last basic leaf. rr takes a processor that has leaf 0xD to have XSAVE, and cannot replay.
 const TOPOLOGY: u32 = 0xB;
-const TSC_RATIO: u32 = 0x15;
-const FREQUENCY: u32 = 0x16;
 const HYPERVISOR: u32 = 0x4000_0000;
 const EXTENDED: u32 = 0x8000_0000;
 const EXTENDED_FEATURES: u32 = 0x8000_0001;
@@ -115,7 +113,7 @@ impl Cpuid {
         cpuid.add_caches(identity);
         cpuid.add_topology(identity);
         match vendor {
-            Vendor::Intel => cpuid.add_intel(identity),
+            Vendor::Intel => cpuid.add(PERFMON, [0; 4]),
             Vendor::Amd => cpuid.add_amd(identity),
         }
         for leaf in &mut cpuid.leaves {
@@ -139,7 +137,7 @@ impl Cpuid {
             None if self.vendor == Vendor::Amd => [0; 4],
             None if [0, HYPERVISOR, EXTENDED].into_iter().any(in_range) => [0; 4],
             // Intel answers a leaf that is out of range with its last basic one.
-            None => self.query(FREQUENCY, subleaf),
+            None => self.query(TOPOLOGY, subleaf),
         }
     }
 
@@ -161,11 +159,11 @@ impl Cpuid {
 
     fn add_names(&mut self, identity: &Identity) {
         let [ebx, edx, ecx] = words(self.vendor.id());
-        let (last, last_extended) = match self.vendor {
-            Vendor::Intel => (FREQUENCY, SIZES),
-            Vendor::Amd => (TOPOLOGY, AMD_MORE_FEATURES),
+        let last_extended = match self.vendor {
+            Vendor::Intel => SIZES,
+            Vendor::Amd => AMD_MORE_FEATURES,
         };
-        self.add(0, [last, ebx, ecx, edx]);
+        self.add(0, [TOPOLOGY, ebx, ecx, edx]);
         let amd = self.vendor == Vendor::Amd;
         self.add(EXTENDED, [last_extended, when(amd, ebx), when(amd, ecx), when(amd, edx)]);
 
@@ -245,17 +243,6 @@ impl Cpuid {
         self.add_subleaves(TOPOLOGY, [[0, 1, THREAD_LEVEL, self.apic_id], cores]);
     }
 
-    /// Every Intel model states its clock, as only the later ones really do, to spare Linux a
-    /// calibration.
-    fn add_intel(&mut self, &Identity { clock_hz, .. }: &Identity) {
-        const BUS_MHZ: u32 = 100;
-        self.add(PERFMON, [0; 4]);
-        let crystal_hz = clock_hz / TICKS_PER_APIC_CLOCK;
-        self.add(TSC_RATIO, [1, TICKS_PER_APIC_CLOCK as u32, crystal_hz as u32, 0]);
-        let mhz = (clock_hz / 1_000_000) as u32;
-        self.add(FREQUENCY, [mhz, mhz, BUS_MHZ, 0]);
-    }
-
     fn add_amd(&mut self, &Identity { immunity, .. }: &Identity) {
         self.add(AMD_TOPOLOGY, [self.apic_id, self.apic_id, 0, 0]);
         self.add(
@@ -315,13 +302,6 @@ mod tests {
     }
 
     #[test]
-    fn the_tsc_ratio_gives_a_clock_above_32_bits() {
-        let [denominator, numerator, crystal, _] =
-            cpuid(Model::Core2, 1, 0).query(0x15, 0).map(u64::from);
-        assert_eq!(crystal * numerator / denominator, 4_700_000_000);
-    }
-
-    #[test]
     fn the_cache_leaves_describe_the_modelled_caches() {
         for model in Model::ALL {
             let leaf = if model.vendor() == Vendor::Intel { 4 } else { 0x8000_001D };
@@ -349,8 +329,8 @@ mod tests {
     #[test]
     fn a_leaf_out_of_range_is_the_last_basic_one_on_intel_and_zero_on_amd() {
         let intel = cpuid(Model::Skylake, 1, 0);
-        assert_eq!(intel.query(0x4000_0100, 0), intel.query(0x16, 0));
-        assert_eq!(intel.query(0x14, 0), [0; 4]);
+        assert_eq!(intel.query(0x4000_0100, 0), intel.query(0xB, 0));
+        assert_eq!(intel.query(9, 0), [0; 4]);
         assert_eq!(cpuid(Model::Zen2, 1, 0).query(0x4000_0100, 0), [0; 4]);
     }
 }

@@ -8,7 +8,6 @@ mod message;
 mod timer;
 
 pub use local::LocalApic;
-pub use timer::TICKS_PER_APIC_CLOCK;
 
 use crate::layout::{IO_APIC, PAGE_SIZE};
 use io::IoApic;

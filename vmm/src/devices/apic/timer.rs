@@ -1,8 +1,7 @@
 //! The local APIC's timer, in one-shot, periodic and TSC-deadline mode.
 
-/// Ticks of the machine clock in one period of the timer's undivided clock. Linux takes that
-/// clock to be the crystal of CPUID leaf 0x15.
-pub const TICKS_PER_APIC_CLOCK: u64 = 4;
+/// Ticks of the machine clock in one period of the timer's undivided clock.
+const TICKS_PER_APIC_CLOCK: u64 = 4;
 
 const MODE_SHIFT: u32 = 17;
 const DIVIDE_BITS: u32 = 0b1011;

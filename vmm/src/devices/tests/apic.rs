@@ -86,6 +86,7 @@ fn a_cpu_starts_at_the_first_start_up_ipi_after_init() {
 
 #[test]
 fn the_timer_fires_once_periodically_or_at_a_deadline() {
+    const TICKS_PER_APIC_CLOCK: u64 = 4;
     const PERIOD: u64 = 100 * 16 * TICKS_PER_APIC_CLOCK;
     let mut board = board(1);
     board.write_apic(0, 0x3E0, 0b0011);
