@@ -35,7 +35,7 @@ const GATE_SIZE: u64 = 16;
 
 /// The registers of interrupted code.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Frame {
     pub rax: u64,
     pub rcx: u64,

@@ -1,4 +1,4 @@
-//! Physical memory, which is handed out and never returned, and four-level page tables.
+//! Physical memory, which a test gets until it ends, and four-level page tables.
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -36,6 +36,16 @@ pub(crate) fn init(upper_memory_size: u64, command_line: u64) {
     let used = (&raw const image_end as u64).max(command_line + PAGE_SIZE);
     NEXT_FREE.store(used.next_multiple_of(PAGE_SIZE), Relaxed);
     END.store(UPPER_MEMORY_START + upper_memory_size, Relaxed);
+}
+
+/// Runs `test`, and takes back the pages and regions that it got.
+pub(crate) fn scoped(test: fn()) {
+    let (free, region) = (NEXT_FREE.load(Relaxed), NEXT_REGION.load(Relaxed));
+    test();
+    NEXT_FREE.store(free, Relaxed);
+    let used_regions = region..NEXT_REGION.swap(region, Relaxed);
+    used_regions.step_by(REGION_SIZE as usize).for_each(|start| write(entry(start, Level::Pml4), 0u64));
+    cpu::set_cr3(cpu::cr3());
 }
 
 /// The address, both physical and linear, of `pages` pages that hold anything.

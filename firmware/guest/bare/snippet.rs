@@ -148,7 +148,11 @@ impl Ending {
 
     /// An event with no error code, or a code of zero.
     pub const fn vector(vector: u8) -> Self {
-        Self::Event { vector, error_code: 0 }
+        Self::with_code(vector, 0)
+    }
+
+    pub const fn with_code(vector: u8, error_code: u32) -> Self {
+        Self::Event { vector, error_code }
     }
 }
 

@@ -4,16 +4,18 @@
 //! |---|---|
 //! | `GROUP`, `GROUP/TEST` | run only these |
 //! | `list` | print the names of the tests, and run none |
+//! | `repeat=N` | run each test N times, so that its code gets hot. Only failures print twice |
 //! | `inexact` | the counters may overcount and skid, so compare counts with a tolerance |
 
 use core::fmt::{self, Display, Write};
 use core::ops::RangeInclusive;
 use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
-use crate::{Ending, arguments, exit, println};
+use crate::{Ending, arguments, exit, memory, println};
 
 const LIST: &str = "list";
 const INEXACT: &str = "inexact";
+const REPEAT: &str = "repeat=";
 
 const FAILED_STATUS: u8 = 1;
 const USAGE_STATUS: u8 = 2;
@@ -27,6 +29,7 @@ const VALUE_WIDTH: usize = 19;
 
 static CHECKS: AtomicU32 = AtomicU32::new(0);
 static FAILED: AtomicBool = AtomicBool::new(false);
+static REPEATING: AtomicBool = AtomicBool::new(false);
 static SKIPPED: AtomicBool = AtomicBool::new(false);
 
 pub struct Test {
@@ -66,13 +69,16 @@ pub fn run_suite(title: &dyn Display, before_each: fn(), groups: &[Group]) -> ! 
         tests.for_each(|(group, test)| println!("{}/{}", group.name, test.name));
         exit(0);
     }
-    let filters = arguments().filter(|&word| word != INEXACT);
+    let filters = arguments().filter(|&word| word != INEXACT && !word.starts_with(REPEAT));
     for filter in filters.clone() {
         if !tests.clone().any(|(group, test)| selects(filter, group, test)) {
             println!("There is no test named {filter}. The kernel argument `{LIST}` names them.");
             exit(USAGE_STATUS);
         }
     }
+
+    let rounds = arguments().find_map(|word| word.strip_prefix(REPEAT));
+    let rounds = rounds.map_or(1, |text| text.parse::<u32>().expect("repeat= takes a number"));
 
     println!("{title}\r\n");
     print_row("", &"", &"expected", &"counted");
@@ -83,8 +89,14 @@ pub fn run_suite(title: &dyn Display, before_each: fn(), groups: &[Group]) -> ! 
             continue;
         }
         println!("{}/{}", group.name, test.name);
-        before_each();
-        (test.run)();
+        for round in 0..rounds {
+            REPEATING.store(round > 0, Relaxed);
+            before_each();
+            memory::scoped(test.run);
+            if FAILED.load(Relaxed) || SKIPPED.load(Relaxed) {
+                break;
+            }
+        }
         let checks = CHECKS.swap(0, Relaxed);
         match (FAILED.swap(false, Relaxed), SKIPPED.swap(false, Relaxed)) {
             (true, _) => failed += 1,
@@ -136,7 +148,9 @@ pub fn expect_count(label: impl Display, expected: u64, counted: u64) {
 fn record(passed: bool, label: &dyn Display, expected: &dyn Display, found: &dyn Display) {
     CHECKS.fetch_add(1, Relaxed);
     FAILED.fetch_or(!passed, Relaxed);
-    print_row(if passed { "ok" } else { "FAIL" }, label, expected, found);
+    if !passed || !REPEATING.load(Relaxed) {
+        print_row(if passed { "ok" } else { "FAIL" }, label, expected, found);
+    }
 }
 
 fn print_row(verdict: &str, label: &dyn Display, expected: &dyn Display, found: &dyn Display) {
