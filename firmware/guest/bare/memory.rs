@@ -44,7 +44,9 @@ pub(crate) fn scoped(test: fn()) {
     test();
     NEXT_FREE.store(free, Relaxed);
     let used_regions = region..NEXT_REGION.swap(region, Relaxed);
-    used_regions.step_by(REGION_SIZE as usize).for_each(|start| write(entry(start, Level::Pml4), 0u64));
+    used_regions
+        .step_by(REGION_SIZE as usize)
+        .for_each(|start| write(entry(start, Level::Pml4), 0u64));
     cpu::set_cr3(cpu::cr3());
 }
 

@@ -28,14 +28,22 @@ fn low(register: u64) -> u64 {
 fn the_same_bytes_in_each_mode() {
     // 0x40 is INC EAX in 32-bit code, and an idle prefix in 64-bit code.
     let code = snippet!("2: .byte 0x40", "dec ecx", "jnz 2b").with(|r| r.rcx = HOT);
-    for (mode, increments) in [(Mode::User, 0), (Mode::User32, HOT), (Mode::Kernel, 0), (Mode::Kernel32, HOT)] {
+    for (mode, increments) in
+        [(Mode::User, 0), (Mode::User32, HOT), (Mode::Kernel, 0), (Mode::Kernel32, HOT)]
+    {
         expect(format_args!("{mode:?}"), increments, low(code.mode(mode).finish().rax));
     }
 }
 
 fn legacy_instructions() {
     let user = |code: Snippet| code.mode(Mode::User32);
-    let saved = user(code32!("pushad", "mov edx, [esp + 16]", "mov [esp + 28], edx", "xor ebx, ebx", "popad"));
+    let saved = user(code32!(
+        "pushad",
+        "mov edx, [esp + 16]",
+        "mov [esp + 28], edx",
+        "xor ebx, ebx",
+        "popad"
+    ));
     let after = saved.with(|r| r.rbx = 5).finish();
     expect("PUSHAD's order", 5, low(after.rax));
     expect("POPAD", 5, low(after.rbx));
@@ -46,13 +54,18 @@ fn legacy_instructions() {
     expect("only the second", Hex(into.end), Hex(into.rip));
     let bound = user(code32!("push 9", "push 3", "bound eax, [esp]"));
     expect("BOUND, inside", Ending::Finished, bound.with(|r| r.rax = 9).run().ending());
-    expect("BOUND, outside", Ending::vector(BOUND_RANGE), bound.with(|r| r.rax = 10).run().ending());
+    expect(
+        "BOUND, outside",
+        Ending::vector(BOUND_RANGE),
+        bound.with(|r| r.rax = 10).run().ending(),
+    );
 }
 
 fn addresses_wrap() {
     let page = memory::reserve(1);
     memory::write(page, 42u32);
-    let load = code32!("mov eax, [edi + esi]").with(|r| (r.rdi, r.rsi) = (0xFFFF_F000, page + 0x1000));
+    let load =
+        code32!("mov eax, [edi + esi]").with(|r| (r.rdi, r.rsi) = (0xFFFF_F000, page + 0x1000));
     expect("at 4 GiB", 42, low(load.finish().rax));
     let lea = code32!("lea eax, [bx + si]").with(|r| (r.rbx, r.rsi) = (0x1_F000, 0x1234));
     expect("at 64 KiB, with a prefix", Hex(0x234), Hex(low(lea.finish().rax)));

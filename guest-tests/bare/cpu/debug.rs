@@ -88,7 +88,8 @@ fn mov_ss_hides_a_step() {
 
 fn stepping_a_rep() {
     let page = memory::reserve(1);
-    let mut code = stepping(snippet!("rep stosb").mode(Mode::User).with(|r| (r.rdi, r.rcx) = (page, 3)));
+    let mut code =
+        stepping(snippet!("rep stosb").mode(Mode::User).with(|r| (r.rdi, r.rcx) = (page, 3)));
     for (left, rip) in [(2, code.start), (1, code.start), (0, code.end)] {
         code = code.run();
         expect("RCX", left, code.rcx);
@@ -108,7 +109,11 @@ fn instruction_breakpoints() {
         expect("the fault", DB, first.ending());
         expect("RIP", Hex(code.start + 2), Hex(first.rip));
         expect("DR6", BREAKPOINT_1, take_causes());
-        expect("resumed without RF, it does not run", 0, first.with(|r| r.rflags &= !RFLAGS_RF).run().rbx);
+        expect(
+            "resumed without RF, it does not run",
+            0,
+            first.with(|r| r.rflags &= !RFLAGS_RF).run().rbx,
+        );
         let second = first.with(|r| r.rflags |= RFLAGS_RF).run();
         expect("RF lasts one instruction", DB, second.ending());
         expect("which ran", 1, second.rbx);

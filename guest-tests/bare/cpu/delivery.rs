@@ -62,7 +62,9 @@ fn int_from_ring_3() {
 /// Runs `code`, which must raise #GP, with a handler on no IST stack that does nothing.
 fn enter_handler(code: Snippet, trap: bool) -> Snippet {
     let handler = snippet!("mov eax, ss");
-    let change = |gate: &mut Gate| (gate.entry, gate.stack, gate.trap) = (handler.start, Stack::Current, trap);
+    let change = |gate: &mut Gate| {
+        (gate.entry, gate.stack, gate.trap) = (handler.start, Stack::Current, trap)
+    };
     with_gate(GENERAL_PROTECTION, change, || code.run())
 }
 
@@ -132,15 +134,24 @@ fn iret_checks() {
     expect_fault("a non-canonical RIP", GP, iret(Some(NON_CANONICAL), KERNEL_CODE, KERNEL_DATA));
     expect_fault("a null CS", GP, iret(None, 0, KERNEL_DATA));
     expect_fault("data as CS", naming(KERNEL_DATA), iret(None, KERNEL_DATA, KERNEL_DATA));
-    expect_fault("ring 0's stack in ring 3", naming(KERNEL_DATA), iret(None, USER_CODE, KERNEL_DATA));
-    expect_fault("with NT", GP, iret(None, KERNEL_CODE, KERNEL_DATA).with(|r| r.rflags |= RFLAGS_NT));
+    expect_fault(
+        "ring 0's stack in ring 3",
+        naming(KERNEL_DATA),
+        iret(None, USER_CODE, KERNEL_DATA),
+    );
+    expect_fault(
+        "with NT",
+        GP,
+        iret(None, KERNEL_CODE, KERNEL_DATA).with(|r| r.rflags |= RFLAGS_NT),
+    );
     let inward = iret(None, KERNEL_CODE, KERNEL_DATA).mode(Mode::User);
     expect("from ring 3 to ring 0", naming(KERNEL_CODE), inward.run().ending());
 }
 
 fn popf_in_ring_3() {
     let popf = snippet!("push rax", "popfq").mode(Mode::User);
-    let after = popf.with(|r| (r.rax, r.rflags) = (RFLAGS_IOPL | RFLAGS_DF, r.rflags | RFLAGS_IF)).finish();
+    let after =
+        popf.with(|r| (r.rax, r.rflags) = (RFLAGS_IOPL | RFLAGS_DF, r.rflags | RFLAGS_IF)).finish();
     let expected = RFLAGS_FIXED | RFLAGS_IF | RFLAGS_DF;
     expect("IF and IOPL stay", Hex(expected), Hex(after.rflags & !RFLAGS_RF));
 }

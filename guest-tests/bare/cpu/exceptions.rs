@@ -58,9 +58,23 @@ fn privileged_instructions() {
         ($($line:literal),*) => { [$(($line, snippet!($line))),*] };
     }
     for (label, code) in labelled!(
-        "hlt", "cli", "sti", "in al, 0x80", "out 0x80, al", "mov rax, cr0", "mov cr3, rax",
-        "mov rax, dr7", "lgdt [rsp]", "lidt [rsp]", "ltr ax", "invlpg [rsp]", "wrmsr", "swapgs",
-        "clts", "wbinvd", "sysretq"
+        "hlt",
+        "cli",
+        "sti",
+        "in al, 0x80",
+        "out 0x80, al",
+        "mov rax, cr0",
+        "mov cr3, rax",
+        "mov rax, dr7",
+        "lgdt [rsp]",
+        "lidt [rsp]",
+        "ltr ax",
+        "invlpg [rsp]",
+        "wrmsr",
+        "swapgs",
+        "clts",
+        "wbinvd",
+        "sysretq"
     ) {
         expect_fault(label, GP, code.mode(Mode::User).with(|r| r.rflags |= cpu::RFLAGS_IF));
     }
@@ -99,7 +113,9 @@ fn alignment_check() {
     let page = memory::reserve(1);
     let load = |mode, offset| {
         let flags = RFLAGS_AC | cpu::RFLAGS_IF;
-        snippet!("mov eax, [rdi]").mode(mode).with(|r| (r.rdi, r.rflags) = (page + offset, r.rflags | flags))
+        snippet!("mov eax, [rdi]")
+            .mode(mode)
+            .with(|r| (r.rdi, r.rflags) = (page + offset, r.rflags | flags))
     };
     expect("without CR0.AM", Ending::Finished, load(Mode::User, 2).run().ending());
     with_cr0_flipped(CR0_AM, || {
@@ -120,7 +136,11 @@ fn segment_loads() {
 
     expect_fault("past the GDT's limit", naming(GENERAL_PROTECTION, 0x1000), load_fs(0x1003));
     expect_fault("a TSS", naming(GENERAL_PROTECTION, segments::TSS), load_fs(segments::TSS));
-    expect_fault("RPL above DPL", naming(GENERAL_PROTECTION, KERNEL_DATA), load_fs(KERNEL_DATA | 3));
+    expect_fault(
+        "RPL above DPL",
+        naming(GENERAL_PROTECTION, KERNEL_DATA),
+        load_fs(KERNEL_DATA | 3),
+    );
     segments::set_spare(ABSENT_DATA);
     expect_fault("not present", naming(SEGMENT_NOT_PRESENT, SPARE), load_fs(SPARE));
     expect_fault("a stack that is not present", naming(STACK_FAULT, SPARE), load_ss(SPARE));
@@ -167,9 +187,12 @@ fn device_not_available() {
             ($line, snippet!("mov rax, cr0", "or al, 8", "mov cr0, rax", $line))
         };
     }
-    for (label, code) in
-        [with_ts!("fnop"), with_ts!("fwait"), with_ts!("pxor mm0, mm0"), with_ts!("movaps xmm0, xmm1")]
-    {
+    for (label, code) in [
+        with_ts!("fnop"),
+        with_ts!("fwait"),
+        with_ts!("pxor mm0, mm0"),
+        with_ts!("movaps xmm0, xmm1"),
+    ] {
         expect(label, Ending::vector(DEVICE_NOT_AVAILABLE), code.run().ending());
     }
 }
@@ -186,13 +209,15 @@ fn floating_point_errors() {
         "xorps xmm1, xmm1",
         "divss xmm0, xmm1",
     );
-    let swap_mxcsr = snippet!("push 0", "stmxcsr [rsp]", "push rax", "ldmxcsr [rsp]", "pop rax", "pop rax");
+    let swap_mxcsr =
+        snippet!("push 0", "stmxcsr [rsp]", "push rax", "ldmxcsr [rsp]", "pop rax", "pop rax");
     let ending = divide.with(|r| r.rax = MXCSR_DEFAULT & !MXCSR_ZM).run().ending();
     let mxcsr = swap_mxcsr.with(|r| r.rax = MXCSR_DEFAULT).finish().rax;
     expect("an unmasked SSE exception", Ending::vector(SIMD_ERROR), ending);
     expect("its flag", Hex(MXCSR_DEFAULT & !MXCSR_ZM | MXCSR_ZE), Hex(mxcsr));
 
-    let x87 = snippet!("fninit", "push rax", "fldcw [rsp]", "fld1", "fldz", "fdivp", "inc ebx", "fwait");
+    let x87 =
+        snippet!("fninit", "push rax", "fldcw [rsp]", "fld1", "fldz", "fdivp", "inc ebx", "fwait");
     let after = x87.with(|r| r.rax = FCW_ZERO_DIVIDE_UNMASKED).run();
     snippet!("fninit").finish();
     expect("an unmasked x87 exception", Ending::vector(X87_ERROR), after.ending());

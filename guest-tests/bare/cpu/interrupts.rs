@@ -44,7 +44,10 @@ fn linger() -> Snippet {
 fn the_sti_shadow() {
     let after = with_pending_interrupt("STI", snippet!("sti", "inc eax", "inc eax"));
     expect("instructions in its shadow", 1, after.rax);
-    let after = with_pending_interrupt("STI, CLI, STI", snippet!("sti", "cli", "inc eax", "sti", "nop", "nop"));
+    let after = with_pending_interrupt(
+        "STI, CLI, STI",
+        snippet!("sti", "cli", "inc eax", "sti", "nop", "nop"),
+    );
     expect("nothing came between STI and CLI", 1, after.rax);
     let popf = snippet!("push rcx", "popfq", "inc eax").with(|r| r.rcx = RFLAGS_IF);
     expect("it has no shadow", 0, with_pending_interrupt("POPF", popf).rax);
@@ -131,7 +134,11 @@ fn a_timer_breaks_an_endless_loop() {
         ("a return", snippet!("lea rax, [rip]", "push rax", "ret")),
     ] {
         start_timer(1000);
-        expect(label, INTERRUPT, code.mode(Mode::User).with(|r| r.rflags |= RFLAGS_IF).run().ending());
+        expect(
+            label,
+            INTERRUPT,
+            code.mode(Mode::User).with(|r| r.rflags |= RFLAGS_IF).run().ending(),
+        );
         apic::end_of_interrupt();
     }
 }

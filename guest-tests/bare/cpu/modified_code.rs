@@ -47,7 +47,10 @@ fn each_kind_of_store() {
     for (label, patch) in [
         ("a byte", snippet!("mov byte ptr [rdi + 1], 2")),
         ("a locked increment", snippet!("lock inc dword ptr [rdi + 1]")),
-        ("one that starts before the code", snippet!("mov rax, [rsi]", "shl rax, 48", "mov [rdi - 6], rax")),
+        (
+            "one that starts before the code",
+            snippet!("mov rax, [rsi]", "shl rax, 48", "mov [rdi - 6], rax"),
+        ),
         ("a push", snippet!("lea rsp, [rdi + 8]", "push qword ptr [rsi]")),
         ("an SSE store", snippet!("movups xmm0, [rsi]", "movups [rdi], xmm0")),
         ("REP MOVSB", snippet!("mov ecx, 256", "rep movsb")),

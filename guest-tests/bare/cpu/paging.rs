@@ -229,13 +229,18 @@ fn code_across_pages() {
 
 fn the_stack_pointer_survives_a_fault() {
     let page = Page::new();
-    let on = |rsp, code| at(page.end(), Mode::User, code).with(|r| (r.rsp, r.rbp) = (rsp, page.end()));
+    let on =
+        |rsp, code| at(page.end(), Mode::User, code).with(|r| (r.rsp, r.rbp) = (rsp, page.end()));
     expect_fault("PUSH", page_fault(W | U), on(page.linear, snippet!("push rax")));
     expect_fault("CALL", page_fault(W | U), on(page.linear, snippet!("call 99f")));
     expect_fault("ENTER", page_fault(W | U), on(page.linear, snippet!("enter 16, 0")));
     expect_fault("POP", page_fault(U), on(page.end(), snippet!("pop rax")));
     expect_fault("RET", page_fault(U), on(page.end(), snippet!("ret 8")));
-    expect_fault("POP to memory", page_fault(W | U), on(page.linear, snippet!("pop qword ptr [rdi]")));
+    expect_fault(
+        "POP to memory",
+        page_fault(W | U),
+        on(page.linear, snippet!("pop qword ptr [rdi]")),
+    );
     expect_fault("LEAVE", page_fault(U), on(page.linear, snippet!("leave")));
 }
 
@@ -271,7 +276,11 @@ fn remapped_code() {
         expect("a jump into a remapped page", value.into(), call_hot(caller.linear));
     }
     map(caller.end(), 0);
-    expect("into an unmapped one", page_fault(FETCH), call(caller.linear, Mode::Kernel).run().ending());
+    expect(
+        "into an unmapped one",
+        page_fault(FETCH),
+        call(caller.linear, Mode::Kernel).run().ending(),
+    );
 
     const LEA_RAX_RIP_RET: [u8; 8] = [0x48, 0x8D, 0x05, 0, 0, 0, 0, RET];
     let page = Page::new();

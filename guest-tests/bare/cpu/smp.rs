@@ -81,7 +81,9 @@ fn locked_instructions() {
 
 fn an_ipi_ends_a_halt() {
     const VECTOR: u8 = 0x60;
-    for (label, vector, command) in [("a vector", VECTOR, VECTOR.into()), ("an NMI", NMI, apic::DELIVER_NMI)] {
+    for (label, vector, command) in
+        [("a vector", VECTOR, VECTOR.into()), ("an NMI", NMI, apic::DELIVER_NMI)]
+    {
         let taken_by = AtomicU64::new(0);
         let handler = |frame: &mut Frame| {
             taken_by.store(apic::id().into(), SeqCst);
@@ -93,7 +95,8 @@ fn an_ipi_ends_a_halt() {
         let waiting = AtomicBool::new(false);
         let halt = || {
             let code = snippet!("mov byte ptr [rdi], 1", "sti", "hlt");
-            let after = code.with(|r| (r.rdi, r.r15) = (waiting.as_ptr() as u64, code.end)).finish();
+            let after =
+                code.with(|r| (r.rdi, r.r15) = (waiting.as_ptr() as u64, code.end)).finish();
             expect(label, 1, after.rbx);
         };
         let wake = || {
@@ -109,7 +112,8 @@ fn a_spin_without_pause_ends() {
     const TURNS: u64 = 4;
     let turn = memory::allocate(1);
     let play = |first: u64| {
-        let code = snippet!("2: cmp [rdi], rax", "jne 2b", "inc qword ptr [rdi]", "add eax, 2", "loop 2b");
+        let code =
+            snippet!("2: cmp [rdi], rax", "jne 2b", "inc qword ptr [rdi]", "add eax, 2", "loop 2b");
         code.with(|r| (r.rdi, r.rax, r.rcx) = (turn, first, TURNS / 2)).finish();
     };
     run_on(1, || play(1), || play(0));

@@ -64,7 +64,11 @@ fn an_element_across_pages() {
     let stopped = fill.with(|r| (r.rax, r.rdi, r.rcx) = (!0, page.end() - 20, 5)).run();
     expect("RCX", 3, stopped.rcx);
     expect("CR2", Hex(page.end()), Hex(cpu::cr2()));
-    expect("the element that faults is not begun", Hex(0xFFFF_FFFF), Hex(memory::read(page.end() - 8)));
+    expect(
+        "the element that faults is not begun",
+        Hex(0xFFFF_FFFF),
+        Hex(memory::read(page.end() - 8)),
+    );
 }
 
 fn compare_resumes() {
@@ -82,7 +86,11 @@ fn compare_resumes() {
 fn overlapping_copies() {
     let page = numbered();
     snippet!("rep movsb").with(|r| (r.rsi, r.rdi, r.rcx) = (page + 1, page + 4, 200)).finish();
-    expect("forwards by 3 repeats 3 bytes", Hex(0x0201_0302_0103_0201), Hex(memory::read(page + 190)));
+    expect(
+        "forwards by 3 repeats 3 bytes",
+        Hex(0x0201_0302_0103_0201),
+        Hex(memory::read(page + 190)),
+    );
     let page = numbered();
     let down = snippet!("rep movsb").with(|r| r.rflags |= RFLAGS_DF);
     down.with(|r| (r.rsi, r.rdi, r.rcx) = (page + 200, page + 199, 200)).finish();
@@ -92,7 +100,8 @@ fn overlapping_copies() {
 fn a_count_of_zero() {
     let nowhere = memory::unmapped_region();
     let code = snippet!("rep movsb", "repe cmpsb", "repne scasb", "rep lodsb");
-    let after = code.with(|r| (r.rsi, r.rdi, r.rflags) = (nowhere, nowhere, r.rflags | RFLAGS_ZF)).run();
+    let after =
+        code.with(|r| (r.rsi, r.rdi, r.rflags) = (nowhere, nowhere, r.rflags | RFLAGS_ZF)).run();
     expect("touches no memory", Ending::Finished, after.ending());
     expect("and keeps the flags", RFLAGS_ZF, after.rflags & RFLAGS_ZF);
 }
@@ -101,7 +110,8 @@ fn address_size() {
     const UPPER: u64 = 0xABCD << 32;
     let page = memory::allocate(1);
     let fill = snippet!(".byte 0x67", "rep stosb");
-    let after = fill.with(|r| (r.rax, r.rdi, r.rcx) = (1, UPPER | page, UPPER | PAGE_SIZE)).finish();
+    let after =
+        fill.with(|r| (r.rax, r.rdi, r.rcx) = (1, UPPER | page, UPPER | PAGE_SIZE)).finish();
     expect("ECX is the count", Hex(0), Hex(after.rcx));
     expect("EDI is the address", Hex(page + PAGE_SIZE), Hex(after.rdi));
     expect("the last byte", 1, byte(page + PAGE_SIZE - 1));

@@ -4,6 +4,7 @@ mod boot;
 mod command;
 mod cpu;
 mod machine;
+mod misbehaving;
 mod oracle;
 mod perf;
 mod records;
@@ -15,6 +16,7 @@ fn main() -> std::process::ExitCode {
         cpu::register(suite);
         command::register(suite);
         machine::register(suite);
+        misbehaving::register(suite);
         oracle::register(suite);
         perf::register(suite);
         records::register(suite);
