@@ -47,6 +47,10 @@ impl OpMaker {
             branch: None,
         };
         if !exists(instruction) {
+            // The decoder gives up at the longest length.
+            if instruction.is_invalid() && instruction.len() == MAX_LENGTH {
+                op.handler = exec::too_long;
+            }
             return op;
         }
         op.traits = self.memory_traits(instruction);

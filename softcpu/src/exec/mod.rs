@@ -55,6 +55,10 @@ pub(crate) fn invalid_opcode(_: &mut Core, _: &Op) -> Result {
     Err(Fault::InvalidOpcode)
 }
 
+pub(crate) fn too_long(_: &mut Core, _: &Op) -> Result {
+    Err(Fault::GeneralProtection(0))
+}
+
 pub(crate) fn unimplemented(_: &mut Core, _: &Op) -> Result {
     Err(Fault::Unimplemented)
 }
