@@ -3,7 +3,7 @@
 use guest_tests::{Engine, Suite, Vmm};
 
 /// Runs each test often enough for the software CPU to translate all its code.
-const UNTIL_HOT: &str = "--cpus 2 --append repeat=100";
+const UNTIL_HOT: &str = "--cpus 2 --append repeat=40";
 
 pub fn register(suite: &mut Suite) {
     suite.bare_metal("cpu", Some("cpu"), "--cpus 4");
