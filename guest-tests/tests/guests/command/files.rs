@@ -108,7 +108,7 @@ fn the_host_reports_what_the_guest_recorded() -> Result {
     let mut report = files::host_perf()?;
     report.args("report -f -q --stdio --sort symbol -i out/perf.data".split(' '));
     let report = run(report.current_dir(folder))?.success()?;
-    let hottest = report.stdout().lines().next().map(|line| line.trim_end().to_owned());
-    assert!(hottest.is_some_and(|line| line.ends_with("[.] lap")), "{report}");
+    // The first row is the hottest, as in `99.9% [.] lap`.
+    assert_eq!(report.stdout().split_whitespace().nth(2), Some("lap"), "{report}");
     Ok(())
 }
