@@ -42,9 +42,9 @@ pub struct Server {
 
 impl Server {
     pub fn new(folder: &Path, writable: bool) -> io::Result<Self> {
-        // Each file that is open in the guest is open here.
+        // Each file that is open in the guest is open here. The old limit will do if need be.
         let limit = getrlimit(Resource::Nofile);
-        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
         Ok(Self {
             nodes: Nodes::new(folder)?,
             writable,

@@ -17,9 +17,9 @@ const REDIRECTION: u8 = 0x10;
 const REDIRECTION_END: u8 = REDIRECTION + 2 * PINS as u8;
 
 const VERSION_VALUE: u32 = (PINS as u32 - 1) << 16 | 0x20;
-const ID_BITS: u32 = 0xFF00_0000;
+const ID_BITS: u32 = 0x0F00_0000;
 /// Of the low and the high half of a redirection entry.
-const WRITABLE: [u32; 2] = [0x0001_AFFF, ID_BITS];
+const WRITABLE: [u32; 2] = [0x0001_AFFF, 0xFF00_0000];
 /// A level-triggered interrupt has been sent and awaits its EOI.
 const REMOTE_IRR: u32 = 1 << 14;
 
