@@ -41,6 +41,8 @@ pub(crate) struct Core<T = Tlb> {
     /// The vector that the embedder has acknowledged.
     pub interrupt: Option<u8>,
     pub limits: Limits,
+    /// The interrupts and exceptions of this run.
+    pub deliveries: u32,
     pub retired: Retired,
     /// The time-stamp counter, less the cycles in `retired`.
     pub tsc_base: u64,
@@ -91,6 +93,7 @@ impl Core {
             flight: Flight::default(),
             interrupt: None,
             limits: Limits::cycles(0),
+            deliveries: 0,
             retired: Retired::default(),
             tsc_base: 0,
             trace: Trace::default(),

@@ -129,6 +129,7 @@ impl Core {
     /// Delivers an event between instructions, or else what its delivery runs into.
     pub fn deliver(&mut self, mut event: Event) -> Option<Exit> {
         let (from, from_user) = (self.linear_ip(), self.ring != 0);
+        self.deliveries = self.deliveries.saturating_add(1);
         self.sys.halted = false;
         self.sys.interrupt_shadow = false;
         loop {

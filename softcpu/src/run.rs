@@ -16,7 +16,7 @@ use crate::translate::{MAX_REGION_CYCLES, Next};
 const MAX_CYCLES: u64 = 1 << 19;
 const MAX_TRACED_CYCLES: u64 = 1 << 13;
 /// A guest can fault for ever without retiring anything, so a run is also limited by that.
-const MAX_FRUITLESS_TURNS: u32 = 256;
+const MAX_DELIVERIES: u32 = 256;
 
 /// The values of the retired cycles at which a run ends.
 struct Deadline {
@@ -47,12 +47,12 @@ impl Deadline {
 impl Cpu {
     pub(crate) fn run_to_limits(&mut self) -> Exit {
         let deadline = Deadline::new(&self.core);
+        self.core.deliveries = 0;
         if let Some(vector) = self.core.interrupt.take()
             && let Some(exit) = self.core.deliver(Event::external(vector))
         {
             return exit;
         }
-        let mut fruitless_turns = 0;
         loop {
             if let Some(exit) = self.core.take_nmi() {
                 return exit;
@@ -65,15 +65,14 @@ impl Cpu {
             if core.sys.halted {
                 return Exit::Halted;
             }
-            let (budget, started) = (deadline.budget(core), core.tsc());
+            let budget = deadline.budget(core);
             core.observed = core.limits.trace_accesses || core.checks_accesses();
             if budget > 0
                 && let Some(exit) = self.run_blocks(budget)
             {
                 return exit;
             }
-            fruitless_turns = if self.core.tsc() == started { fruitless_turns + 1 } else { 0 };
-            if deadline.budget(&self.core) == 0 || fruitless_turns == MAX_FRUITLESS_TURNS {
+            if deadline.budget(&self.core) == 0 || self.core.deliveries >= MAX_DELIVERIES {
                 return Exit::Yield;
             }
         }

@@ -24,6 +24,8 @@ impl Builder {
             return false;
         }
         let mut usage = match instruction.mnemonic() {
+            // Vendors differ on how much this reads.
+            Movsxd if operand_size(instruction, 0) == 2 => return false,
             Mov | Movnti | Movzx | Movsx | Movsxd | Popcnt => Usage::REPLACE,
             Add | Adc | Sub | Sbb | And | Or | Xor | Inc | Dec | Neg | Not | Crc32 => Usage::UPDATE,
             Cmp | Test | Clc | Stc | Cmc => Usage::READ,

@@ -1,6 +1,6 @@
 //! The processors that run each case, and what they must agree on.
 
-use softcpu::{AccessKind, BranchKind, Limits};
+use softcpu::{AccessKind, BranchKind, Limits, Translation};
 
 use crate::case::Case;
 use crate::host::Host;
@@ -17,10 +17,18 @@ pub struct Bench<'a> {
 
 impl<'a> Bench<'a> {
     pub fn new(host: &'a mut Host) -> Self {
-        let soft = || Soft::new(host.has_ldt);
-        let mut traced = soft();
-        traced.limits = Limits { trace_branches: true, trace_accesses: true, ..traced.limits };
-        Self { interpreter: soft(), variants: vec![("traced", traced)], host }
+        let soft = |translation, traced| {
+            let mut soft = Soft::new(host.has_ldt);
+            soft.cpu.set_translation(translation).unwrap();
+            soft.limits = Limits { trace_branches: traced, trace_accesses: traced, ..soft.limits };
+            soft
+        };
+        let variants = vec![
+            ("traced", soft(Translation::Off, true)),
+            ("translated", soft(Translation::Eager, false)),
+            ("translated and traced", soft(Translation::Eager, true)),
+        ];
+        Self { interpreter: soft(Translation::Off, false), variants, host }
     }
 
     pub fn compare(&mut self, case: &Case) -> Result<(), String> {

@@ -1,16 +1,18 @@
 //! Random bytes run as code, in every mode and ring, over random page and descriptor tables, and
-//! with requests answered at random. softcpu must not panic or hang, and must repeat itself.
+//! with requests answered at random. softcpu must not panic or hang, and must do the same with the
+//! translator on and off.
 //!
 //! `RANDOM_CODE_FIRST` and `RANDOM_CODE_SEEDS` choose the seeds.
 
 mod machine;
 mod program;
+mod regions;
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use fastrand::Rng;
-use softcpu::{Cpu, Exit, Limits, Reply, Request, Retired, State, Trace};
+use softcpu::{Cpu, Exit, Limits, Reply, Request, Retired, State, Trace, Translation};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use crate::machine::{Mode, RAM_SIZE};
@@ -29,6 +31,13 @@ struct Step {
     state: State,
     retired: Retired,
     trace: Trace,
+}
+
+impl Step {
+    fn after(exit: Exit, cpu: &mut Cpu) -> Self {
+        let retired = Retired { last_ip: 0, ..cpu.take_retired() };
+        Self { exit, state: cpu.state(), retired, trace: std::mem::take(cpu.trace()) }
+    }
 }
 
 struct Transcript {
@@ -61,14 +70,14 @@ fn reply(request: Request, rng: &mut Rng) -> Reply {
     }
 }
 
-/// Everything follows from the seed, and from what `prepare` does to the new CPU.
-fn play(seed: u64, prepare: impl FnOnce(&mut Cpu)) -> Transcript {
+/// Everything follows from the seed.
+fn play(seed: u64, translation: Translation) -> Transcript {
     let rng = &mut Rng::with_seed(seed);
     let mode = Mode::ALL[seed as usize % Mode::ALL.len()];
     let memory = GuestMemoryMmap::<()>::from_ranges(&[(GuestAddress(0), RAM_SIZE)]).unwrap();
     let mut image = machine::image(mode, rng);
     let mut cpu = Cpu::new(memory.clone(), 1);
-    prepare(&mut cpu);
+    cpu.set_translation(translation).unwrap();
     memory.write_slice(&image, GuestAddress(0)).unwrap();
     let mut steps = Vec::new();
     for _ in 0..STARTS {
@@ -86,9 +95,7 @@ fn play(seed: u64, prepare: impl FnOnce(&mut Cpu)) -> Transcript {
             }
             let stuck =
                 matches!(exit, Exit::Shutdown | Exit::Request(_) | Exit::Unimplemented { .. });
-            let retired = Retired { last_ip: 0, ..cpu.take_retired() };
-            let trace = std::mem::take(cpu.trace());
-            steps.push(Step { exit, state: cpu.state(), retired, trace });
+            steps.push(Step::after(exit, &mut cpu));
             if stuck {
                 break;
             }
@@ -108,16 +115,22 @@ fn assert_same(a: &Transcript, b: &Transcript) {
 
 /// The instructions that retired in ring 0, and in the outer rings.
 fn check(seed: u64) -> [u64; 2] {
-    let first = play(seed, |_| {});
-    assert_same(&first, &play(seed, |_| {}));
+    let first = play(seed, Translation::Off);
+    assert_same(&first, &play(seed, Translation::Eager));
+    assert_same(&first, &play(seed, Translation::Hot));
     [0, 1].map(|ring| first.steps.iter().map(|step| step.retired.rings[ring].instructions).sum())
 }
 
-#[test]
-fn random_code_neither_panics_nor_hangs_and_repeats_itself() {
+fn seeds() -> std::ops::Range<u64> {
     let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
-    let (first, count) = (setting("RANDOM_CODE_FIRST", 0), setting("RANDOM_CODE_SEEDS", 400));
-    let seeds = first..first + count;
+    let first = setting("RANDOM_CODE_FIRST", 0);
+    first..first + setting("RANDOM_CODE_SEEDS", 300)
+}
+
+#[test]
+fn random_code_neither_panics_nor_hangs_and_translates_faithfully() {
+    let seeds = seeds();
+    let count = seeds.end - seeds.start;
     let (sender, receiver) = mpsc::channel();
     let work = seeds.clone();
     std::thread::spawn(move || work.map(check).try_for_each(|retired| sender.send(retired)));

@@ -10,7 +10,7 @@ const SYSTEM_OPCODES: [u8; 14] =
 const JNE: u8 = 0x75;
 const LOOP: u8 = 0xE2;
 
-fn candidate(bitness: u32, rng: &mut Rng) -> Vec<u8> {
+pub fn candidate(bitness: u32, rng: &mut Rng) -> Vec<u8> {
     let mut bytes = Vec::new();
     while rng.u8(..5) == 0 {
         bytes.extend(rng.choice(PREFIXES));

@@ -1,0 +1,167 @@
+//! Long random 64-bit programs that seldom fault, so that flags, registers and records are carried
+//! through whole regions, their side exits and their links.
+
+use fastrand::Rng;
+use iced_x86::{
+    CpuidFeature, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory,
+    Mnemonic, OpAccess, Register,
+};
+use softcpu::{Cpu, Exit, Limits, Segment, State, Translation, cr0, cr4, efer, gpr, sreg};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+
+use crate::{Step, Transcript, assert_same, machine, program};
+
+const PAGE: u64 = 4096;
+const RAM_SIZE: usize = 16 * PAGE as usize;
+/// Four page tables come first. Every 2 MiB of linear addresses then shows the same pages.
+const CODE_FRAME: u64 = 4;
+const DATA_FRAMES: std::ops::Range<u64> = 6..16;
+/// The code straddles two pages.
+const CODE: u64 = 0x7_FE00;
+const CODE_SIZE: usize = 0x400;
+const RUNS: usize = 24;
+
+/// Any linear address is mapped, so what must be kept in range is little.
+fn is_tame(instruction: &Instruction, info: &mut InstructionInfoFactory) -> bool {
+    use CpuidFeature::*;
+    let info = info.info(instruction);
+    let moves_stack = info.used_registers().iter().any(|used| {
+        used.register().full_register() == Register::RSP && used.access() != OpAccess::Read
+    });
+    let features = instruction.cpuid_features();
+    instruction.flow_control() == FlowControl::Next
+        && (!moves_stack || matches!(instruction.mnemonic(), Mnemonic::Push | Mnemonic::Pop))
+        && !instruction.is_privileged()
+        && !instruction.is_string_instruction()
+        && !instruction.op0_register().is_segment_register()
+        && matches!(
+            features,
+            [INTEL8086 | INTEL186 | INTEL386 | INTEL486 | X64 | CMOV | POPCNT | TSC]
+                | [SSE | SSE2 | SSE3 | SSSE3 | SSE4_1 | SSE4_2]
+        )
+}
+
+fn code(rng: &mut Rng) -> Vec<u8> {
+    const ADDRESS_SIZE: u8 = 0x67;
+    let mut info = InstructionInfoFactory::new();
+    let mut pieces = Vec::<Vec<u8>>::new();
+    while pieces.iter().map(Vec::len).sum::<usize>() < CODE_SIZE {
+        let mut bytes = program::candidate(64, rng);
+        if rng.u8(..4) != 0 {
+            bytes.insert(0, ADDRESS_SIZE);
+        }
+        let instruction = Decoder::new(64, &bytes, DecoderOptions::NONE).decode();
+        if !is_tame(&instruction, &mut info) {
+            continue;
+        }
+        bytes.truncate(instruction.len());
+        let length = bytes.len() as u8;
+        let jcc = 0x70 + rng.u8(..16);
+        let back = pieces.last().map_or(0, Vec::len) as u8 + length + 2;
+        pieces.push(match rng.u8(..24) {
+            // Perhaps skip it; perhaps do it and the last again; jump over a call to it.
+            0..5 => [&[jcc, length], &bytes[..]].concat(),
+            5 => [&bytes[..], &[jcc, back.wrapping_neg()]].concat(),
+            6 if !instruction.is_stack_instruction() => {
+                let call = (-i32::from(length) - 6).to_le_bytes();
+                [&[0xEB, length + 1], &bytes[..], &[0xC3, 0xE8], &call].concat()
+            }
+            _ => bytes,
+        });
+    }
+    let mut code = pieces.concat();
+    let start = -(code.len() as i32 + 5);
+    code.push(0xE9);
+    code.extend(start.to_le_bytes());
+    code
+}
+
+fn image(rng: &mut Rng) -> Vec<u8> {
+    const USER_READABLE: u64 = 5;
+    const USER_WRITABLE: u64 = 7;
+    let mut words: Vec<_> = (0..RAM_SIZE / 8).map(|_| machine::value(rng)).collect();
+    for (index, entry) in (0u64..).zip(&mut words[..4 * 512]) {
+        let (table, page) = (index / 512, index % 512);
+        *entry = match page.checked_sub(CODE / PAGE) {
+            _ if table < 3 => (table + 1) * PAGE + USER_WRITABLE,
+            Some(number @ 0..2) => (CODE_FRAME + number) * PAGE + USER_READABLE,
+            _ => rng.u64(DATA_FRAMES) * PAGE + USER_WRITABLE,
+        };
+    }
+    let mut image: Vec<_> = words.into_iter().flat_map(u64::to_le_bytes).collect();
+    let code = code(rng);
+    image[(CODE_FRAME * PAGE + CODE % PAGE) as usize..][..code.len()].copy_from_slice(&code);
+    image
+}
+
+/// With no IDT, a fault ends the run.
+fn state(rng: &mut Rng) -> State {
+    let mut state = State::reset();
+    let ring = rng.choice([0, 3]).unwrap();
+    let system = &mut state.system;
+    (system.cr0, system.cr3) = (cr0::PE | cr0::PG | cr0::WP, 0);
+    (system.cr4, system.efer) = (cr4::PAE | cr4::OSFXSR, efer::LME | efer::LMA);
+    system.idtr.limit = 0;
+    system.segments = [Segment::from_descriptor(0x10, 0xCF_9300_0000_FFFF | ring << 45); 6];
+    system.segments[sreg::CS] = Segment::from_descriptor(8, 0xAF_9B00_0000_FFFF | ring << 45);
+    system.segments[sreg::FS].base = rng.u32(..).into();
+    state.gpr = [0; 16].map(|_| machine::value(rng));
+    state.gpr[gpr::RSP] = 0x4010_0000;
+    state.fpu.xmm = [0; 16].map(|_| rng.u128(..));
+    state.rip = CODE;
+    state
+}
+
+fn play(seed: u64, translation: Translation) -> Transcript {
+    let rng = &mut Rng::with_seed(seed);
+    let memory = GuestMemoryMmap::<()>::from_ranges(&[(GuestAddress(0), RAM_SIZE)]).unwrap();
+    let mut image = image(rng);
+    memory.write_slice(&image, GuestAddress(0)).unwrap();
+    let mut cpu = Cpu::new(memory.clone(), 1);
+    cpu.set_translation(translation).unwrap();
+    cpu.set_state(&state(rng));
+    let (trace_branches, trace_accesses) = (rng.u8(..3) == 0, rng.u8(..3) == 0);
+    let mut steps = Vec::new();
+    let mut runs = 0;
+    while runs < RUNS && steps.len() < 20 * RUNS {
+        let limits = Limits { trace_branches, trace_accesses, ..Limits::cycles(rng.u64(1..2000)) };
+        let step = Step::after(cpu.run(&limits), &mut cpu);
+        let mut state = step.state.clone();
+        if step.exit == Exit::Shutdown {
+            // The instruction that faulted becomes NOPs, so the program grows tamer as it runs.
+            let Some(offset) = state.rip.checked_sub(CODE).filter(|&at| at < 2 * CODE_SIZE as u64)
+            else {
+                break;
+            };
+            let at = CODE_FRAME * PAGE + CODE % PAGE + offset;
+            let bytes = memory.read_obj::<[u8; 15]>(GuestAddress(at)).unwrap();
+            let length = Decoder::new(64, &bytes, DecoderOptions::NONE).decode().len();
+            memory.write_slice(&[0x90; 15][..length], GuestAddress(at)).unwrap();
+            cpu.memory_changed(at..at + length as u64);
+        } else {
+            // New flags and operands end any loop that has got stuck.
+            state.rflags ^= rng.u64(..) & softcpu::rflags::STATUS;
+            state.gpr[rng.usize(5..16)] = machine::value(rng);
+            state.rip = if rng.bool() { CODE } else { state.rip };
+            runs += 1;
+        }
+        cpu.set_state(&state);
+        steps.push(step);
+    }
+    memory.read_slice(&mut image, GuestAddress(0)).unwrap();
+    Transcript { steps, memory: image }
+}
+
+#[test]
+fn long_programs_do_the_same_when_translated() {
+    let mut instructions = 0;
+    for seed in crate::seeds() {
+        println!("seed {seed}");
+        let interpreted = play(seed, Translation::Off);
+        assert_same(&interpreted, &play(seed, Translation::Eager));
+        assert_same(&interpreted, &play(seed, Translation::Hot));
+        let retired = interpreted.steps.iter().flat_map(|step| step.retired.rings);
+        instructions += retired.map(|ring| ring.instructions).sum::<u64>();
+    }
+    assert!(instructions > 10_000 * crate::seeds().count() as u64, "the programs die too soon");
+}
