@@ -9,3 +9,6 @@ pub static SELF_TEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/self_tes
 
 /// Process 1 in command mode: a static Linux executable that speaks [`protocol`].
 pub static LINUX_INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
+
+/// The kernel argument that makes the self-test allow for counters that overcount and skid.
+pub const SELF_TEST_INEXACT: &str = "inexact";

@@ -53,6 +53,17 @@ impl Suite {
     /// Adds each test of a bare-metal kernel as `NAME/ENGINE/GROUP/TEST`, on both engines.
     /// `kernel` is as for [`Vmm::bare_metal`].
     pub fn bare_metal(&mut self, name: &str, kernel: Option<&'static str>, options: &str) {
+        self.bare_metal_if(name, kernel, options, |_, _| Ok(()));
+    }
+
+    /// Like [`Self::bare_metal`], where `require` may skip a test.
+    pub fn bare_metal_if(
+        &mut self,
+        name: &str,
+        kernel: Option<&'static str>,
+        options: &str,
+        require: fn(Engine, &str) -> Result,
+    ) {
         let tests = match bare::list(kernel) {
             Ok(tests) => tests,
             Err(stop) => return self.test(name, || Err(stop)),
@@ -60,7 +71,9 @@ impl Suite {
         for engine in Engine::BOTH {
             for test in &tests {
                 let options = format!("{options} --append {test}");
+                let required = require(engine, test);
                 self.test(format!("{name}/{engine}/{test}"), move || {
+                    required?;
                     Vmm::bare_metal(engine, kernel)?.options(&options).run()?.verdict()
                 });
             }

@@ -67,12 +67,16 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
     let Session { initrd, kernel_arguments, shares, console, witness } =
         Session::prepare(&options.command, is_linux, initrd, ram.memory(), &control)?;
     let pci_devices = serve(&shares)?;
+    let mut append = options.append.clone();
+    if options.kernel.is_none() && engine.uses_host_counters() {
+        append.push(firmware::SELF_TEST_INEXACT.into());
+    }
     let parameters = Parameters {
         cpus: options.cpus,
         pci_devices: pci_devices.len() as u8,
         initrd: initrd.as_deref(),
         linux_arguments: &boot::linux_arguments(clock_hz, &kernel_arguments),
-        append: &options.append.join(" "),
+        append: &append.join(" "),
         entropy: if repeatable { FIXED_ENTROPY } else { host_entropy().map_err(Error::Entropy)? },
     };
     let entry = kernel.load(&ram, &parameters)?;

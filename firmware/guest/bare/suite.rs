@@ -5,6 +5,7 @@
 //! | `GROUP`, `GROUP/TEST` | run only these |
 //! | `list` | print the names of the tests, and run none |
 //! | `repeat=N` | run each test N times, so that its code gets hot. Only failures print twice |
+//! | any other `KEY=VALUE` | left to the program |
 //! | `inexact` | the counters may overcount and skid, so compare counts with a tolerance |
 
 use core::fmt::{self, Display, Write};
@@ -69,7 +70,7 @@ pub fn run_suite(title: &dyn Display, before_each: fn(), groups: &[Group]) -> ! 
         tests.for_each(|(group, test)| println!("{}/{}", group.name, test.name));
         exit(0);
     }
-    let filters = arguments().filter(|&word| word != INEXACT && !word.starts_with(REPEAT));
+    let filters = arguments().filter(|&word| word != INEXACT && !word.contains('='));
     for filter in filters.clone() {
         if !tests.clone().any(|(group, test)| selects(filter, group, test)) {
             println!("There is no test named {filter}. The kernel argument `{LIST}` names them.");

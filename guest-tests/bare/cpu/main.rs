@@ -18,14 +18,22 @@ use core::fmt::Display;
 use bare::cpu::{self, RFLAGS_RF};
 use bare::interrupts::Frame;
 use bare::memory::{self, OPEN};
+use bare::pmu::{CMASK_SHIFT, EN, INSTRUCTIONS, INV, OS, Pmu, USR};
 use bare::{Ending, Snippet, expect};
 
 bare::suite! {
     title: "System behaviour of the processor",
-    before_each: || (),
+    before_each: arm_if_asked,
     groups: [
         exceptions, delivery, paging, strings, interrupts, debug, modified_code, compatibility, smp,
     ],
+}
+
+/// With the argument `counter=armed`, counts what no host can, and so keeps the machine off KVM.
+fn arm_if_asked() {
+    if bare::arguments().any(|word| word == "counter=armed") {
+        Pmu::detect().select(0, INSTRUCTIONS | 1 << CMASK_SHIFT | INV | OS | USR | EN);
+    }
 }
 
 /// Enough laps of a loop for the software CPU to translate it.

@@ -1,15 +1,48 @@
 //! The processor's system behaviour, from bare metal.
 
-use guest_tests::{Engine, Suite, Vmm};
+use std::path::Path;
+
+use guest_tests::{Engine, Result, Suite, Vmm, skip};
 
 /// Runs each test often enough for the software CPU to translate all its code.
-const UNTIL_HOT: &str = "--cpus 2 --append repeat=40";
+pub const UNTIL_HOT: &str = "--append repeat=40";
+
+/// Where PVM, a KVM that needs neither VMX nor SVM, is itself unlike a processor.
+const PVM_DEPARTURES: [(&str, &str); 12] = [
+    ("exceptions/alignment_check", "ignores CR0.AM"),
+    ("exceptions/control_registers", "ignores the upper halves of CR0 and CR4"),
+    ("delivery/int_from_ring_3", "raises #UD for INT in ring 3"),
+    ("delivery/double_faults", "turns any fault in a delivery into #DF"),
+    ("delivery/iret_checks", "checks too little of an IRET's frame"),
+    ("delivery/syscall_and_sysret", "stays in ring 3 after SYSCALL"),
+    ("paging/huge_pages", "has no 1 GiB pages"),
+    ("interrupts/the_sti_shadow", "delivers interrupts late"),
+    ("debug/mov_ss_hides_a_step", "steps after MOV SS"),
+    ("debug/data_breakpoints", "has no data breakpoints"),
+    ("debug/a_watchpoint_deep_in_a_loop", "has no data breakpoints"),
+    ("compatibility/legacy_instructions", "raises #UD for DAA"),
+];
 
 pub fn register(suite: &mut Suite) {
-    suite.bare_metal("cpu", Some("cpu"), "--cpus 4");
-    for (name, kernel) in [("cpu", Some("cpu")), ("self_test", None)] {
-        suite.test(format!("{name}/soft/translated"), move || {
-            Vmm::bare_metal(Engine::Soft, kernel)?.options(UNTIL_HOT).run()?.verdict()
-        });
+    suite.bare_metal_if("cpu", Some("cpu"), "--cpus 4", host_is_faithful);
+    suite.test("cpu/soft/translated", || all_tests(Engine::Soft, UNTIL_HOT));
+    suite.test("cpu/kvm/moved_to_the_software_cpu", || {
+        all_tests(Engine::Kvm, "--append counter=armed")
+    });
+}
+
+fn all_tests(engine: Engine, options: &str) -> Result {
+    Vmm::bare_metal(engine, Some("cpu"))?.options("--cpus 2").options(options).run()?.verdict()
+}
+
+fn host_is_faithful(engine: Engine, test: &str) -> Result {
+    engine.require()?;
+    let assisted =
+        ["kvm_intel", "kvm_amd"].iter().any(|name| Path::new("/sys/module").join(name).exists());
+    match PVM_DEPARTURES.iter().find(|&&(name, _)| name == test) {
+        Some((_, departure)) if engine == Engine::Kvm && !assisted => {
+            skip(format!("a KVM with no hardware assistance {departure}"))
+        }
+        _ => Ok(()),
     }
 }

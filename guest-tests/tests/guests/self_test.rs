@@ -2,9 +2,17 @@
 
 use guest_tests::{Engine, MODELS, Result, Suite, Vmm};
 
+use crate::cpu::UNTIL_HOT;
+
 pub fn register(suite: &mut Suite) {
     suite.test("self_test/runs_with_no_arguments", runs_with_no_arguments);
     suite.test("self_test/refuses_an_unknown_test", refuses_an_unknown_test);
+    suite.test("self_test/soft/with_tolerances", || {
+        Vmm::new(Engine::Soft).options("--append inexact").run()?.verdict()
+    });
+    suite.test("self_test/soft/translated", || {
+        Vmm::new(Engine::Soft).options("--cpus 2").options(UNTIL_HOT).run()?.verdict()
+    });
     suite.bare_metal("self_test", None, "--cpus 2");
 
     let models = MODELS.map(|model| format!("--cpu {model}"));

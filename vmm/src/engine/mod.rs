@@ -96,6 +96,11 @@ impl Engine {
         matches!(self, Self::Soft)
     }
 
+    /// Whether exact events may be left to the host's counters, which overcount and skid.
+    pub fn uses_host_counters(&self) -> bool {
+        matches!(self, Self::Kvm(host) if !host.backing.hardware.is_empty())
+    }
+
     /// Runs the machine to its end. With `report`, tells the user how that went.
     pub fn run(self, machine: Machine, report: bool) -> Outcome {
         let Machine { pmu, cpus, .. } = machine;
