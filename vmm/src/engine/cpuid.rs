@@ -170,7 +170,10 @@ impl Cpuid {
         let [ebx, ecx, edx] = words(b"vmm");
         self.add(HYPERVISOR, [HYPERVISOR, ebx, ecx, edx]);
 
-        let brand: [u32; 12] = words(identity.pmu.model().brand().as_bytes());
+        // perf's metrics take the TSC's rate from the end of an Intel processor's name.
+        let rate = format!(" @ {:.2}GHz", identity.clock_hz as f64 / 1e9);
+        let brand = [identity.pmu.model().brand(), if amd { "" } else { &rate }].concat();
+        let brand: [u32; 12] = words(brand.as_bytes());
         for (number, &registers) in (BRAND..).zip(brand.as_chunks().0) {
             self.add(number, registers);
         }
