@@ -65,7 +65,7 @@ struct Active {
     pebs: u64,
     metrics: bool,
     lbr: bool,
-    /// By the ring in which a branch ends.
+    /// For each ring.
     bts: [bool; 2],
     branches: bool,
     predictor: bool,

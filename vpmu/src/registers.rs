@@ -102,7 +102,7 @@ impl DebugCtl {
     pub const INTEL_BITS: u64 = 0x7FC3;
     pub const AMD_BITS: u64 = 0x3F;
 
-    /// Whether BTS stores the branches that end in an outer ring, or those that end in ring 0.
+    /// Whether BTS is on in the outer rings, or in ring 0.
     pub fn stores_branches(self, user: bool) -> bool {
         self.tr() && self.bts() && !if user { self.bts_off_usr() } else { self.bts_off_os() }
     }

@@ -11,7 +11,7 @@ use crate::{IA32_DEBUGCTL, JNZ, TAKEN, branches, countdown};
 
 bare::tests![
     taken_branches_in_order,
-    a_kernel_trace_has_the_way_in_and_no_user_code,
+    a_kernel_trace_has_only_the_ways_out_and_in,
     the_threshold_interrupts_and_the_maximum_stops,
     a_circular_buffer_wraps,
     an_unmapped_buffer_harms_nothing,
@@ -37,28 +37,29 @@ fn trace(flags: u64, code: Snippet) -> Snippet {
     after
 }
 
-/// In a trace of ring 3, record 0 is always the IRET that starts the snippet.
+/// A trace of ring 3 begins with the IRET that starts the snippet, and ends with its closing #UD.
 fn taken_branches_in_order() {
     let buffer = Buffer::install(BTS_FIELDS, RECORD_SIZE, 10, 10);
-    let start = trace(BTINT | OFF_OS, branches()).start;
-    expect("bytes stored", 5 * RECORD_SIZE, buffer.bytes());
+    let Snippet { start, end, .. } = trace(BTINT | OFF_OS, branches());
+    expect("bytes stored", 6 * RECORD_SIZE, buffer.bytes());
     expect("target of the IRET", Hex(start), Hex(buffer.field(0, TO)));
     for (record, (from, to)) in (1..).zip(TAKEN) {
         expect("source", Hex(start + from), Hex(buffer.field(record, FROM)));
         expect("target", Hex(start + to), Hex(buffer.field(record, TO)));
     }
+    expect("source of the #UD", Hex(end), Hex(buffer.field(5, FROM)));
     expect("flags of a direct jump", Hex(PREDICTED), Hex(buffer.field(1, FLAGS)));
 }
 
-fn a_kernel_trace_has_the_way_in_and_no_user_code() {
+fn a_kernel_trace_has_only_the_ways_out_and_in() {
     let buffer = Buffer::install(BTS_FIELDS, RECORD_SIZE, 100, 100);
     let code = trace(BTINT | OFF_USR, branches());
     let inside = |offset| {
         let addresses = (0..buffer.records()).map(|record| buffer.field(record, offset));
         addresses.filter(|address| (code.start..=code.end).contains(address)).count() as u64
     };
-    expect("branches that end in the snippet", 0, inside(TO));
-    expect("branches that leave it: its closing #UD", 1, inside(FROM));
+    expect("branches to the snippet: the IRET", 1, inside(TO));
+    expect("branches from it: its closing #UD", 1, inside(FROM));
 }
 
 fn the_threshold_interrupts_and_the_maximum_stops() {
@@ -67,9 +68,10 @@ fn the_threshold_interrupts_and_the_maximum_stops() {
     let stopped = trace(BTINT | OFF_OS, countdown(1000));
     expect("at the threshold", Ending::NMI, stopped.ending());
     expect("laps before it", 200, 1000 - stopped.rcx);
-    expect("records", 201, buffer.records());
+    expect("records, with that of the NMI", 202, buffer.records());
     expect("GLOBAL_STATUS", Hex(0), Hex(read_msr(IA32_PERF_GLOBAL_STATUS)));
-    expect("with LVTPC now masked", Ending::Finished, trace(BTINT | OFF_OS, stopped).ending());
+    apic::write(LVT_PERFORMANCE, DELIVER_NMI);
+    expect("past the threshold", Ending::Finished, trace(BTINT | OFF_OS, stopped).ending());
     expect("bytes stored in the end", 300 * RECORD_SIZE, buffer.bytes());
 }
 
@@ -78,7 +80,7 @@ fn a_circular_buffer_wraps() {
     apic::write(LVT_PERFORMANCE, DELIVER_NMI);
     let after = trace(OFF_OS, countdown(19));
     expect("with the threshold out of reach", Ending::Finished, after.ending());
-    expect("index after 19 records in a buffer of 8", 3, buffer.records());
+    expect("index after 20 records in a buffer of 8", 4, buffer.records());
     expect("source in record 0", Hex(after.start + JNZ), Hex(buffer.field(0, FROM)));
 }
 

@@ -1,5 +1,8 @@
 //! The branch trace store. A run's records are gathered, and reach guest memory together when
 //! the run is reported.
+//!
+//! Only the record that reaches the threshold interrupts. If later ones did too, the delivery of
+//! the PMI, which is itself recorded, would raise another.
 
 use super::{Buffer, Descriptor, Loss};
 use crate::cpu::{Branch, Guest};
@@ -60,9 +63,10 @@ impl Bts {
             if count == 0 {
                 return Err(Loss::Full);
             }
+            let below_threshold = below_threshold(&buffer);
             match buffer.append(guest, rest[..count].as_flattened().as_flattened()) {
                 Ok(reached) => {
-                    *reached_threshold |= reached;
+                    *reached_threshold |= reached && below_threshold;
                     rest = &rest[count..];
                 }
                 // The records that come before the hole still belong in the buffer.
@@ -71,6 +75,11 @@ impl Bts {
             }
         }
     }
+}
+
+/// An empty buffer is below any threshold, even one at its base.
+fn below_threshold(buffer: &Descriptor) -> bool {
+    buffer.index < buffer.threshold || buffer.index == buffer.base
 }
 
 /// A number of records of which only the last can raise the threshold interrupt. `None` if no
@@ -82,11 +91,10 @@ pub fn records_until_threshold(guest: &mut impl Guest, area: u64, circular: bool
     }
     let records = buffer.threshold.saturating_sub(buffer.index).div_ceil(RECORD as u64).max(1);
     let room = buffer.room(RECORD);
-    if records <= room {
+    if records <= room && below_threshold(&buffer) {
         Some(records)
     } else {
-        // An index that is out of step with the base may end its lap short of a threshold that
-        // the next lap reaches.
+        // The next lap may reach it.
         (circular && room > 0 && buffer.threshold <= buffer.maximum).then_some(room)
     }
 }

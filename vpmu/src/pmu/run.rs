@@ -66,7 +66,10 @@ impl Pmu {
         if self.active.lbr && branch.taken {
             self.lbr.record(branch, miss.is_some());
         }
-        if self.active.bts[usize::from(branch.to_user)] && branch.taken {
+        // Linux expects a branch across rings to be stored whichever ring is traced, and perf's
+        // decoder, which skips a buffer's last record, depends on it.
+        let traced = |user| self.active.bts[usize::from(user)];
+        if (traced(branch.from_user) || traced(branch.to_user)) && branch.taken {
             self.bts.record(branch, miss.is_some());
         }
     }

@@ -44,14 +44,14 @@ fn storing_needs_both_tr_and_bts() {
 }
 
 #[test]
-fn the_ring_filter_goes_by_the_target() {
+fn a_branch_across_rings_belongs_to_both() {
     let program = [
         branch(Jump, 1, 2),
         branch(Interrupt, 2, KERNEL),
         branch(Jump, KERNEL, KERNEL + 8),
         branch(Far, KERNEL + 8, 2),
     ];
-    for (off, expected) in [(1 << 9, [1, KERNEL + 8]), (1 << 10, [2, KERNEL])] {
+    for (off, expected) in [(1 << 9, [1, 2, KERNEL + 8]), (1 << 10, [2, KERNEL, KERNEL + 8])] {
         let mut rig = tracing(STORE | off, BTS_BUFFER, 10, 11);
         rig.run(program);
         assert_eq!(sources(&mut rig), expected);
@@ -59,10 +59,10 @@ fn the_ring_filter_goes_by_the_target() {
 }
 
 #[test]
-fn the_threshold_interrupts_and_a_full_buffer_stops() {
+fn the_threshold_interrupts_once_and_a_full_buffer_stops() {
     let mut rig = tracing(STORE | BTINT, BTS_BUFFER, 5, 4);
     rig.run(jumps(20));
-    assert_eq!(rig.pmis, [8, 10]);
+    assert_eq!(rig.pmis, [8]);
     assert_eq!(sources(&mut rig), [1, 2, 3, 4, 5]);
     assert_eq!(rig.read(GLOBAL_STATUS), 0);
     assert_eq!(rig.notices(), ["BTS records were lost: the buffer is full"]);

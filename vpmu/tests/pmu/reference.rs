@@ -147,12 +147,15 @@ impl Reference {
         if self.debugctl_bit(0) && self.status & LBR_FRZ == 0 {
             self.lbr_targets.push(to);
         }
-        let ring_off = self.debugctl_bit(if branch.to_user { 10 } else { 9 });
+        let ring_off = [instruction.user, branch.to_user]
+            .iter()
+            .all(|&user| self.debugctl_bit(if user { 10 } else { 9 }));
         if !self.debugctl_bit(6) || !self.debugctl_bit(7) || ring_off {
             return false;
         }
         self.wrap_bts();
-        let pmi = self.bts.push((instruction.ip, to)) == Some(true);
+        let pmi = self.bts.push((instruction.ip, to)).is_some()
+            && self.bts.records.len() == self.bts.threshold.max(1);
         self.wrap_bts();
         pmi
     }

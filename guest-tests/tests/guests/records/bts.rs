@@ -1,20 +1,20 @@
 //! Linux's two interfaces to the branch trace store.
 
-use guest_tests::{Check, Guest, Result, checks};
+use guest_tests::{Check, Guest, Program, Result, checks};
 
 use super::maze::{Maze, within_user_code};
-use super::recording::{self, Recording, assert_same, hex};
+use super::recording::{Recording, assert_same, hex};
 
 /// The records at which Linux's 64 KiB buffer interrupts.
 const THRESHOLD: usize = 2560;
 
 pub fn checks(model: &str) -> Vec<Check> {
-    match model {
-        "nehalem" | "haswell" => {
-            checks![linux_refuses_a_period_of_1, intel_bts_decodes_every_branch]
-        }
-        _ => checks![a_period_of_1_gives_every_branch, intel_bts_decodes_every_branch],
-    }
+    let by_period = match model {
+        "nehalem" | "haswell" => checks![linux_refuses_a_period_of_1],
+        _ => checks![a_period_of_1_gives_every_branch],
+    };
+    [by_period, checks![intel_bts_decodes_every_branch, intel_bts_goes_on_past_its_threshold]]
+        .concat()
 }
 
 fn a_period_of_1_gives_every_branch(guest: &mut Guest) -> Result {
@@ -32,20 +32,33 @@ fn linux_refuses_a_period_of_1(guest: &mut Guest) -> Result {
     let maze = Maze::new(guest)?;
     let [output] =
         guest.run_all([format!("perf record -e branches:u -c 1 -d {}", maze.program)])?;
-    assert!(output.status != 0 && output.stderr().contains("Invalid argument"));
+    assert!(output.status != 0 && output.stderr().contains("Invalid event"));
     Ok(())
 }
 
-fn intel_bts_decodes_every_branch(guest: &mut Guest) -> Result {
-    let maze = Maze::new(guest)?;
-    let command = recording::command("record --per-thread -e intel_bts//u", &maze.program);
+/// The branches within ring 3 that perf decodes from a trace of `program`.
+fn intel_bts(guest: &mut Guest, options: &str, program: &Program) -> Result<Vec<(u64, u64)>> {
+    let recording =
+        Recording::make(guest, &format!("--per-thread -e intel_bts//u {options}"), program)?;
     let mut branches = Vec::new();
-    for line in Recording::from(guest.run(command)?)?.read("script --itrace=b -F ip,addr")?.lines()
-    {
+    for line in recording.read("script --itrace=b -F ip,addr")?.lines() {
         let (from, to) = line.split_once("=>").unwrap_or_else(|| panic!("not a branch: {line}"));
         branches.push((hex(from.trim())?, hex(to.trim())?));
     }
     branches.retain(within_user_code);
-    assert_same(&branches, &maze.trace.taken_branches());
+    Ok(branches)
+}
+
+fn intel_bts_decodes_every_branch(guest: &mut Guest) -> Result {
+    let maze = Maze::new(guest)?;
+    assert_same(&intel_bts(guest, "", &maze.program)?, &maze.trace.taken_branches());
+    Ok(())
+}
+
+/// The trace nearly fills the buffer, which interrupts when it is half full.
+fn intel_bts_goes_on_past_its_threshold(guest: &mut Guest) -> Result {
+    const LAPS: usize = 25_000;
+    let program = guest.program("loop.S", &format!("-DN={LAPS}"))?;
+    assert_eq!(intel_bts(guest, "-m ,2M", &program)?.len(), 3 * LAPS - 1);
     Ok(())
 }

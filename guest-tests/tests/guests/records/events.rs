@@ -42,13 +42,13 @@ fn detailed_stat_counts(guest: &mut Guest) -> Result {
 }
 
 fn plain_record_finds_the_loop(guest: &mut Guest) -> Result {
-    let program = the_loop(guest, 50 * LAPS)?;
+    let program = the_loop(guest, 200 * LAPS)?;
     let recording =
         Recording::from(guest.run(format!("perf record -q {program} && cat perf.data"))?)?;
     let samples = recording.samples()?;
     let start = program.symbol("_start")?;
     let inside = samples.iter().filter(|sample| (start..start + 0x40).contains(&sample.ip)).count();
-    assert!(inside >= 20 && inside > samples.len() / 2, "{inside} of {}", samples.len());
+    assert!(inside >= 50 && inside > samples.len() / 2, "{inside} of {}", samples.len());
     Ok(())
 }
 

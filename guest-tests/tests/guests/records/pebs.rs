@@ -12,7 +12,10 @@ pub fn checks(model: &str) -> Vec<Check> {
         _ => checks![samples_are_of_each_periods_last_instruction, the_most_precise_cycles_work],
     });
     if model == "core2" {
-        checks.extend(checks![a_32_bit_program_is_sampled_exactly]);
+        checks.extend(checks![
+            fixed_up_samples_of_32_bit_code_are_exact,
+            raw_samples_of_32_bit_code_are_of_the_next_instruction
+        ]);
     }
     checks
 }
@@ -37,20 +40,29 @@ fn samples_are_of_each_periods_last_instruction(guest: &mut Guest) -> Result {
 
 /// With no eventing IP, Linux decodes forward from the last branch. That fails for the few samples
 /// that come just after a return from the kernel.
-fn expect_nearly_all_exact(guest: &mut Guest, maze: &Maze) -> Result {
-    let inexact = inexact_samples(guest, maze)?;
+fn samples_that_linux_can_fix_up_are_exact(guest: &mut Guest) -> Result {
+    let maze = Maze::new(guest)?;
+    let inexact = inexact_samples(guest, &maze)?;
     assert!(inexact <= maze.sampled_instructions().len() / 20, "{inexact} are not exact");
     Ok(())
 }
 
-fn samples_that_linux_can_fix_up_are_exact(guest: &mut Guest) -> Result {
-    let maze = Maze::new(guest)?;
-    expect_nearly_all_exact(guest, &maze)
+/// Linux decodes a 32-bit program as 64-bit code, and so fixes up fewer of its samples.
+fn fixed_up_samples_of_32_bit_code_are_exact(guest: &mut Guest) -> Result {
+    let maze = Maze::of_32_bits(guest)?;
+    let inexact = inexact_samples(guest, &maze)?;
+    assert!(inexact <= maze.sampled_instructions().len() / 2, "{inexact} are not exact");
+    Ok(())
 }
 
-fn a_32_bit_program_is_sampled_exactly(guest: &mut Guest) -> Result {
-    let maze = Maze::of_32_bits(guest)?;
-    expect_nearly_all_exact(guest, &maze)
+fn raw_samples_of_32_bit_code_are_of_the_next_instruction(guest: &mut Guest) -> Result {
+    let Maze { program, trace } = Maze::of_32_bits(guest)?;
+    let samples =
+        Recording::make(guest, &format!("-e instructions:up -c {PERIOD}"), &program)?.samples()?;
+    let found: Vec<_> = samples.iter().map(|sample| sample.ip).collect();
+    let next: Vec<_> = trace.instructions.iter().copied().step_by(PERIOD).skip(1).collect();
+    assert_same(&found, &next);
+    Ok(())
 }
 
 fn the_most_precise_cycles_work(guest: &mut Guest) -> Result {
