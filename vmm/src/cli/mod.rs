@@ -116,6 +116,8 @@ impl Options {
 /// clap's message, without the usage summary, and with help for a word that stands alone.
 pub fn explain(mut error: clap::Error) -> String {
     error.remove(ContextKind::Usage);
+    // This tip would make a mistyped option the command.
+    error.remove(ContextKind::Suggested);
     let stray =
         error.get(ContextKind::InvalidArg).filter(|_| error.kind() == ErrorKind::UnknownArgument);
     match stray.or(error.get(ContextKind::InvalidSubcommand)).map(ToString::to_string) {

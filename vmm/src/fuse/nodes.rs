@@ -49,7 +49,7 @@ impl Found {
         format!("/proc/self/fd/{}", self.fd.as_raw_fd())
     }
 
-    fn identity(&self) -> Identity {
+    pub fn identity(&self) -> Identity {
         (self.stat.st_dev, self.stat.st_ino, self.kind().as_raw_mode())
     }
 }

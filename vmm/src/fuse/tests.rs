@@ -148,6 +148,7 @@ fn the_host_follows_no_symlink() {
 fn a_folder_that_left_the_share_is_out_of_reach_even_through_a_symlink() {
     let mut guest = Guest::new(true);
     let (folder, file) = (guest.node("folder"), guest.node("folder/file"));
+    guest.ask(opcode::RENAME, ROOT_ID, &[ROOT_ID.as_bytes(), b"folder\0folder\0"]).unwrap();
     fs::rename(guest.at("share/folder"), guest.at("outside/folder")).unwrap();
     symlink(guest.at("outside/folder"), guest.at("share/folder")).unwrap();
     assert_eq!(guest.read(file), Err(Errno::STALE));

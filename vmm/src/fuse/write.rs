@@ -119,6 +119,8 @@ impl Writer<'_> {
         let (old_folder, new_folder) = (nodes.get(from.0)?.fd, nodes.get(to.0)?.fd);
         fs::renameat_with(old_folder, from.1.get(), new_folder, to.1.get(), flags)?;
         match target {
+            // Between two names of one file, a rename does nothing.
+            Some(target) if target.identity() == source.identity() => {}
             Some(target) if flags.contains(RenameFlags::EXCHANGE) => {
                 nodes.moved(&[(&source, &old, &new), (&target, &new, &old)]);
             }

@@ -161,6 +161,7 @@ impl LocalApic {
         self.base = value;
         if value & BASE_ENABLE == 0 {
             self.reset();
+            self.id = self.cpu;
         }
         Ok(())
     }

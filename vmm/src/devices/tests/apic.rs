@@ -138,10 +138,12 @@ fn a_disabled_apic_leaves_the_address_space_and_x2apic_mode_is_refused() {
     let mut board = board(1);
     assert_eq!(board.apic(0).base(), 0xFEE0_0900);
     assert!(board.apic(0).set_base(0xFEE0_0D00).is_err());
+    board.write_apic(0, 0x20, 7 << 24);
     board.apic(0).set_base(0xFEE0_0100).unwrap();
     assert_eq!(board.mmio_read(0, 0, APIC + SVR, 4), 0xFFFF_FFFF);
     board.apic(0).set_base(0xFEE0_0900).unwrap();
     assert_eq!(board.mmio_read(0, 0, APIC + SVR, 4), 0xFF);
+    assert_eq!(board.mmio_read(0, 0, APIC + 0x20, 4), 0);
 }
 
 #[test]
