@@ -28,9 +28,7 @@ pub enum Error {
     Entropy(io::Error),
     #[error("cannot share {path} with the guest: {source}")]
     Share { path: PathBuf, source: io::Error },
-    #[error(
-        "--root, --share and --modules can name {MAX_PCI_DEVICES} folders in all; share one that holds several"
-    )]
+    #[error("at most {MAX_PCI_DEVICES} folders can be shared; share one that holds several")]
     TooManyShares,
     #[error(transparent)]
     Boot(#[from] boot::Error),

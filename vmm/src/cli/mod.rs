@@ -125,7 +125,8 @@ pub fn explain(mut error: clap::Error) -> String {
             if !word.starts_with('-') && error.get(ContextKind::SuggestedSubcommand).is_none() =>
         {
             format!(
-                "unexpected argument '{word}'; name a kernel with --kernel, and put -- before a command"
+                "unexpected argument '{word}'; \
+                 name a kernel with --kernel, and put -- before a command"
             )
         }
         _ => error.to_string().trim_start_matches("error: ").trim_end().into(),

@@ -1,8 +1,8 @@
 //! Options as people type them, and vmm's own output.
 
-use std::fs::File;
+use std::fs::{self, File};
 
-use crate::images::{EXIT, STATUS, multiboot};
+use crate::images::{EXIT, STATUS, multiboot, vmlinux};
 use crate::{Desk, assert_exits, assert_refused};
 
 #[test]
@@ -83,4 +83,15 @@ fn a_closed_pipe_is_a_quiet_stop_and_a_full_disk_an_error() {
         let full = File::create("/dev/full").unwrap();
         assert_refused(&vmm.stdout(full).output().unwrap(), "No space left");
     }
+}
+
+#[test]
+fn more_shares_than_the_bus_has_slots_are_refused() {
+    let desk = Desk::with_kernel(&vmlinux(EXIT));
+    let share = |number: u8| {
+        fs::create_dir(desk.0.path().join(number.to_string())).unwrap();
+        format!(" --share {number}")
+    };
+    let shares: String = (0..32).map(share).collect();
+    desk.refuses(&format!("--kernel k {shares} -- true"), "at most 31 folders");
 }

@@ -186,7 +186,8 @@ proptest! {
             board.mmio_write(0, now, address, size, value.into());
             board.advance(now);
             board.apic(0).acknowledge();
-            let bits = u64::from(board.port_read(now, port, size)) | board.mmio_read(0, now, address, size);
+            let bits = u64::from(board.port_read(now, port, size))
+                | board.mmio_read(0, now, address, size);
             prop_assert_eq!(bits >> (8 * size), 0);
         }
     }
