@@ -41,11 +41,11 @@ pub fn under_perf_stat(bench: &Bench) -> Result {
 }
 
 pub fn under_perf_record(bench: &Bench) -> Result {
-    cost_of(bench, "record", 1.25)
+    cost_of(bench, "record -o /tmp/perf.data", 1.25)
 }
 
 pub fn with_lbr(bench: &Bench) -> Result {
-    cost_of(bench, "record -b", 3.0)
+    cost_of(bench, "record -b -o /tmp/perf.data", 3.0)
 }
 
 pub fn with_models(bench: &Bench) -> Result {
