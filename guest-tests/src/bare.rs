@@ -1,11 +1,12 @@
 //! Kernels built on the firmware's runtime, which judge themselves and print their verdicts.
 
-use crate::{Engine, Output, Result, Vmm, fail, files, skip};
+use crate::{Engine, Output, Result, Vmm, fail, files, host_backs_instructions, skip};
 
 impl Vmm {
     /// vmm with the kernel built from `guest-tests/bare/NAME`, or with its self-test for `None`.
     pub fn bare_metal(engine: Engine, kernel: Option<&str>) -> Result<Self> {
-        let vmm = Self::new(engine);
+        let inexact = engine == Engine::Kvm && host_backs_instructions()?;
+        let vmm = Self::new(engine).options(if inexact { "--append inexact" } else { "" });
         Ok(match kernel {
             Some(name) => vmm.file("--kernel", files::bare_kernel(name)?),
             None => vmm,

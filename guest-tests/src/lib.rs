@@ -15,7 +15,7 @@ pub use files::{Kernel, Program};
 pub use linux::{Check, Guest, Setup};
 pub use process::{Output, run};
 pub use suite::Suite;
-pub use vmm::{Engine, Launcher, Vmm};
+pub use vmm::{Engine, Launcher, Vmm, host_backs_instructions, statistic};
 
 /// The values of `--cpu`.
 pub const MODELS: [&str; 6] = ["core2", "nehalem", "haswell", "skylake", "icelake", "zen2"];

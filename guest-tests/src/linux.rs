@@ -49,6 +49,10 @@ impl Check {
     pub fn new(name: &str, body: impl Fn(&mut Guest) -> Result + Send + Sync + 'static) -> Self {
         Self { name: name.into(), body: Arc::new(body) }
     }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
 }
 
 /// Makes a `Vec<Check>` from the names of functions.

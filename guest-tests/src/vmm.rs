@@ -6,10 +6,11 @@ use std::fs::File;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use crate::process::{TIME_LIMIT, run_with};
-use crate::{Kernel, Output, Result, files, skip};
+use crate::{Kernel, Output, Result, fail, files, skip};
 
 const NOBODY: u32 = 65534;
 
@@ -37,6 +38,22 @@ impl fmt::Display for Engine {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(if *self == Self::Soft { "soft" } else { "kvm" })
     }
+}
+
+/// Whether `--engine kvm` counts instructions with this host's counters, which are not exact.
+pub fn host_backs_instructions() -> Result<bool> {
+    static PROBE: LazyLock<Result<Output>> = LazyLock::new(|| {
+        Vmm { engine: Some(Engine::Kvm), ..Vmm::default() }.options("probe").run()?.success()
+    });
+    let report = PROBE.clone()?.stdout();
+    let counters = report.lines().find_map(|line| line.strip_prefix("host counters"));
+    Ok(counters.is_some_and(|counters| !counters.contains("none:")))
+}
+
+/// The figure that `--stats` printed beside `label`.
+pub fn statistic(report: &str, label: &str) -> Result<f64> {
+    let figure = |line: &str| line.trim_start().strip_prefix(label)?.trim().parse().ok();
+    report.lines().find_map(figure).map_or_else(|| fail(format!("no `{label}` in: {report}")), Ok)
 }
 
 /// Runs vmm somewhere other than directly on this host.

@@ -73,7 +73,8 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
         cpus: options.cpus,
         pci_devices: pci_devices.len() as u8,
         initrd: initrd.as_deref(),
-        linux_arguments: &boot::linux_arguments(clock_hz, &kernel_arguments),
+        linux_arguments: &(boot::linux_arguments(clock_hz, &kernel_arguments)
+            + engine.linux_arguments(options.cpu)),
         append: &append.join(" "),
         entropy: if repeatable { FIXED_ENTROPY } else { host_entropy().map_err(Error::Entropy)? },
     };

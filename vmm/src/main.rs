@@ -26,8 +26,8 @@ fn main() -> ExitCode {
     ExitCode::from(match Cli::try_parse() {
         Ok(Cli { action: None, options }) => run(&options),
         Ok(Cli { action: Some(Action::Probe), .. }) => {
- printed(write!(io::stdout(), "{}", engine::Survey::of_host()))
-}
+            printed(write!(io::stdout(), "{}", engine::Survey::of_host()))
+        }
         Ok(Cli { action: Some(Action::Completions { shell }), .. }) => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "vmm", &mut script);

@@ -3,6 +3,7 @@
 mod boot;
 mod bts;
 mod command;
+mod kvm;
 mod measure;
 mod memory;
 mod speed;
@@ -31,6 +32,7 @@ const SECTIONS: &[Section] = &[
     ("models", "The workloads with the cache and predictor models on", speed::with_models),
     ("cachegrind", "Counting user instructions, beside Cachegrind", speed::beside_cachegrind),
     ("scale", "Ten times the work", speed::ten_times_the_work),
+    ("kvm", "Exits and moves on KVM, beside KVM alone", kvm::costs),
     ("memory", "Resident memory beyond the guest's RAM", memory::beyond_guest_ram),
 ];
 

@@ -3,6 +3,7 @@
 mod boot;
 mod command;
 mod cpu;
+mod engines;
 mod machine;
 mod misbehaving;
 mod oracle;
@@ -15,6 +16,7 @@ fn main() -> std::process::ExitCode {
         boot::register(suite);
         cpu::register(suite);
         command::register(suite);
+        engines::register(suite);
         machine::register(suite);
         misbehaving::register(suite);
         oracle::register(suite);

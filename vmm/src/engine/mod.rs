@@ -101,6 +101,14 @@ impl Engine {
         matches!(self, Self::Kvm(host) if !host.backing.hardware.is_empty())
     }
 
+    /// What Linux must be told about the host, which the model hides from it.
+    pub fn linux_arguments(&self, model: vpmu::Model) -> &'static str {
+        // AMD's SYSRET can leave SS unusable, which 32-bit code does not survive. Linux allows for
+        // that only on a processor that says it is AMD's. Without the vDSO such code uses INT 0x80.
+        let hidden = matches!(self, Self::Kvm(host) if host.support.is_svm());
+        if hidden && model.vendor() == vpmu::Vendor::Intel { " vdso32=0" } else { "" }
+    }
+
     /// Runs the machine to its end. With `report`, tells the user how that went.
     pub fn run(self, machine: Machine, report: bool) -> Outcome {
         let Machine { pmu, cpus, .. } = machine;

@@ -7,7 +7,7 @@ use std::fs;
 use kvm_bindings::{
     CpuId, KVM_CAP_EXIT_ON_EMULATION_FAILURE, KVM_CAP_IMMEDIATE_EXIT, KVM_CAP_PMU_CAPABILITY,
     KVM_CAP_SYNC_REGS, KVM_CAP_VCPU_ATTRIBUTES, KVM_CAP_X86_MSR_FILTER, KVM_CAP_X86_USER_SPACE_MSR,
-    KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MSR_EXIT_REASON_FILTER, KVM_PMU_CAP_DISABLE,
+    KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MSR_EXIT_REASON_VALID_MASK, KVM_PMU_CAP_DISABLE,
     kvm_cpuid_entry2, kvm_enable_cap, kvm_userspace_memory_region,
 };
 use kvm_ioctls::{Kvm, MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
@@ -29,7 +29,8 @@ const CAPABILITIES: [(u32, &str); 6] = [
 ];
 
 /// KVM's modules for VMX and SVM, each with its switch for two-dimensional paging.
-const HARDWARE_MODULES: [(&str, &str); 2] = [("kvm_intel", "ept"), ("kvm_amd", "npt")];
+const HARDWARE_MODULES: [(&str, &str); 2] = [("kvm_intel", "ept"), (SVM_MODULE, "npt")];
+const SVM_MODULE: &str = "kvm_amd";
 
 /// How KVM runs its guests.
 #[derive(Clone, Copy, Debug)]
@@ -47,6 +48,10 @@ impl Support {
             Some(Self { module: Some(module), shadow_mmu: !value.starts_with(['Y', '1']) })
         });
         loaded.unwrap_or(Self { module: None, shadow_mmu: true })
+    }
+
+    pub fn is_svm(self) -> bool {
+        self.module == Some(SVM_MODULE)
     }
 }
 
@@ -80,7 +85,7 @@ impl Vm {
             vm.enable(KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE)?;
         }
         vm.enable(KVM_CAP_EXIT_ON_EMULATION_FAILURE, 1)?;
-        vm.enable(KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER)?;
+        vm.enable(KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_VALID_MASK)?;
         vm.filter_msrs()?;
         vm.fd.set_tss_address(layout::KVM_TSS as usize).during("KVM_SET_TSS_ADDR")?;
         for (slot, region) in vm.memory.iter().enumerate() {

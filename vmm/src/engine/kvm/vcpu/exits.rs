@@ -6,6 +6,7 @@ use softcpu::{cr0, rflags};
 use super::{End, Vcpu};
 use crate::engine::kvm::error::{During, Error};
 use crate::engine::kvm::fd::{Exit, little_endian};
+use crate::engine::kvm::state::MSRS_IN_KVM;
 use crate::engine::processor::Processor;
 use crate::engine::stats::ExitKind;
 use crate::outcome::Outcome;
@@ -31,6 +32,12 @@ impl Vcpu<'_> {
             | Exit::PortWrite(_)
             | Exit::MmioRead { .. }
             | Exit::MmioWrite { .. } => self.access_device(exit, processor),
+            Exit::ReadMsr(msr) | Exit::WriteMsr(msr, _) if self.needs_a_step(msr, exit) => {
+                // The fault is dropped on the way to the software CPU, which starts over.
+                self.reply_to_msr(None, processor);
+                self.ask_to_step();
+                ExitKind::Msr
+            }
             Exit::ReadMsr(msr) => {
                 self.read_msr(msr, processor);
                 ExitKind::Msr
@@ -91,6 +98,15 @@ impl Vcpu<'_> {
         kind
     }
 
+    fn needs_a_step(&mut self, msr: u32, exit: Exit) -> bool {
+        // KVM has refused one of its own, as PVM does TSC_AUX.
+        let refused =
+            MSRS_IN_KVM.iter().any(|&(first, count)| (first..first + count).contains(&msr));
+        // A write may call for a move, which its #DB would hold up.
+        let single_stepped = self.fd.registers().regs.rflags & rflags::TF != 0;
+        refused || single_stepped && matches!(exit, Exit::WriteMsr(..))
+    }
+
     fn read_msr(&mut self, msr: u32, processor: &mut Processor) {
         let counting = !self.counters.is_idle() && processor.pmu.read_msr(msr).is_ok();
         if counting {
@@ -108,12 +124,6 @@ impl Vcpu<'_> {
     }
 
     fn write_msr(&mut self, msr: u32, value: u64, processor: &mut Processor) {
-        // The write may call for a move, which its #DB would hold up. Fault it instead: the fault
-        // is dropped on the way to the software CPU, which does the write.
-        if self.fd.registers().regs.rflags & rflags::TF != 0 {
-            self.reply_to_msr(None, processor);
-            return self.ask_to_step();
-        }
         let tsc_adjust = processor.tsc_adjust;
         let mut devices = self.shared.devices();
         let now = devices.now;

@@ -23,7 +23,7 @@ use crate::engine::{failure, take_outcome};
 use crate::outcome::Outcome;
 
 const DEBUG_EXCEPTION: u8 = 1;
-/// How long a vCPU that should stop runs on, for KVM to deliver a #DB.
+/// Long enough for KVM to get the guest running, on any host.
 const GRACE: Duration = Duration::from_micros(200);
 
 /// A processor for a vCPU to run.
@@ -239,6 +239,13 @@ impl<'a> Vcpu<'a> {
         if now >= move_at {
             self.ask_to_stay();
         }
+        // A periodic timer that failed to wake the processor will fail again, and one that is
+        // faster than an exit must leave the guest time to run.
+        let timer = match (due, runnable) {
+            (false, _) => timer,
+            (true, false) => u64::MAX,
+            (true, true) => timer.max(now + shared.clock.rate.ticks(GRACE)),
+        };
         let overflow = self.counters.ticks_until_overflow().filter(|_| runnable);
         let next = timer.min(move_at).min(now.saturating_add(overflow.unwrap_or(u64::MAX)));
         if next < self.alarm_at && !leaving {

@@ -1,0 +1,148 @@
+//! The KVM engine under Linux's own kvm-amd, on the host that `scripts/nested` starts.
+//!
+//! That host has no PMU, so the counts are the software CPU's and are exact.
+
+use std::ffi::OsString;
+use std::process::Command;
+use std::sync::Arc;
+
+use guest_tests::{
+    Check, Engine, Guest, Kernel, Launcher, Output, Program, Result, Setup, Suite, Vmm,
+};
+use guest_tests::{checks, files, run, statistic};
+
+use super::choice::word_after;
+use crate::{perf, records};
+
+/// One or two checks each of counting, folding, sampling, groups and RDPMC.
+const PERF_CHECKS: [&str; 8] = [
+    "a_loop_is_exact",
+    "vectorised_c_matches_the_oracle",
+    "record_takes_a_sample_each_period",
+    "the_rings_add_up",
+    "a_group_read_keeps_values_with_their_ids",
+    "rdpmc_agrees_with_read",
+    "rdpmc_with_no_event_kills_only_its_process",
+    "data_head_advances_with_each_sample",
+];
+const WIDTH: u32 = 24;
+
+pub fn register(suite: &mut Suite) {
+    let mut boot = |name: &str, host: &'static [&'static str], options: &str, more: Vec<Check>| {
+        let launcher: Option<Arc<dyn Launcher>> = Some(Arc::new(Nested::new(host)));
+        let setup = Setup { engine: Engine::Kvm, launcher, ..Setup::soft(Kernel::V6_12) };
+        let mut basic = perf::checks();
+        basic.retain(|check| PERF_CHECKS.contains(&check.name()));
+        assert_eq!(basic.len(), PERF_CHECKS.len());
+        // The folding checks end with a look at all that the kernel has said.
+        let more = more.into_iter().filter(|check| check.name() != "the_kernel_has_no_complaint");
+        let all = [
+            basic,
+            more.collect(),
+            perf::folding::checks(WIDTH),
+            checks![it_boots_and_ends_on_kvm],
+        ];
+        let setup = setup.options(&format!("--stats --pmu width={WIDTH} {options}"));
+        suite.boot(&format!("nested/{name}"), setup, all.concat());
+    };
+    boot("npt", &[], "", records::bts_and_pebs_checks("skylake"));
+    boot("shadow_mmu", &["--shadow-mmu"], "", Vec::new());
+    boot(
+        "watchdog",
+        &["--user"],
+        "--cpus 2 --append nmi_watchdog=1",
+        checks![the_watchdog_runs_on_the_machine_clock],
+    );
+    suite.test("nested/auto_picks_kvm_and_bare_metal_passes", auto_picks_kvm_and_bare_metal_passes);
+    suite.test("nested/ten_thousand_moves", ten_thousand_moves);
+}
+
+struct Nested {
+    options: &'static [&'static str],
+    /// A shell script that runs vmm as `"$@"`.
+    wrapper: &'static str,
+}
+
+impl Nested {
+    fn new(options: &'static [&'static str]) -> Self {
+        Self { options, wrapper: r#""$@""# }
+    }
+}
+
+impl Launcher for Nested {
+    fn launch(&self, vmm: &Vmm) -> Result<Output> {
+        // Each of these skips the test where the script would fail.
+        Program::installed("qemu-system-x86_64")?;
+        Program::busybox()?;
+        files::fetch(&["modules", "6.12"])?;
+
+        let mut command = Command::new(files::in_repository("scripts/nested"));
+        command.args(self.options).envs(vmm.environment.iter().cloned());
+        for file in vmm.files.iter().chain([&files::vmm()?]) {
+            command.arg("--with").arg(file);
+        }
+        command.args(["--", "sh", "-c", self.wrapper, "sh", "env"]);
+        for (name, value) in &vmm.environment {
+            command.arg([OsString::from(name), value.clone()].join("=".as_ref()));
+        }
+        run(command.arg(files::vmm()?).args(&vmm.arguments))
+    }
+}
+
+/// This goes last in a boot.
+fn it_boots_and_ends_on_kvm(guest: &mut Guest) -> Result {
+    let init = guest.run("sleep 1; dmesg | grep 'as init process'")?.stdout();
+    let booted_at: f64 = init.split(['[', ']']).nth(1).unwrap_or_default().trim().parse()?;
+    let figure = |label| statistic(&guest.vmm_stderr, label);
+    assert!(figure("seconds on KVM before any move")? > booted_at, "{}", guest.vmm_stderr);
+    assert_eq!(figure("moves back to KVM")?, figure("moves to the software CPU")?);
+    Ok(())
+}
+
+fn the_watchdog_runs_on_the_machine_clock(guest: &mut Guest) -> Result {
+    assert_eq!(guest.run("cat /proc/sys/kernel/nmi_watchdog")?.stdout(), "1\n");
+    let report = &guest.vmm_stderr;
+    assert!(report.contains("cycles in all rings, from the machine clock"), "{report}");
+    Ok(())
+}
+
+fn auto_picks_kvm_and_bare_metal_passes() -> Result {
+    let vmm =
+        Vmm::default().file("--kernel", files::bare_kernel("engines")?).options("--cpus 2 --stats");
+    let output = Nested::new(&[]).launch(&vmm)?;
+    assert_eq!(word_after(&output.stderr(), "engine").as_deref(), Some("kvm"), "{output}");
+    output.verdict()
+}
+
+fn ten_thousand_moves() -> Result {
+    // The workload runs until its input ends, which is when vmm has said that the moves are done.
+    const WRAPPER: &str = r#"
+        until grep -qs 'have been forced' said || [ -e status ]; do sleep 1; done |
+            { "$@" 2>said; echo $? >status; }
+        cat said >&2; exit $(cat status)"#;
+    let (busybox, workload) =
+        (Program::busybox()?, Program::build("checksum.c", "-frounding-math -static -lm")?);
+    let script = format!(
+        "{workload} move && {busybox} dmesg | {busybox} grep -i clocksource &&
+         {busybox} cat /sys/devices/system/clocksource/clocksource0/current_clocksource"
+    );
+    let vmm = Vmm::new(Engine::Kvm)
+        .file("--kernel", Kernel::V6_12.path()?)
+        .options("--stats")
+        .env("VMM_FORCE_MOVES", "10000,1")
+        .file("--with", &workload.0)
+        .file("--", busybox.0)
+        .args(["sh", "-c", &script]);
+    let output = Nested { options: &[], wrapper: WRAPPER }.launch(&vmm)?.success()?;
+
+    let on_host = run(&mut workload.command())?.success()?;
+    assert_eq!(output.number("checksum")?, on_host.number("checksum")?, "{output}");
+    assert_eq!((output.number("wrong")?, output.number("backwards")?), (0, 0), "{output}");
+    assert!(output.number("rounds")? > 2 && output.number("alarms")? > 0, "{output}");
+    assert!(statistic(&output.stderr(), "moves back to KVM")? > 5000.0, "{output}");
+    assert!(
+        output.stdout().ends_with("\ntsc\n") && !output.stdout().contains("unstable"),
+        "{output}"
+    );
+    Ok(())
+}
