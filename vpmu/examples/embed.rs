@@ -38,8 +38,8 @@ struct Cpu {
 impl Cpu {
     /// Runs as far as the PMU allows. Returns what retired, and the last instruction's address.
     ///
-    /// Were `demand.branches` or `demand.accesses` set, a real CPU would also pass each one to
-    /// `Pmu::branch` or `Pmu::access`.
+    /// Were `demand.branches` or `demand.accesses` set, a real CPU would also pass them to
+    /// `Pmu::branches` or `Pmu::accesses`.
     fn run(&mut self, demand: &Demand) -> ([Counts; 2], u64) {
         let cycles = demand.cycles.min(demand.ring_cycles[1]);
         let laps_before = self.retired / 4;

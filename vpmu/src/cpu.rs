@@ -15,9 +15,9 @@ pub struct Demand {
     pub cycles: u64,
     /// The limits on each ring's own cycles.
     pub ring_cycles: [u64; 2],
-    /// Report every branch to [`Pmu::branch`](crate::Pmu::branch).
+    /// Report every branch to [`Pmu::branches`](crate::Pmu::branches).
     pub branches: bool,
-    /// Report every data access to [`Pmu::access`](crate::Pmu::access).
+    /// Report every data access to [`Pmu::accesses`](crate::Pmu::accesses).
     pub accesses: bool,
     /// DEBUGCTL.BTF: RFLAGS.TF traps after taken branches only.
     pub branch_step: bool,

@@ -78,6 +78,7 @@ impl Lbr {
     }
 
     /// Takes in a taken branch.
+    #[inline]
     pub fn record(&mut self, branch: &Branch, mispredicted: bool) {
         if branch.kind == BranchKind::Interrupt {
             self.last_exception = self.last_branch;
@@ -99,6 +100,7 @@ impl Lbr {
     }
 
     /// The ring filter goes by where the branch ends.
+    #[inline]
     fn suppresses(&self, branch: &Branch) -> bool {
         let select = self.select;
         let by_ring = if branch.to_user { select.cpl_neq_0() } else { select.cpl_eq_0() };
@@ -114,6 +116,7 @@ impl Lbr {
             }
     }
 
+    #[inline]
     fn push(&mut self, branch: &Branch, mispredicted: bool) {
         let flag = if mispredicted { MISPREDICTED } else { 0 };
         let cycles = branch.tsc.wrapping_sub(self.tsc).min(MAX_CYCLES);

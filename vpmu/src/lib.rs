@@ -5,7 +5,7 @@
 //! passes it the guest's register accesses and drives it in a loop:
 //!
 //! 1. [`Pmu::demand`] says how far the CPU may run, and whether to trace branches or accesses.
-//! 2. The CPU runs. Traced records go to [`Pmu::branch`] and [`Pmu::access`].
+//! 2. The CPU runs. Traced records go to [`Pmu::branches`] and [`Pmu::accesses`].
 //! 3. [`Pmu::retire`] takes the run's totals, and writes any records to guest memory.
 //! 4. [`Pmu::take_pmi`] says whether to raise the local APIC's LVTPC interrupt.
 //!

@@ -68,9 +68,12 @@ struct Active {
     /// For each ring.
     bts: [bool; 2],
     branches: bool,
+    branch_kinds: bool,
     predictor: bool,
     fetches: bool,
     accesses: bool,
+    /// The data TLB and the latencies that depend on it.
+    translations: bool,
 }
 
 impl Pmu {
@@ -163,7 +166,7 @@ impl Pmu {
             signals = signals.with(program.signals);
             if self.pebs_enable & pebs_capable & id.bit() != 0 {
                 active.pebs |= id.bit();
-                active.accesses |=
+                active.translations |=
                     program.signals.intersects(Signals::OF_LOADS.with(Signals::OF_STORES));
             }
         }
@@ -177,7 +180,9 @@ impl Pmu {
         active.branches = records_branches || signals.intersects(Signals::FROM_BRANCHES);
         active.predictor = records_branches || signals.intersects(Signals::FROM_PREDICTOR);
         active.fetches = signals.intersects(Signals::FROM_FETCHES);
-        active.accesses |= signals.intersects(Signals::FROM_ACCESSES);
+        active.branch_kinds = signals.intersects(Signals::BRANCH_KINDS);
+        active.translations |= signals.intersects(Signals::FROM_DATA_TLB);
+        active.accesses = active.translations || signals.intersects(Signals::FROM_ACCESSES);
         if let (Some(fetch_side), false) = (&mut self.fetch_side, active.fetches) {
             fetch_side.lose_track();
         }

@@ -33,7 +33,7 @@ fn trace(bench: &Bench, laps: u64) -> Result<f64> {
     let program = Program::build("loop.S", &format!("-DN={laps}"))?;
     let (busybox, perf) = (Program::busybox()?, Program::perf()?);
     let script = format!(
-        "{perf} record -q -B --per-thread -e intel_bts//u -m ,64M -o /tmp/perf.data {program} \
+        "{perf} record -q -B --per-thread -e intel_bts//u -o /tmp/perf.data {program} \
          && echo bytes $({busybox} stat -c %s /tmp/perf.data)"
     );
     let timed = bench.time(&format!("BTS of {laps} laps"), || {

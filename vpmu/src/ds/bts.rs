@@ -11,10 +11,16 @@ use crate::cpu::{Branch, Guest};
 type Record = [[u8; 8]; 3];
 const RECORD: usize = size_of::<Record>();
 const PREDICTED: u64 = 1 << 4;
+/// The cycles that a record takes, for a branch in each ring. At 3 GHz, half of perf's default
+/// buffer then lasts for a 4 ms scheduler tick. Were ring 0 as slow, a traced kernel could spend all
+/// its time on that tick.
+const STALL: [u64; 2] = [128, 2500];
 
 #[derive(Clone, Debug, Default)]
 pub struct Bts {
     gathered: Vec<Record>,
+    /// Cycles that the CPU has yet to be told of.
+    pub stall: u64,
 }
 
 /// What came of writing a run's records.
@@ -30,6 +36,7 @@ impl Bts {
     pub fn record(&mut self, branch: &Branch, mispredicted: bool) {
         let flags = if mispredicted { 0 } else { PREDICTED };
         self.gathered.push([branch.from, branch.to, flags].map(u64::to_le_bytes));
+        self.stall += STALL[usize::from(branch.from_user)];
     }
 
     /// Writes the gathered records. A `circular` buffer starts again at its base when it is full.

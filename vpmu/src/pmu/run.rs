@@ -1,6 +1,6 @@
 //! Watching a CPU that reports what it retires.
 
-use super::{Pmu, SLOTS_COUNTER, counters_in};
+use super::{Active, Pmu, SLOTS_COUNTER, counters_in};
 use crate::counter::CounterId;
 use crate::cpu::{Access, Branch, BranchKind, Counts, Demand, Guest};
 use crate::ds::pebs::{MemoryInfo, Sample};
@@ -42,45 +42,64 @@ impl Pmu {
         demand
     }
 
-    /// Reports one branch of the current run, taken or not. Report them in order.
-    #[inline]
-    pub fn branch(&mut self, branch: &Branch) {
-        if !self.active.branches {
-            return;
+    /// Reports branches of the current run, taken or not, in order.
+    pub fn branches(&mut self, branches: impl Iterator<Item = Branch> + Clone) {
+        let Self { active, tallies, .. } = self;
+        if active.branch_kinds {
+            for branch in branches.clone() {
+                if let Some(signal) = retirement_signal(&branch) {
+                    tallies[usize::from(branch.from_user)].note(signal);
+                }
+            }
         }
-        let tally = &mut self.tallies[usize::from(branch.from_user)];
-        if let Some(signal) = retirement_signal(branch) {
-            tally.note(signal);
-        }
-        if self.active.fetches {
+        if active.fetches {
             let new = || FetchSide::new(self.config.model().caches());
-            self.fetch_side.get_or_insert_with(new).fetch_through(branch, tally);
+            let fetch_side = self.fetch_side.get_or_insert_with(new);
+            for branch in branches.clone() {
+                fetch_side.fetch_through(&branch, &mut tallies[usize::from(branch.from_user)]);
+            }
         }
-        if !self.active.predictor {
-            return;
-        }
-        let miss = self.predictor.get_or_insert_with(Predictor::new).resolve(branch);
-        if let Some(signal) = miss {
-            tally.note(signal);
-        }
-        if self.active.lbr && branch.taken {
-            self.lbr.record(branch, miss.is_some());
-        }
-        // Linux expects a branch across rings to be stored whichever ring is traced, and perf's
-        // decoder, which skips a buffer's last record, depends on it.
-        let traced = |user| self.active.bts[usize::from(user)];
-        if (traced(branch.from_user) || traced(branch.to_user)) && branch.taken {
-            self.bts.record(branch, miss.is_some());
+        if active.predictor {
+            self.predict_and_record(branches);
         }
     }
 
-    /// Reports one data access of the current run. Report them in order.
-    #[inline]
-    pub fn access(&mut self, access: &Access) {
-        if self.active.accesses {
-            let new = || DataSide::new(self.config.model().caches());
+    fn predict_and_record(&mut self, branches: impl Iterator<Item = Branch>) {
+        let Active { lbr, bts, .. } = self.active;
+        let records = lbr || bts != [false; 2];
+        let predictor = self.predictor.get_or_insert_with(Predictor::new);
+        for branch in branches {
+            let missed =
+                predictor.resolve(&branch, &mut self.tallies[usize::from(branch.from_user)]);
+            if !records || !branch.taken {
+                continue;
+            }
+            if lbr {
+                self.lbr.record(&branch, missed);
+            }
+            // Linux expects a branch across rings to be stored whichever ring is traced, and perf's
+            // decoder, which skips a buffer's last record, depends on it.
+            if bts[usize::from(branch.from_user)] || bts[usize::from(branch.to_user)] {
+                self.bts.record(&branch, missed);
+            }
+        }
+    }
+
+    /// Reports data accesses of the current run, in order.
+    pub fn accesses(&mut self, accesses: impl Iterator<Item = Access>) {
+        if !self.active.accesses {
+            return;
+        }
+        let new = || DataSide::new(self.config.model().caches());
+        let data_side = self.data_side.get_or_insert_with(new);
+        let (detailed, slow_above) = (self.active.translations, self.pebs_load_latency);
+        for access in accesses {
             let tally = &mut self.tallies[usize::from(access.user)];
-            self.data_side.get_or_insert_with(new).access(access, self.pebs_load_latency, tally);
+            if let Some(level) = data_side.access(&access, tally)
+                && detailed
+            {
+                data_side.translate(&access, level, slow_above, tally);
+            }
         }
     }
 
@@ -118,6 +137,15 @@ impl Pmu {
         if pmi {
             self.raise_pmi();
         }
+    }
+
+    /// The cycles for which storing BTS records has held the CPU up since the last call.
+    ///
+    /// No counter counts them. A VMM whose clock runs on retired cycles should add them to it, or
+    /// the guest's buffers will fill before its scheduler gives their reader a turn.
+    #[inline]
+    pub fn take_stall(&mut self) -> u64 {
+        std::mem::take(&mut self.bts.stall)
     }
 
     /// Returns whether to interrupt.

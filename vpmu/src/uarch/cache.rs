@@ -26,8 +26,12 @@ impl Cache {
     /// Makes `tag` the most recently used of its set. Returns whether it was there.
     #[inline]
     pub fn touch(&mut self, tag: u64) -> bool {
+        let set = self.set(tag);
+        if set[0] == tag {
+            return true;
+        }
         let mut displaced = tag;
-        for way in self.set(tag) {
+        for way in set {
             displaced = std::mem::replace(way, displaced);
             if displaced == tag {
                 return true;

@@ -36,6 +36,7 @@ impl Served {
     }
 
     /// In cycles.
+    #[inline]
     pub fn latency(&self) -> u64 {
         let data = match self.level {
             Level::L1 => 4,
@@ -74,47 +75,54 @@ impl DataSide {
         }
     }
 
-    /// Performs an access. A load is slow if its latency is above `slow_above`.
+    /// Takes an access through the caches. Returns where it was served, unless it is a flush.
     #[inline]
-    pub fn access(&mut self, access: &Access, slow_above: u64, tally: &mut Tally) {
+    pub fn access(&mut self, access: &Access, tally: &mut Tally) -> Option<Level> {
         use Signal::*;
+        /// For further loads, first loads and stores.
+        const BY_LEVEL: [[Signal; 4]; 3] = [
+            [FurtherLoadL1, FurtherLoadL2, FurtherLoadLlc, FurtherLoadRam],
+            [LoadL1, LoadL2, LoadLlc, LoadRam],
+            [StoreL1, StoreL2, StoreLlc, StoreRam],
+        ];
         let line = access.physical >> LINE_SHIFT;
         if access.kind == AccessKind::Flush {
-            return self.flush(line);
+            self.flush(line);
+            return None;
         }
+        let level = if self.l1.touch(line) { Level::L1 } else { self.fill(line, tally) };
+        let row = if access.kind == AccessKind::Store { 2 } else { usize::from(access.first) };
+        tally.note(BY_LEVEL[row][level as usize]);
+        Some(level)
+    }
+
+    /// Takes a load or store that was served from `level` through the TLB, which settles its
+    /// latency. A load is slow if that is above `slow_above`.
+    #[inline]
+    pub fn translate(&mut self, access: &Access, level: Level, slow_above: u64, tally: &mut Tally) {
+        use Signal::*;
         // The frame is part of the tag, which keeps address spaces apart without any flush.
         let page = (access.linear >> PAGE_SHIFT) % (1 << PAGE_NUMBER_BITS);
-        let translation =
-            self.tlb.translate(page | access.physical >> PAGE_SHIFT << PAGE_NUMBER_BITS);
-        let served = Served { linear: access.linear, level: self.fill(line, tally), translation };
-
+        let frame = access.physical >> PAGE_SHIFT;
+        let translation = self.tlb.translate(frame << PAGE_NUMBER_BITS | page);
         let load = access.kind == AccessKind::Load;
-        let by_level = match (load, access.first) {
-            (true, true) => [LoadL1, LoadL2, LoadLlc, LoadRam],
-            (true, false) => [FurtherLoadL1, FurtherLoadL2, FurtherLoadLlc, FurtherLoadRam],
-            (false, _) => [StoreL1, StoreL2, StoreLlc, StoreRam],
-        };
-        tally.note(by_level[served.level as usize]);
         match translation {
             Translation::FirstLevel => {}
             Translation::SecondLevel => tally.note(if load { LoadStlbHit } else { StoreStlbHit }),
             Translation::Walk => tally.note(if load { LoadWalk } else { StoreWalk }),
         }
+        let served = Served { linear: access.linear, level, translation };
         if access.first && load {
             self.last_load = served;
-            if served.latency() > slow_above {
-                tally.note(SlowLoad);
-            }
+            tally.note_if(served.latency() > slow_above, SlowLoad);
         } else if access.first {
             self.last_store = served;
         }
     }
 
-    #[inline]
+    /// Serves a first-level miss.
     fn fill(&mut self, line: u64, tally: &mut Tally) -> Level {
-        if self.l1.touch(line) {
-            Level::L1
-        } else if self.l2.as_mut().is_some_and(|l2| l2.touch(line)) {
+        if self.l2.as_mut().is_some_and(|l2| l2.touch(line)) {
             Level::L2
         } else if self.llc.touch(line) {
             Level::Llc

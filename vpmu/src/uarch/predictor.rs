@@ -2,7 +2,7 @@
 //! a stack for returns. Direct and far transfers are never mispredicted.
 
 use crate::cpu::{Branch, BranchKind};
-use crate::signal::Signal;
+use crate::signal::{Signal, Tally};
 
 const DIRECTIONS: usize = 1 << 14;
 /// The outcomes of this many conditional branches go into the index of the next.
@@ -35,36 +35,35 @@ impl Predictor {
         })
     }
 
-    /// Predicts `branch` and learns from it. Returns the kind of misprediction, if it was one.
+    /// Predicts `branch` and learns from it. Returns whether it was mispredicted.
     #[inline]
-    pub fn resolve(&mut self, branch: &Branch) -> Option<Signal> {
-        match branch.kind {
+    pub fn resolve(&mut self, branch: &Branch, tally: &mut Tally) -> bool {
+        let (missed, signal) = match branch.kind {
             BranchKind::Conditional => {
-                let miss = if branch.taken { Signal::MissedTaken } else { Signal::MissedNotTaken };
-                (self.direction(branch) != branch.taken).then_some(miss)
+                let signals = [Signal::MissedNotTaken, Signal::MissedTaken];
+                (self.direction(branch) != branch.taken, signals[usize::from(branch.taken)])
             }
-            BranchKind::IndirectJump => {
-                (self.target(branch) != branch.to).then_some(Signal::MissedJump)
-            }
+            BranchKind::IndirectJump => (self.target(branch) != branch.to, Signal::MissedJump),
             BranchKind::IndirectCall => {
                 self.push_return(branch);
-                (self.target(branch) != branch.to).then_some(Signal::MissedCall)
+                (self.target(branch) != branch.to, Signal::MissedCall)
             }
             BranchKind::Call => {
                 self.push_return(branch);
-                None
+                return false;
             }
-            BranchKind::Return => (self.pop_return() != branch.to).then_some(Signal::MissedReturn),
-            BranchKind::Jump | BranchKind::Far | BranchKind::Interrupt => None,
-        }
+            BranchKind::Return => (self.pop_return() != branch.to, Signal::MissedReturn),
+            BranchKind::Jump | BranchKind::Far | BranchKind::Interrupt => return false,
+        };
+        tally.note_if(missed, signal);
+        missed
     }
 
     #[inline]
     fn direction(&mut self, branch: &Branch) -> bool {
         let state = &mut self.directions[(branch.from as usize ^ self.history) % DIRECTIONS];
         let predicted = *state > WEAKLY_NOT_TAKEN;
-        *state =
-            if branch.taken { STRONGLY_TAKEN.min(*state + 1) } else { state.saturating_sub(1) };
+        *state = (*state + 2 * u8::from(branch.taken)).saturating_sub(1).min(STRONGLY_TAKEN);
         self.history = (self.history << 1 | usize::from(branch.taken)) % (1 << HISTORY_BITS);
         predicted
     }

@@ -69,6 +69,13 @@ fn the_threshold_interrupts_once_and_a_full_buffer_stops() {
 }
 
 #[test]
+fn each_record_stalls_the_cpu() {
+    let mut rig = tracing(STORE | BTINT, BTS_BUFFER, 10, 11);
+    rig.run(jumps(5).chain([branch(Jump, KERNEL, KERNEL)]));
+    assert_eq!([rig.pmu.take_stall(), rig.pmu.take_stall()], [5 * 2500 + 128, 0]);
+}
+
+#[test]
 fn without_btint_the_buffer_is_circular() {
     let mut rig = tracing(STORE, BTS_BUFFER, 3, 4);
     rig.run(jumps(7));

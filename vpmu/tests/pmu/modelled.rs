@@ -60,7 +60,8 @@ fn clflush_makes_the_next_load_miss() {
     rig.select(0, 0x412E | ON);
     rig.run([load(0x40), load(0x40)]);
     let kind = AccessKind::Flush;
-    rig.pmu.access(&Access { linear: 0x7F, physical: 0x7F, kind, user: true, first: true });
+    let flush = Access { linear: 0x7F, physical: 0x7F, kind, user: true, first: true };
+    rig.pmu.accesses([flush].into_iter());
     rig.run([load(0x40)]);
     assert_eq!(rig.counter(0), 2);
 }

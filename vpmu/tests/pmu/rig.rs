@@ -1,5 +1,7 @@
 //! A PMU, a little memory, and a pretend CPU that retires scripted instructions.
 
+use std::iter::once;
+
 use vpmu::{
     Access, AccessKind, Branch, BranchKind, Config, Counts, Demand, Guest, Model, Pmu, Registers,
     Unmapped,
@@ -225,11 +227,17 @@ impl Rig {
         }
         for (address, kind) in [(load, AccessKind::Load), (store, AccessKind::Store)] {
             if let (Some(linear), true) = (address, demand.accesses) {
-                self.pmu.access(&Access { linear, physical: linear, kind, user, first: true });
+                self.pmu.accesses(once(Access {
+                    linear,
+                    physical: linear,
+                    kind,
+                    user,
+                    first: true,
+                }));
             }
         }
         if let (Some(transfer), true) = (branch, demand.branches) {
-            self.pmu.branch(&Branch {
+            self.pmu.branches(once(Branch {
                 from: ip,
                 to,
                 tsc: self.machine.registers.tsc,
@@ -238,7 +246,7 @@ impl Rig {
                 length: LENGTH,
                 from_user: user,
                 to_user: transfer.to_user,
-            });
+            }));
         }
     }
 }

@@ -21,8 +21,7 @@ fn a_period_of_1_gives_every_branch(guest: &mut Guest) -> Result {
     let maze = Maze::new(guest)?;
     let expected = maze.trace.taken_branches();
     assert!(expected.len() > 2 * THRESHOLD, "the program should fill the buffer a few times");
-    let samples =
-        Recording::make(guest, "-e branches:u -c 1 -d -m 1024", &maze.program)?.samples()?;
+    let samples = Recording::make(guest, "-e branches:u -c 1 -d", &maze.program)?.samples()?;
     let branches: Vec<_> = samples.iter().map(|sample| (sample.ip, sample.address)).collect();
     assert_same(&branches, &expected);
     Ok(())
@@ -37,9 +36,8 @@ fn linux_refuses_a_period_of_1(guest: &mut Guest) -> Result {
 }
 
 /// The branches within ring 3 that perf decodes from a trace of `program`.
-fn intel_bts(guest: &mut Guest, options: &str, program: &Program) -> Result<Vec<(u64, u64)>> {
-    let recording =
-        Recording::make(guest, &format!("--per-thread -e intel_bts//u {options}"), program)?;
+fn intel_bts(guest: &mut Guest, program: &Program) -> Result<Vec<(u64, u64)>> {
+    let recording = Recording::make(guest, "--per-thread -e intel_bts//u", program)?;
     let mut branches = Vec::new();
     for line in recording.read("script --itrace=b -F ip,addr")?.lines() {
         let (from, to) = line.split_once("=>").unwrap_or_else(|| panic!("not a branch: {line}"));
@@ -51,14 +49,14 @@ fn intel_bts(guest: &mut Guest, options: &str, program: &Program) -> Result<Vec<
 
 fn intel_bts_decodes_every_branch(guest: &mut Guest) -> Result {
     let maze = Maze::new(guest)?;
-    assert_same(&intel_bts(guest, "", &maze.program)?, &maze.trace.taken_branches());
+    assert_same(&intel_bts(guest, &maze.program)?, &maze.trace.taken_branches());
     Ok(())
 }
 
-/// The trace nearly fills the buffer, which interrupts when it is half full.
+/// The trace is nearly twice the size of the buffer, so perf has to keep up with it.
 fn intel_bts_goes_on_past_its_threshold(guest: &mut Guest) -> Result {
-    const LAPS: usize = 25_000;
+    const LAPS: usize = 100_000;
     let program = guest.program("loop.S", &format!("-DN={LAPS}"))?;
-    assert_eq!(intel_bts(guest, "-m ,2M", &program)?.len(), 3 * LAPS - 1);
+    assert_eq!(intel_bts(guest, &program)?.len(), 3 * LAPS - 1);
     Ok(())
 }

@@ -249,6 +249,7 @@ impl Soft {
         if demand.counting {
             let view = View { cpu: &mut self.cpu, tsc: processor.tsc(self.now) };
             view.report(&retired, &mut processor.pmu);
+            self.now = self.now.saturating_add(processor.pmu.take_stall());
             processor.pass_on(board.apic(self.current));
         }
     }

@@ -16,9 +16,9 @@ impl View<'_> {
     /// Gives the PMU the run's trace, and then its totals.
     pub fn report(mut self, retired: &Retired, pmu: &mut Pmu) {
         let trace = self.cpu.trace();
-        trace.branches.iter().for_each(|record| pmu.branch(&branch(record)));
+        pmu.branches(trace.branches.iter().map(branch));
         trace.branches.clear();
-        trace.accesses.iter().for_each(|record| pmu.access(&access(record)));
+        pmu.accesses(trace.accesses.iter().map(access));
         trace.accesses.clear();
         pmu.retire(&retired.rings.map(counts), retired.last_ip, &mut self);
     }
