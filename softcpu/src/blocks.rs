@@ -33,6 +33,18 @@ impl Variant {
     /// Here is 64 less the bitness, so that the keys of 64-bit code are short.
     const BITNESS_SHIFT: u32 = 56;
 
+    /// How many variants 64-bit code has.
+    pub const IN_64_BIT_MODE: usize = 1 << Key::PHYSICAL_SHIFT;
+
+    pub fn all_in_64_bit_mode() -> impl Iterator<Item = Self> {
+        (0..Self::IN_64_BIT_MODE as u64).map(Self)
+    }
+
+    /// Its place among those, which is also the low bits of its keys.
+    pub fn number(self) -> usize {
+        self.0 as usize
+    }
+
     pub fn of(core: &Core) -> Self {
         Self(
             (u64::from(core.ring != 0) * Self::USER)

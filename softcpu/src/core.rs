@@ -18,12 +18,12 @@ pub(crate) const ZERO: usize = 17;
 /// `T` is only ever anything but a [`Tlb`] while a core is being built.
 #[repr(C)]
 pub(crate) struct Core<T = Tlb> {
-    /// A power of two long, so that masking an index replaces checking it.
-    pub regs: [u64; 32],
+    pub frame: Frame,
     pub status: Status,
     /// RFLAGS without the status flags.
     pub rflags: u64,
-    pub frame: Frame,
+    /// A power of two long, so that masking an index replaces checking it.
+    pub regs: [u64; 32],
     /// 0 in ring 0, and 1 in the outer rings.
     pub ring: usize,
     /// The default address size in bits.

@@ -35,6 +35,7 @@ impl Core {
     }
 
     /// The linear address of `size` bytes in a segment.
+    #[inline]
     pub fn segmented(&self, segment: usize, offset: u64, size: usize, write: bool) -> Result<u64> {
         let hidden = &self.sys.segments[segment];
         if self.bitness == 64 {

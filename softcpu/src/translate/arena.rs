@@ -6,19 +6,27 @@ use std::os::fd::FromRawFd;
 
 use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
 
-/// The bound on translated code.
-const SIZE: usize = 48 << 20;
-/// More than the largest region needs.
+/// Code that seldom runs, and data, are kept out of the cache lines and pages of the rest.
+#[derive(Clone, Copy)]
+pub(super) enum Part {
+    Hot,
+    Cold,
+    Constants,
+}
+
+/// Where each part starts and the last ends, which is the bound on translated code.
+const BOUNDS: [usize; 4] = [0, 26 << 20, 46 << 20, 48 << 20];
+const SIZE: usize = BOUNDS[3];
+/// More than the largest region needs in any part.
 const MARGIN: usize = 64 << 10;
 /// The writable view gives its pages back in steps of this, so that they are resident only once.
 const RELEASE_STEP: usize = 1 << 20;
-/// Regions start on such a boundary, as the constants in them need.
-pub(super) const ALIGNMENT: usize = 16;
+const ALIGNMENT: usize = 16;
 
 pub(super) struct Arena {
     writable: MmapRegion,
     executable: MmapRegion,
-    next: usize,
+    next: [usize; 3],
 }
 
 impl Arena {
@@ -36,20 +44,21 @@ impl Arena {
             MmapRegion::build(Some(file.clone()), SIZE, libc::PROT_READ | right, libc::MAP_SHARED)
                 .map_err(io::Error::other)
         };
-        Ok(Self { writable: map(libc::PROT_WRITE)?, executable: map(libc::PROT_EXEC)?, next: 0 })
+        let (writable, executable) = (map(libc::PROT_WRITE)?, map(libc::PROT_EXEC)?);
+        Ok(Self { writable, executable, next: std::array::from_fn(|part| BOUNDS[part]) })
     }
 
-    /// The offset at which the next code will lie.
-    pub fn next(&self) -> usize {
-        self.next
+    /// The offset at which the next bytes will lie.
+    pub fn next(&self, part: Part) -> usize {
+        self.next[part as usize]
     }
 
     pub fn is_full(&self) -> bool {
-        self.next + MARGIN > SIZE
+        self.next.iter().zip(&BOUNDS[1..]).any(|(next, &end)| next + MARGIN > end)
     }
 
-    pub fn truncate(&mut self, size: usize) {
-        self.next = size;
+    pub fn clear(&mut self) {
+        self.next = std::array::from_fn(|part| BOUNDS[part]);
     }
 
     pub fn address(&self, offset: usize) -> usize {
@@ -58,26 +67,35 @@ impl Arena {
 
     fn write(&mut self, offset: usize, bytes: &[u8]) {
         let view = self.writable.as_volatile_slice();
-        view.write_slice(bytes, offset).expect("a region fits in the margin");
+        view.write_slice(bytes, offset).expect("the offset is within the arena");
     }
 
-    pub fn append(&mut self, code: &[u8]) {
-        let start = self.next;
-        self.write(start, code);
-        self.next = (start + code.len()).next_multiple_of(ALIGNMENT);
-        if start / RELEASE_STEP != self.next / RELEASE_STEP {
+    /// Returns the offset of the bytes, which is a multiple of 16.
+    pub fn append(&mut self, part: Part, bytes: &[u8]) -> usize {
+        let start = self.next(part);
+        let end = (start + bytes.len()).next_multiple_of(ALIGNMENT);
+        assert!(end <= BOUNDS[part as usize + 1], "a region fits in the margin");
+        self.write(start, bytes);
+        self.next[part as usize] = end;
+        if start / RELEASE_STEP != end / RELEASE_STEP {
             // SAFETY: the range is our own shared mapping, so its contents stay in the file.
             unsafe { libc::madvise(self.writable.as_ptr().cast(), SIZE, libc::MADV_DONTNEED) };
         }
+        start
     }
 
-    /// Makes the jump that ends at `site` go to `target`.
-    pub fn patch_jump(&mut self, site: usize, target: usize) {
-        let displacement = (target.wrapping_sub(site) as u32).to_le_bytes();
-        let now = self.executable.as_volatile_slice().read_obj::<[u8; 4]>(site - 4);
+    /// Replaces the four bytes that end at `site`, and tells whether they were any different.
+    pub fn patch(&mut self, site: usize, value: u32) -> bool {
+        let differs = self.executable.as_volatile_slice().read_obj(site - 4).ok() != Some(value);
         // Writing near running code stalls the host, even with the same bytes.
-        if now.ok() != Some(displacement) {
-            self.write(site - 4, &displacement);
+        if differs {
+            self.write(site - 4, &value.to_le_bytes());
         }
+        differs
+    }
+
+    /// Makes the jump or call that ends at `site` go to `target`.
+    pub fn patch_jump(&mut self, site: usize, target: usize) {
+        self.patch(site, target.wrapping_sub(site) as u32);
     }
 }

@@ -1,77 +1,21 @@
 //! The state of a region under construction, and the loop over its instructions.
 
-use dynasmrt::SimpleAssembler;
 use iced_x86::{Encoder, Instruction};
 
-use super::exits::{Cold, Constant};
+use super::Constant;
+use super::exits::Cold;
 use super::flags::Flags;
-use super::layout::{self, PAGE};
+use super::flow::Edge;
+use super::layout::{GUEST_RIP, PAGE};
 use super::plan::{End, Item};
 use super::routines::Routines;
+use super::section::{Condition, Section, Site};
 use super::vector::Vectors;
 use crate::blocks::Variant;
-use crate::core::RIP;
 use crate::op::Op;
 use crate::retired::Counts;
 
-/// The low four bits of a Jcc opcode, or none.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Condition(pub u8);
-
-impl Condition {
-    pub const AE: Self = Self(3);
-    pub const E: Self = Self(4);
-    pub const NE: Self = Self(5);
-    pub const BE: Self = Self(6);
-    pub const A: Self = Self(7);
-    pub const ALWAYS: Self = Self(16);
-
-    pub fn inverse(self) -> Self {
-        Self(self.0 ^ 1)
-    }
-}
-
-/// The end of a 32-bit displacement that is still to be filled in.
-#[derive(Clone, Copy)]
-#[must_use]
-pub(super) struct Site(pub usize);
-
-/// Jumps between offsets of one buffer. Labels would cost more than all the rest of assembly.
-pub(super) trait Jumps {
-    fn here(&self) -> usize;
-    /// A jump that goes on to the next instruction until it is aimed.
-    fn jump(&mut self, condition: Condition) -> Site;
-    fn aim(&mut self, site: Site, target: usize);
-
-    fn land(&mut self, site: Site) {
-        self.aim(site, self.here());
-    }
-
-    fn jump_to(&mut self, condition: Condition, target: usize) {
-        let site = self.jump(condition);
-        self.aim(site, target);
-    }
-}
-
-impl Jumps for SimpleAssembler {
-    fn here(&self) -> usize {
-        self.ops.len()
-    }
-
-    fn jump(&mut self, condition: Condition) -> Site {
-        match condition {
-            Condition::ALWAYS => self.ops.extend([0xE9, 0, 0, 0, 0]),
-            Condition(code) => self.ops.extend([0x0F, 0x80 | code, 0, 0, 0, 0]),
-        }
-        Site(self.here())
-    }
-
-    fn aim(&mut self, Site(end): Site, target: usize) {
-        self.ops[end - 4..end].copy_from_slice(&(target.wrapping_sub(end) as u32).to_le_bytes());
-    }
-}
-
-/// What has happened since the region was entered. Exits add it up; instructions pay nothing.
+/// What has happened since the tally was last charged. Exits add it up; instructions pay nothing.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Progress {
     pub counts: Counts,
@@ -87,41 +31,46 @@ pub(super) struct Point {
 }
 
 pub(super) struct Builder {
-    pub code: SimpleAssembler,
+    /// The main path and its side exits.
+    pub code: Section,
+    /// The cold code. It changes places with `code` while it is emitted.
+    pub other_code: Section,
     encoder: Encoder,
     pub routines: Routines,
-    /// Where in the arena the code will lie.
-    pub origin: usize,
     pub variant: Variant,
     pub flags: Flags,
     pub vectors: Vectors,
     pub progress: Progress,
     /// Just before the current instruction.
     pub start: Point,
-    pub cold: Vec<(Site, Cold)>,
+    pub side_exits: Vec<(Site, Edge)>,
+    /// Each with the jumps that lead to it, repeated if they are fewer.
+    pub cold: Vec<([Site; 3], Cold)>,
+    /// For the caller to place and aim at.
     pub constants: Vec<(Site, Constant)>,
 }
 
 impl Builder {
     pub fn new(routines: Routines) -> Self {
         Self {
-            code: SimpleAssembler::new(),
+            code: Section::new(),
+            other_code: Section::new(),
             encoder: Encoder::new(64),
             routines,
-            origin: 0,
             variant: Variant::default(),
             flags: Flags::default(),
             vectors: Vectors::default(),
             progress: Progress::default(),
             start: Point::default(),
+            side_exits: Vec::new(),
             cold: Vec::new(),
             constants: Vec::new(),
         }
     }
 
-    pub fn build(&mut self, origin: usize, variant: Variant, items: &[Item], end: End) -> &[u8] {
-        self.code.ops.clear();
-        (self.origin, self.variant) = (origin, variant);
+    /// Fills both sections, which have been restarted.
+    pub fn build(&mut self, variant: Variant, items: &[Item], end: End) {
+        self.variant = variant;
         (self.flags, self.vectors, self.progress) = Default::default();
         let mut rest = items;
         while let [item, following @ ..] = rest {
@@ -139,7 +88,6 @@ impl Builder {
             }
         }
         self.finish();
-        &self.code.ops
     }
 
     /// Emits the first of `items`, which is no branch, and perhaps more. Returns how many.
@@ -166,11 +114,11 @@ impl Builder {
         emit!(self.code
             ; mov rax, [BYTE r15 + PAGE]
             ; add rax, item.instruction.next_ip() as i32
-            ; mov [r15 + layout::register(RIP as u8)], rax
+            ; mov [r15 + GUEST_RIP], rax
             ; lea r11, [rip + 0]
         );
         self.refer_to(Constant::Op(item.op));
-        self.call(self.routines.interpret);
+        self.code.call_to(self.routines.interpret);
         self.bail_if(Condition::NE);
         self.vectors = Vectors::default();
     }
@@ -180,15 +128,5 @@ impl Builder {
         self.encoder.set_buffer(std::mem::take(&mut self.code.ops));
         self.encoder.encode(instruction, 0).expect("renamed operands suit their instruction");
         self.code.ops = self.encoder.take_buffer();
-    }
-
-    /// Jumps to an offset in the arena.
-    pub fn jump_out(&mut self, condition: Condition, routine: usize) {
-        self.code.jump_to(condition, routine.wrapping_sub(self.origin));
-    }
-
-    pub fn call(&mut self, routine: usize) {
-        self.code.ops.extend([0xE8, 0, 0, 0, 0]);
-        self.code.aim(Site(self.code.here()), routine.wrapping_sub(self.origin));
     }
 }

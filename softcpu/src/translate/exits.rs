@@ -1,50 +1,71 @@
-//! The ways out of a region, and the cold code and constants that follow its main path.
+//! The ways out of a region, and the code that lies off its main path.
 
-use super::arena::ALIGNMENT;
-use super::builder::{Builder, Condition, Jumps, Point, Progress, Site};
-use super::flow::Edge;
-use super::lanes;
-use super::layout::{MISS_SIZE, NEXT_ACCESS, NEXT_BRANCH, PAGE, TARGETS, TlbPlace};
+use super::builder::{Builder, Point, Progress};
+use super::layout::{MISS_SIZE, NEXT_ACCESS, NEXT_BRANCH, PAGE, SHADOW_BASE, TlbPlace};
+use super::links::{self, NO_PAGE};
 use super::plan::End;
 use super::routines::stop;
-use super::targets::{MULTIPLIER, SLOT_BITS, Slot};
-use crate::blocks::Key;
+use super::section::{Condition, Site};
+use super::{Constant, pack};
 use crate::memory::{PAGE_OFFSET, PAGE_SIZE};
-use crate::op::Op;
 use crate::retired::{Access, Branch};
 
-/// Code that a jump from the main path leads to.
+/// Code that seldom runs, which a jump from the main path leads to.
+#[derive(Clone, Copy)]
 pub(super) enum Cold {
     Bail(Point),
-    /// Fills the TLB and goes back, or else bails out.
+    /// Calls a routine that makes an access of `size` bytes possible, and goes back or bails out.
     Miss {
+        routine: usize,
         size: u8,
-        write: bool,
-        retry: usize,
+        resume: usize,
         start: Point,
     },
-    /// Makes SSE ready and goes back, or else bails out.
+    /// Makes SSE ready, and goes back or bails out.
     Vectors {
         resume: usize,
         start: Point,
     },
-    Edge(Edge),
+    /// A return to R11 that the shadow stack did not expect.
+    Return {
+        resume: usize,
+        start: Point,
+    },
+    /// Stops at an offset within the page, and asks for the jump that ends at `site` to be linked.
+    Unlinked {
+        offset: u64,
+        site: usize,
+    },
+    /// Likewise for an offset within another page, whose linear address is in R11.
+    UnlinkedAcross {
+        offset: u64,
+        site: usize,
+    },
 }
 
-pub(super) enum Constant {
-    Tally([u16; 8]),
-    Op(Op),
+/// How control passes to another region.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Transfer {
+    Jump,
+    /// By a host call, so that the host predicts the guest's return.
+    Call,
 }
 
 impl Builder {
     /// The RIP-relative operand that ends the last instruction is this constant.
     pub fn refer_to(&mut self, constant: Constant) {
-        self.constants.push((Site(self.code.here()), constant));
+        self.constants.push((self.code.site(), constant));
     }
 
     pub fn branch_to_cold(&mut self, condition: Condition, cold: Cold) {
         let site = self.code.jump(condition);
-        self.cold.push((site, cold));
+        self.cold.push(([site; 3], cold));
+    }
+
+    /// A branch to cold code that may come back to just after it, or bail out.
+    pub fn detour(&mut self, condition: Condition, cold: impl FnOnce(usize, Point) -> Cold) {
+        let site = self.code.jump(condition);
+        self.cold.push(([site; 3], cold(site.0, self.start)));
     }
 
     /// Leaves the current instruction to the interpreter. It must have changed nothing so far.
@@ -54,9 +75,12 @@ impl Builder {
 
     fn bail(&mut self, Point { offset, progress }: Point) {
         self.keep_records(progress);
-        let counts = lanes(progress.counts).iter().rfold(0, |packed, count| packed << 8 | count);
-        emit!(self.code ; mov rax, QWORD (offset << stop::OFFSET_SHIFT | counts) as i64);
-        self.jump_out(Condition::ALWAYS, self.routines.bail);
+        self.stop(self.routines.bail, offset, pack(progress.counts));
+    }
+
+    fn stop(&mut self, routine: usize, offset: u64, detail: u64) {
+        emit!(self.code ; mov rax, QWORD (offset << stop::OFFSET_SHIFT | detail) as i64);
+        self.code.jump_to(Condition::ALWAYS, routine);
     }
 
     fn keep_records(&mut self, progress: Progress) {
@@ -69,96 +93,132 @@ impl Builder {
         }
     }
 
-    /// Ends a region whose last instruction is no branch.
+    /// Ends a region whose last instruction does not leave it.
     pub fn fall_out(&mut self, offset: u64, end: End) {
         self.clobber_flags();
         match end {
-            End::Region => self.leave_to(offset),
+            End::Region => self.leave_to(offset, Transfer::Jump),
             End::Interpreter => self.bail(Point { offset, progress: self.progress }),
         }
     }
 
-    /// Adds the progress to the tally, and leaves ZF set if the slice has cycles left.
-    fn charge(&mut self) {
-        self.keep_records(self.progress);
-        let [a, b, c, d, e, f] = lanes(self.progress.counts).map(|count| count as u16);
+    /// Moves the progress to the tally, and leaves ZF set if the slice has cycles left.
+    pub fn charge(&mut self) {
+        let progress = std::mem::take(&mut self.progress);
+        self.keep_records(progress);
         emit!(self.code ; psubw xmm15, [rip + 0]);
-        self.refer_to(Constant::Tally([a, b, c, d, e, f, 0, 0]));
+        self.refer_to(Constant::Tally(pack(progress.counts)));
         emit!(self.code ; pmovmskb eax, xmm15 ; test al, 2);
     }
 
+    fn transfer(&mut self, transfer: Transfer) -> Site {
+        match transfer {
+            Transfer::Jump => self.code.jump(Condition::ALWAYS),
+            Transfer::Call => self.code.call(),
+        }
+    }
+
     /// Goes on at an offset from the start of this page. The flags must be saved.
-    pub fn leave_to(&mut self, offset: u64) {
+    pub fn leave_to(&mut self, offset: u64, transfer: Transfer) {
         if offset >= PAGE_SIZE {
-            self.address_in_page(offset);
-            return self.leave_to_r11();
+            return self.leave_page(offset, transfer);
         }
-        self.charge();
-        let Site(link) = self.code.jump(Condition::E);
-        let value = offset << stop::OFFSET_SHIFT | (self.origin + link) as u64;
-        emit!(self.code ; mov rax, QWORD value as i64);
-        self.jump_out(Condition::ALWAYS, self.routines.unlinked);
+        let (link, spent) = if self.progress.counts.cycles == 0 {
+            let link = self.transfer(transfer);
+            (link, link)
+        } else if transfer == Transfer::Jump {
+            self.charge();
+            (self.code.jump(Condition::E), self.code.jump(Condition::ALWAYS))
+        } else {
+            self.charge();
+            let spent = self.code.jump(Condition::NE);
+            (self.code.call(), spent)
+        };
+        self.cold.push(([link, spent, spent], Cold::Unlinked { offset, site: link.0 }));
     }
 
-    /// Goes on at the linear address in R11, by way of the code TLB and the table of targets.
-    pub fn leave_to_r11(&mut self) {
-        let user = self.variant.is_user();
-        let tlb = TlbPlace::code(user);
+    /// A link to another page holds while the code TLB has that page at the expected frame.
+    fn leave_page(&mut self, offset: u64, transfer: Transfer) {
+        let tlb = TlbPlace::code(self.variant.is_user());
+        self.address_in_page(offset & !PAGE_OFFSET);
         self.charge();
-        self.jump_out(Condition::NE, self.routines.stop_at);
-        self.look_up(tlb, false, PAGE_OFFSET as i32);
-        self.jump_out(Condition::A, self.routines.code_miss[usize::from(user)]);
-        const { assert!(Key::PHYSICAL_SHIFT == 3) };
+        let spent = self.code.jump(Condition::NE);
         emit!(self.code
-            ; add r11, [r15 + rax + tlb.physical()]
-            ; mov rax, [r15 + rax + tlb.tag(false)]
-            ; mov [BYTE r15 + PAGE], rax
-            ; lea r11, [r11 * 8 + Key::new(0, self.variant).0 as i32]
-            ; imul eax, r11d, MULTIPLIER as i32
-            ; shr eax, (32 - SLOT_BITS) as i8
-            ; shl eax, size_of::<Slot>().ilog2() as i8
-            ; add rax, [BYTE r15 + TARGETS]
-            ; cmp r11, [rax]
+            ; mov eax, r11d
+            ; shr eax, TlbPlace::SHIFT
+            ; and eax, tlb.mask
+            ; cmp r11, [r15 + rax + tlb.tag(false)]
         );
-        self.jump_out(Condition::NE, self.routines.target_miss);
-        emit!(self.code ; jmp QWORD [rax + 8]);
+        let absent = self.code.jump(Condition::NE);
+        emit!(self.code
+            ; mov [BYTE r15 + PAGE], r11
+            ; cmp DWORD [r15 + rax + tlb.physical() + links::FRAME_BYTE], NO_PAGE as i32
+        );
+        let frame = self.code.site();
+        let other = self.code.jump(Condition::NE);
+        let Site(site) = self.transfer(transfer);
+        assert_eq!(site - frame.0, links::FRAME_TO_JUMP);
+        let offset = offset & PAGE_OFFSET;
+        self.cold.push(([spent, absent, other], Cold::UnlinkedAcross { offset, site }));
     }
 
-    /// Emits what follows the main path.
+    /// Goes on at the linear address in R11.
+    pub fn leave_to_r11(&mut self, transfer: Transfer) {
+        self.charge();
+        self.code.jump_to(Condition::NE, self.routines.stop_at);
+        self.routines.find_target(&mut self.code, self.variant);
+        match transfer {
+            Transfer::Jump => emit!(self.code ; jmp QWORD [rax + 8]),
+            Transfer::Call => emit!(self.code ; call QWORD [rax + 8]),
+        }
+    }
+
+    /// Emits the side exits after the main path, and then the cold code.
     pub fn finish(&mut self) {
-        while let Some((site, cold)) = self.cold.pop() {
+        while let Some((site, edge)) = self.side_exits.pop() {
             self.code.land(site);
-            match cold {
-                Cold::Bail(start) => self.bail(start),
-                Cold::Miss { size, write, retry, start } => {
-                    emit!(self.code ; mov BYTE [BYTE r15 + MISS_SIZE], size as i8);
-                    let user = usize::from(self.variant.is_user());
-                    self.call(self.routines.data_miss[user][usize::from(write)]);
-                    self.code.jump_to(Condition::E, retry);
-                    self.bail(start);
-                }
-                Cold::Vectors { resume, start } => {
-                    self.call(self.routines.ready_vectors);
-                    self.code.jump_to(Condition::E, resume);
-                    self.bail(start);
-                }
-                Cold::Edge(edge) => self.leave_by(edge),
+            self.leave_by(edge);
+        }
+        std::mem::swap(&mut self.code, &mut self.other_code);
+        while let Some((sites, cold)) = self.cold.pop() {
+            sites.into_iter().for_each(|site| self.other_code.aim(site, self.code.here()));
+            self.emit_cold(cold);
+        }
+        std::mem::swap(&mut self.code, &mut self.other_code);
+    }
+
+    fn emit_cold(&mut self, cold: Cold) {
+        match cold {
+            Cold::Bail(start) => self.bail(start),
+            Cold::Miss { routine, size, resume, start } => {
+                emit!(self.code ; mov BYTE [BYTE r15 + MISS_SIZE], size as i8);
+                self.resume_or_bail(routine, resume, start);
+            }
+            Cold::Vectors { resume, start } => {
+                self.resume_or_bail(self.routines.ready_vectors, resume, start);
+            }
+            Cold::Return { resume, start } => {
+                self.test_canonical();
+                let not_canonical = self.code.jump(Condition::A);
+                // A frame of its own makes the return come back here.
+                emit!(self.code ; mov rsp, [BYTE r15 + SHADOW_BASE] ; push r11);
+                self.code.call_to(resume);
+                self.code.jump_to(Condition::ALWAYS, self.routines.dispatch(self.variant));
+                self.code.land(not_canonical);
+                self.bail(start);
+            }
+            Cold::Unlinked { offset, site } => {
+                self.stop(self.routines.unlinked, offset, site as u64);
+            }
+            Cold::UnlinkedAcross { offset, site } => {
+                self.stop(self.routines.unlinked_across, offset, site as u64);
             }
         }
-        while let Some((site, constant)) = self.constants.pop() {
-            let at = self.code.here().next_multiple_of(ALIGNMENT);
-            self.code.ops.resize(at, 0);
-            self.code.land(site);
-            match constant {
-                Constant::Tally(lanes) => {
-                    self.code.ops.extend(lanes.map(u16::to_le_bytes).as_flattened())
-                }
-                Constant::Op(op) => {
-                    const { assert!(size_of::<Op>() == 32) };
-                    // SAFETY: the fields of an `Op` add up to 32 bytes, so none is padding.
-                    self.code.ops.extend(unsafe { std::mem::transmute::<Op, [u8; 32]>(op) });
-                }
-            }
-        }
+    }
+
+    fn resume_or_bail(&mut self, routine: usize, resume: usize, start: Point) {
+        self.code.call_to(routine);
+        self.code.jump_to(Condition::E, resume);
+        self.bail(start);
     }
 }

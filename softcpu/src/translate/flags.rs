@@ -5,9 +5,10 @@
 
 use iced_x86::{Instruction, Mnemonic, RflagsBits};
 
-use super::builder::{Builder, Condition};
+use super::builder::Builder;
 use super::layout::STATUS;
 use super::plan::Item;
+use super::section::Condition;
 use crate::status::Status;
 
 /// Sets of flags, as bits of a [`Status`].

@@ -1,14 +1,20 @@
 //! Near branches, and their records.
+//!
+//! A guest call is a host call too. The host's stack is a *shadow stack*, whose frames each hold
+//! the host's return address and above it the guest's. A return to that guest address is a host
+//! return, with no look-up. The shadow stack starts empty at each stay in translated code, during
+//! which neither the code TLB nor any region changes.
 
 use std::mem::offset_of;
 
 use iced_x86::{Code, Instruction};
 
-use super::builder::{Builder, Condition, Jumps, Progress};
-use super::exits::Cold;
+use super::builder::{Builder, Progress};
+use super::exits::{Cold, Transfer};
 use super::flags::Flags;
-use super::layout::{GUEST_RSP, NEXT_BRANCH, PAGE, SCRATCH};
+use super::layout::{GUEST_RSP, NEXT_BRANCH, PAGE, SCRATCH, SHADOW_LIMIT};
 use super::plan::Item;
+use super::section::Condition;
 use crate::op::Op;
 use crate::retired::{Branch, BranchKind};
 
@@ -74,6 +80,10 @@ impl Builder {
             }
             _ => (not_taken, Some(taken), condition),
         };
+        if matches!(kind, BranchKind::Call | BranchKind::IndirectCall) {
+            self.leave_by(taken);
+            return self.come_back(instruction.next_ip(), following.is_some());
+        }
         match side {
             // A loop's back edge is worth a place on the main path.
             Some(side) if following.is_none() || side.to <= Some(instruction.ip()) => {
@@ -81,7 +91,10 @@ impl Builder {
                 self.leave_by(side);
                 self.code.land(skip);
             }
-            Some(side) => self.branch_to_cold(to_side, Cold::Edge(side)),
+            Some(side) => {
+                let site = self.code.jump(to_side);
+                self.side_exits.push((site, side));
+            }
             None => {}
         }
         if following.is_some() { self.follow(onward) } else { self.leave_by(onward) }
@@ -101,13 +114,32 @@ impl Builder {
         }
     }
 
+    /// Pushes on the guest's stack, and half a frame on the shadow stack.
     fn push_return_address(&mut self, instruction: &Instruction) {
+        self.clobber_flags();
+        emit!(self.code ; cmp rsp, [BYTE r15 + SHADOW_LIMIT]);
+        self.bail_if(Condition::B);
         self.grow_stack(1);
         emit!(self.code
             ; mov rax, [BYTE r15 + PAGE]
             ; add rax, instruction.next_ip() as i32
             ; mov [r11], rax
+            ; push rax
         );
+    }
+
+    /// What follows a host call: the guest has returned to `offset`, whose address is in R11.
+    fn come_back(&mut self, offset: u64, goes_on: bool) {
+        emit!(self.code ; sub r11, offset as i32 ; mov [BYTE r15 + PAGE], r11);
+        self.vectors = Default::default();
+        if !goes_on {
+            self.leave_to(offset, Transfer::Jump);
+        }
+    }
+
+    /// Sets the flags to "above" unless R11 is canonical.
+    pub fn test_canonical(&mut self) {
+        emit!(self.code ; mov rax, r11 ; sar rax, 47 ; inc eax ; cmp eax, 1);
     }
 
     /// Does all of a return or an indirect jump or call but go, and leaves the target in R11.
@@ -115,16 +147,14 @@ impl Builder {
         self.clobber_flags();
         if kind == BranchKind::Return {
             self.peek_stack(1);
-            emit!(self.code ; mov r11, [r11]);
-        } else {
-            self.operand_to_r11(item, item.op.dst, 8);
+            emit!(self.code ; mov r11, [r11] ; cmp r11, [rsp + 8]);
+            self.detour(Condition::NE, |resume, start| Cold::Return { resume, start });
+            return emit!(self.code ; add Rq(GUEST_RSP), 8 + item.op.imm as i32);
         }
-        // The upper bits of a canonical address are 0 or -1.
-        emit!(self.code ; mov rax, r11 ; sar rax, 47 ; inc eax ; cmp eax, 1);
+        self.operand_to_r11(item, item.op.dst, 8);
+        self.test_canonical();
         self.bail_if(Condition::A);
-        if kind == BranchKind::Return {
-            emit!(self.code ; add Rq(GUEST_RSP), 8 + item.op.imm as i32);
-        } else if kind == BranchKind::IndirectCall {
+        if kind == BranchKind::IndirectCall {
             emit!(self.code ; mov [BYTE r15 + SCRATCH], r11);
             self.push_return_address(&item.instruction);
             emit!(self.code ; mov r11, [BYTE r15 + SCRATCH]);
@@ -143,9 +173,16 @@ impl Builder {
     pub fn leave_by(&mut self, edge: Edge) {
         self.follow(edge);
         self.clobber_flags();
+        let calls = matches!(edge.kind, BranchKind::Call | BranchKind::IndirectCall);
+        let transfer = if calls { Transfer::Call } else { Transfer::Jump };
         match edge.to {
-            Some(offset) => self.leave_to(offset),
-            None => self.leave_to_r11(),
+            Some(offset) => self.leave_to(offset, transfer),
+            None if edge.kind == BranchKind::Return => {
+                self.charge();
+                self.code.jump_to(Condition::NE, self.routines.stop_at);
+                emit!(self.code ; ret 8);
+            }
+            None => self.leave_to_r11(transfer),
         }
     }
 

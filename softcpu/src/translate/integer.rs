@@ -2,11 +2,12 @@
 
 use iced_x86::{Mnemonic, OpCodeOperandKind, OpKind, Register};
 
-use super::builder::{Builder, Condition, Jumps};
+use super::builder::Builder;
 use super::flags;
 use super::layout::{GUEST_RAX, HOST_REGISTERS, R11, RAX, SCRATCH, STATUS};
 use super::operands::{Usage, host_register, only_general_registers, rename};
 use super::plan::Item;
+use super::section::Condition;
 use crate::exec::{is_hint, operand_size};
 use crate::op::{IMMEDIATE, MEMORY, Op};
 use crate::state::sreg;

@@ -2,7 +2,8 @@
 
 use std::mem::offset_of;
 
-use crate::core::Core;
+use super::section::Section;
+use crate::core::{Core, RIP};
 use crate::memory::{CODE_SLOTS, DATA_SLOTS, Table, TlbEntry};
 use crate::retired::{Access, Branch};
 use crate::state::Segment;
@@ -11,9 +12,19 @@ use crate::state::Segment;
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Frame {
+    pub(super) tally: [u16; 8],
     /// The linear address of the running region's page. The code itself holds only offsets.
     pub(super) page: u64,
     pub(super) targets: usize,
+    /// The host's stack pointer with an empty shadow stack, and with a full one.
+    shadow_base: usize,
+    shadow_limit: usize,
+    /// A copy of the TLB's entry for the page of the last stack access.
+    stack_page: u64,
+    stack_host: usize,
+    /// The offsets in that page below which a stack access may start: 0, or nearly a page.
+    stack_readable: u64,
+    stack_writable: u64,
     scratch: u64,
     /// Where the running region's first record of each kind goes.
     next_branch: usize,
@@ -23,7 +34,6 @@ pub(crate) struct Frame {
     /// The size of the access that missed the TLB.
     pub(super) miss_size: u8,
     pub(super) tsc_at_slice_end: u64,
-    pub(super) tally: [u16; 8],
 }
 
 impl Core {
@@ -53,6 +63,9 @@ impl Core {
     }
 }
 
+/// The most bytes that one check of the stack covers.
+pub(super) const MAX_STACK_ACCESS: usize = 64;
+
 pub(super) const RAX: u8 = 0;
 pub(super) const R11: u8 = 11;
 pub(super) const GUEST_RAX: u8 = 9;
@@ -75,7 +88,7 @@ pub(super) const HOST_REGISTERS: [Option<u8>; 16] = {
 };
 
 /// R15 points this far into the core, so that one-byte displacements reach the busiest fields.
-pub(super) const BIAS: i32 = 200;
+pub(super) const BIAS: i32 = offset_of!(Core, regs) as i32;
 
 const fn far(offset: usize) -> i32 {
     offset as i32 - BIAS
@@ -90,12 +103,19 @@ pub(super) const STATUS: i8 = near(offset_of!(Core, status));
 pub(super) const RFLAGS: i8 = near(offset_of!(Core, rflags));
 pub(super) const PAGE: i8 = near(offset_of!(Core, frame.page));
 pub(super) const TARGETS: i8 = near(offset_of!(Core, frame.targets));
+pub(super) const SHADOW_BASE: i8 = near(offset_of!(Core, frame.shadow_base));
+pub(super) const SHADOW_LIMIT: i8 = near(offset_of!(Core, frame.shadow_limit));
+pub(super) const STACK_PAGE: i8 = near(offset_of!(Core, frame.stack_page));
+pub(super) const STACK_HOST: i8 = near(offset_of!(Core, frame.stack_host));
+pub(super) const STACK_READABLE: i8 = near(offset_of!(Core, frame.stack_readable));
+pub(super) const STACK_WRITABLE: i8 = near(offset_of!(Core, frame.stack_writable));
 pub(super) const SCRATCH: i8 = near(offset_of!(Core, frame.scratch));
 pub(super) const NEXT_BRANCH: i8 = near(offset_of!(Core, frame.next_branch));
 pub(super) const NEXT_ACCESS: i8 = near(offset_of!(Core, frame.next_access));
 pub(super) const VECTOR_READY: i8 = near(offset_of!(Core, frame.vector_ready));
 pub(super) const MISS_SIZE: i8 = near(offset_of!(Core, frame.miss_size));
 pub(super) const TSC_AT_SLICE_END: i8 = near(offset_of!(Core, frame.tsc_at_slice_end));
+pub(super) const GUEST_RIP: i32 = far(offset_of!(Core, regs) + 8 * RIP);
 pub(super) const TALLY: i32 = far(offset_of!(Core, frame.tally));
 pub(super) const CR0: i32 = far(offset_of!(Core, sys.cr0));
 pub(super) const CR4: i32 = far(offset_of!(Core, sys.cr4));
@@ -104,13 +124,8 @@ pub(super) const MXCSR: i32 = far(offset_of!(Core, fpu.mxcsr));
 pub(super) const INTERRUPT_WINDOW: i32 = far(offset_of!(Core, limits.interrupt_window));
 pub(super) const YIELD_ON_PAUSE: i32 = far(offset_of!(Core, limits.yield_on_pause));
 
-/// An element of `Core::regs`.
-pub(super) const fn register(number: u8) -> i32 {
-    far(offset_of!(Core, regs) + 8 * number as usize)
-}
-
-/// A guest register that has no host register.
-pub(super) const fn spilled(number: u8) -> i8 {
+/// A general register.
+pub(super) const fn register(number: u8) -> i8 {
     near(offset_of!(Core, regs) + 8 * number as usize)
 }
 
@@ -146,6 +161,17 @@ impl TlbPlace {
 
     pub fn code(user: bool) -> Self {
         Self::new::<CODE_SLOTS>(offset_of!(Core, tlb.code), user)
+    }
+
+    /// Finds the entry for the linear address in R11. Leaves the entry's offset in RAX, and the
+    /// address less the entry's tag in R11.
+    pub fn look_up(self, code: &mut Section, write: bool) {
+        emit!(code
+            ; mov eax, r11d
+            ; shr eax, Self::SHIFT
+            ; and eax, self.mask
+            ; sub r11, [r15 + rax + self.tag(write)]
+        );
     }
 
     pub fn tag(self, write: bool) -> i32 {

@@ -4,14 +4,16 @@ use std::mem::offset_of;
 
 use iced_x86::{Code, Instruction, MemoryOperand, Register};
 
-use super::builder::{Builder, Condition, Jumps};
+use super::builder::Builder;
 use super::exits::Cold;
-use super::layout::{self, HOST_REGISTERS, NEXT_ACCESS, PAGE, R11, RAX, TlbPlace};
+use super::layout::{self, *};
 use super::plan::Item;
+use super::section::Condition;
 use crate::core::{RIP, ZERO};
 use crate::memory::{PAGE_SIZE, TlbEntry};
 use crate::op::Op;
 use crate::retired::{Access, AccessKind};
+use crate::state::gpr::RSP;
 use crate::state::sreg;
 
 impl Builder {
@@ -19,6 +21,7 @@ impl Builder {
     pub fn address_in_page(&mut self, offset: u64) {
         emit!(self.code ; mov r11, [BYTE r15 + PAGE]);
         match i32::try_from(offset as i64) {
+            Ok(0) => {}
             Ok(offset) => emit!(self.code ; lea r11, [r11 + offset]),
             Err(_) => emit!(self.code ; mov rax, QWORD offset as i64 ; lea r11, [r11 + rax]),
         }
@@ -27,7 +30,7 @@ impl Builder {
     /// The host register that has a guest register, which is `scratch` if it must be loaded.
     pub fn read_register(&mut self, number: u8, scratch: u8) -> u8 {
         HOST_REGISTERS[usize::from(number)].unwrap_or_else(|| {
-            emit!(self.code ; mov Rq(scratch), [BYTE r15 + layout::spilled(number)]);
+            emit!(self.code ; mov Rq(scratch), [BYTE r15 + layout::register(number)]);
             scratch
         })
     }
@@ -74,19 +77,40 @@ impl Builder {
     /// Puts the host address of the memory operand in R11.
     pub fn host_address(&mut self, item: &Item, traits: u8) {
         self.linear_address(item);
-        self.check_access(item.instruction.memory_size().size(), traits);
+        self.check_operand(item, traits);
     }
 
-    /// Finds the entry for the linear address in R11. Leaves the entry's offset in RAX, the
-    /// address less the entry's tag in R11, and the flags of comparing that with `last`.
-    pub fn look_up(&mut self, tlb: TlbPlace, write: bool, last: i32) {
+    /// [`Self::check_access`] for the memory operand, whose linear address is in R11.
+    pub fn check_operand(&mut self, item: &Item, traits: u8) {
+        let size = item.instruction.memory_size().size();
+        if usize::from(item.op.base) == RSP && usize::from(item.op.index) == ZERO {
+            self.check_stack_access(size, traits);
+        } else {
+            self.check_access(size, traits);
+        }
+    }
+
+    /// [`Self::check_access`] for an address that is likely in the same page as the last such.
+    /// That page is kept in the frame, so nothing waits for a look-up.
+    pub fn check_stack_access(&mut self, size: usize, traits: u8) {
+        if self.variant.traces_accesses() {
+            return self.check_access(size, traits);
+        }
+        assert!((1..=MAX_STACK_ACCESS).contains(&size));
+        let write = traits & Op::STORES != 0;
+        let routine =
+            self.routines.stack_miss[usize::from(self.variant.is_user())][usize::from(write)];
         emit!(self.code
-            ; mov eax, r11d
-            ; shr eax, TlbPlace::SHIFT
-            ; and eax, tlb.mask
-            ; sub r11, [r15 + rax + tlb.tag(write)]
-            ; cmp r11, last
+            ; sub r11, [BYTE r15 + STACK_PAGE]
+            ; cmp r11, [BYTE r15 + if write { STACK_WRITABLE } else { STACK_READABLE }]
         );
+        self.detour(Condition::AE, |resume, start| Cold::Miss {
+            routine,
+            size: size as u8,
+            resume,
+            start,
+        });
+        emit!(self.code ; add r11, [BYTE r15 + STACK_HOST]);
     }
 
     /// Turns the linear address in R11 into the host address of `size` bytes within one page of
@@ -95,9 +119,12 @@ impl Builder {
         let size = u8::try_from(size).expect("an operand is far smaller than a page");
         assert!(size > 0 && traits & (Op::LOADS | Op::STORES) != 0);
         let tlb = TlbPlace::data(self.variant.is_user());
-        let (write, retry) = (traits & Op::STORES != 0, self.code.here());
-        self.look_up(tlb, write, PAGE_SIZE as i32 - i32::from(size));
-        self.branch_to_cold(Condition::A, Cold::Miss { size, write, retry, start: self.start });
+        let (write, resume) = (traits & Op::STORES != 0, self.code.here());
+        let routine =
+            self.routines.data_miss[usize::from(self.variant.is_user())][usize::from(write)];
+        tlb.look_up(&mut self.code, write);
+        emit!(self.code ; cmp r11, PAGE_SIZE as i32 - i32::from(size));
+        self.branch_to_cold(Condition::A, Cold::Miss { routine, size, resume, start: self.start });
         let traced = self.variant.traces_accesses();
         if traced {
             // Both addresses of a record at once, from the two that start an entry.

@@ -17,7 +17,7 @@
 //! | XMM0 to XMM13 | copies of guest XMM registers, within a region |
 //! | the other twelve | guest registers, see [`layout::HOST_REGISTERS`] |
 
-/// Appends host instructions to a `SimpleAssembler`.
+/// Appends host instructions to a `Section`.
 macro_rules! emit {
     ($code:expr $(; $($instructions:tt)*)?) => {{
         #[allow(unused_imports, reason = "only instructions with run-time operands need it")]
@@ -33,10 +33,12 @@ mod flags;
 mod flow;
 mod integer;
 mod layout;
+mod links;
 mod memory;
 mod operands;
 mod plan;
 mod routines;
+mod section;
 mod stack;
 mod system;
 mod targets;
@@ -44,15 +46,17 @@ mod vector;
 
 use std::io;
 
-use crate::blocks::{Blocks, Key, Variant};
+use crate::blocks::{AddressMap, Blocks, Key, Variant};
 use crate::core::{Core, RIP};
 use crate::memory::{PAGE_OFFSET, Ram};
+use crate::op::Op;
 use crate::retired::Counts;
-use arena::Arena;
+use arena::{Arena, Part};
 use builder::Builder;
 pub(crate) use layout::Frame;
+use links::Links;
 use plan::Item;
-use routines::{Routines, stop};
+use routines::{Routines, Stopped, stop};
 use targets::Targets;
 
 /// When code is translated. The guest sees no difference.
@@ -85,12 +89,20 @@ pub(crate) enum Next {
     Interpreter,
 }
 
+/// Data that a region refers to.
+enum Constant {
+    /// What to subtract from the tally, as [`pack`] gives it.
+    Tally(u64),
+    Op(Op),
+}
+
 pub(crate) struct Translator {
     arena: Arena,
     routines: Routines,
     targets: Targets,
-    /// The arena's size when it holds only the routines.
-    empty: usize,
+    links: Links,
+    /// Where each [`Constant::Tally`] is, since regions share them.
+    tallies: AddressMap<u64, usize>,
     items: Vec<Item>,
     builder: Builder,
     pub threshold: u16,
@@ -100,9 +112,10 @@ impl Translator {
     pub fn new(translation: Translation) -> io::Result<Self> {
         let mut arena = Arena::new()?;
         let (routines, code) = Routines::assemble();
-        arena.append(&code);
+        arena.append(Part::Hot, &code);
         Ok(Self {
-            empty: arena.next(),
+            links: Links::default(),
+            tallies: AddressMap::default(),
             arena,
             routines,
             targets: Targets::new(),
@@ -118,13 +131,15 @@ impl Translator {
 
     /// Call once no block has a translation.
     pub fn clear(&mut self) {
-        self.arena.truncate(self.empty);
+        self.arena.clear();
+        self.arena.append(Part::Hot, &Routines::assemble().1);
+        self.tallies.clear();
     }
 
-    /// Call when the block with this key is dropped. Direct links never leave a page, so they die
-    /// with it.
+    /// Call for each block with a translation, when the blocks of its page are dropped.
     pub fn forget(&mut self, key: Key) {
         self.targets.remove(key);
+        self.links.cut(&mut self.arena, key.physical() & !PAGE_OFFSET);
     }
 
     /// Translates the region that starts at `key`, unless its first instruction is best left to
@@ -134,9 +149,29 @@ impl Translator {
         if self.items.is_empty() {
             return None;
         }
-        let origin = self.arena.next();
-        self.arena.append(self.builder.build(origin, key.variant(), &self.items, end));
-        Entry::new(origin as u32)
+        self.builder.code.restart(self.arena.next(Part::Hot));
+        self.builder.other_code.restart(self.arena.next(Part::Cold));
+        self.builder.build(key.variant(), &self.items, end);
+        while let Some((site, constant)) = self.builder.constants.pop() {
+            let place = self.place(constant);
+            self.builder.code.aim(site, place);
+        }
+        self.arena.append(Part::Cold, &self.builder.other_code.ops);
+        Entry::new(self.arena.append(Part::Hot, &self.builder.code.ops) as u32)
+    }
+
+    fn place(&mut self, constant: Constant) -> usize {
+        match constant {
+            Constant::Tally(packed) => *self.tallies.entry(packed).or_insert_with(|| {
+                let lanes = packed.to_le_bytes().map(|count| [count, 0]);
+                self.arena.append(Part::Constants, lanes.as_flattened())
+            }),
+            Constant::Op(op) => {
+                // SAFETY: the fields of an `Op` add up to 32 bytes, so none is padding.
+                let bytes = unsafe { std::mem::transmute::<Op, [u8; 32]>(op) };
+                self.arena.append(Part::Constants, &bytes)
+            }
+        }
     }
 
     /// Runs from the region at RIP, whose key and entry these are. More than
@@ -181,25 +216,30 @@ impl Translator {
             core.retired.rings[core.ring % 2] += counts(stopped.value.to_le_bytes().map(u64::from));
             return Next::Interpreter;
         }
-        self.link(stopped.value as u32 as usize, core, blocks, key.variant());
+        self.link(&stopped, core, blocks, key.variant());
         Next::Any
     }
 
-    /// Points the jump that ends at `site` to the region at RIP, if there is one yet.
-    fn link(&mut self, site: usize, core: &Core, blocks: &mut Blocks, variant: Variant) {
-        // The jump stays within its page, so the TLB entry that led here is still there.
-        let physical = core.tlb.code[core.ring % 2].physical(core.regs[RIP], false);
-        let block = physical.and_then(|physical| blocks.find(Key::new(physical, variant)));
-        if let Some(entry) = block.and_then(|index| blocks.get(index).0.translation) {
-            self.arena.patch_jump(site, entry.get() as usize);
+    /// Points the jump that has stopped to the region at RIP, if there is one yet.
+    fn link(&mut self, stopped: &Stopped, core: &Core, blocks: &mut Blocks, variant: Variant) {
+        let site = stopped.value as u32 as usize;
+        if let Some(physical) = core.tlb.code[core.ring % 2].physical(core.regs[RIP], false)
+            && let Some(index) = blocks.find(Key::new(physical, variant))
+            && let Some(entry) = blocks.get(index).0.translation
+        {
+            match stopped.kind {
+                stop::UNLINKED => self.arena.patch_jump(site, entry.get() as usize),
+                _ => self.links.across(&mut self.arena, site, physical, entry),
+            }
         }
     }
 }
 
-/// The lanes of a tally, and back.
-fn lanes(counts: Counts) -> [u64; 6] {
+/// A region's counts, a byte each, in the order of the tally's lanes.
+fn pack(counts: Counts) -> u64 {
     let Counts { cycles, instructions, branches, conditional_branches, loads, stores } = counts;
-    [cycles, instructions, branches, conditional_branches, loads, stores]
+    let lanes = [cycles, instructions, branches, conditional_branches, loads, stores];
+    lanes.iter().rfold(0, |packed, count| packed << 8 | count)
 }
 
 #[inline(always)]

@@ -78,11 +78,19 @@ pub(super) fn host_register(number: u8, size: usize) -> Register {
 pub(super) fn rename(item: &Item, usage: Usage) -> Option<Renamed> {
     let mut instruction = item.instruction;
     let has_memory = item.op.has_memory();
+    // A high byte cannot go with a REX prefix, which the first eight registers do not need.
+    let high_bytes_stay = !has_memory
+        && registers(&instruction).any(|(_, name)| register_number(name) & HIGH_BYTE != 0)
+        && registers(&instruction).all(|(_, name)| name.full_register() != Register::RSP);
+    let usage = if high_bytes_stay { usage.with_accumulator() } else { usage };
     let mut scratch =
         [(!usage.accumulator).then_some(RAX), (!has_memory).then_some(R11)].into_iter().flatten();
     let mut loans = [None::<Loan>; 2];
     for (operand, register) in registers(&item.instruction).filter(|(_, name)| name.is_gpr()) {
         let guest = register_number(register);
+        if high_bytes_stay {
+            break;
+        }
         if guest & HIGH_BYTE != 0 && (usage.accumulator || usage.writes_second) {
             return None;
         }
@@ -151,32 +159,32 @@ impl Builder {
     }
 
     /// The host register and the place in the core of the register that has this high byte.
-    fn parent(guest: u8) -> (u8, i32) {
+    fn parent(guest: u8) -> (u8, i8) {
         let parent = guest & !HIGH_BYTE;
         (HOST_REGISTERS[usize::from(parent)].expect("it is resident"), layout::register(parent))
     }
 
     fn lend(&mut self, &Loan { guest, host, .. }: &Loan) {
         if guest & HIGH_BYTE == 0 {
-            return emit!(self.code ; mov Rq(host), [BYTE r15 + layout::spilled(guest)]);
+            return emit!(self.code ; mov Rq(host), [BYTE r15 + layout::register(guest)]);
         }
         let (parent, place) = Self::parent(guest);
-        emit!(self.code ; mov [r15 + place], Rq(parent) ; movzx Rd(host), BYTE [r15 + place + 1]);
+        emit!(self.code ; mov [BYTE r15 + place], Rq(parent) ; movzx Rd(host), BYTE [BYTE r15 + place + 1]);
     }
 
     fn take_back(&mut self, &Loan { guest, host, .. }: &Loan) {
         if guest & HIGH_BYTE == 0 {
-            return emit!(self.code ; mov [BYTE r15 + layout::spilled(guest)], Rq(host));
+            return emit!(self.code ; mov [BYTE r15 + layout::register(guest)], Rq(host));
         }
         let (parent, place) = Self::parent(guest);
-        emit!(self.code ; mov [r15 + place + 1], Rb(host) ; mov Rq(parent), [r15 + place]);
+        emit!(self.code ; mov [BYTE r15 + place + 1], Rb(host) ; mov Rq(parent), [BYTE r15 + place]);
     }
 
     /// Sets all 64 bits of a guest register from a host register.
     pub fn write_register(&mut self, number: u8, from: u8) {
         match HOST_REGISTERS[usize::from(number)] {
             Some(host) => emit!(self.code ; mov Rq(host), Rq(from)),
-            None => emit!(self.code ; mov [BYTE r15 + layout::spilled(number)], Rq(from)),
+            None => emit!(self.code ; mov [BYTE r15 + layout::register(number)], Rq(from)),
         }
     }
 }

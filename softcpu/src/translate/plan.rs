@@ -57,15 +57,14 @@ pub(super) fn region(start: Key, blocks: &mut Blocks, ram: &Ram, items: &mut Vec
             .into_iter()
             .flatten()
             .filter(|&offset| offset < PAGE_SIZE && items.len() < ENOUGH)
-            .filter_map(|offset| blocks.find(Key::new(page + offset, start.variant())))
-            .collect::<Vec<_>>()
-            .into_iter()
-            .filter(|&index| {
+            .filter(|&offset| items.iter().all(|item| item.instruction.ip() != offset))
+            .filter_map(|offset| {
+                let index = blocks.find(Key::new(page + offset, start.variant()))?;
                 let block = blocks.get(index).0;
-                let offset = block.key.physical() & PAGE_OFFSET;
-                block.translation.is_none() && items.iter().all(|i| i.instruction.ip() != offset)
+                block.translation.is_none().then_some((index, block.heat))
             })
-            .max_by_key(|&index| blocks.get(index).0.heat);
+            .max_by_key(|&(_, heat)| heat)
+            .map(|(index, _)| index);
     }
     End::Region
 }
@@ -74,7 +73,7 @@ pub(super) fn region(start: Key, blocks: &mut Blocks, ram: &Ram, items: &mut Vec
 fn successors(item: &Item) -> [Option<u64>; 2] {
     let (target, next) = (item.instruction.near_branch_target(), item.instruction.next_ip());
     match item.op.branch {
-        None => [None, Some(next)],
+        None | Some(BranchKind::Call | BranchKind::IndirectCall) => [None, Some(next)],
         Some(BranchKind::Conditional) => [Some(target), Some(next)],
         Some(BranchKind::Jump) => [Some(target), None],
         Some(_) => [None, None],

@@ -3,13 +3,10 @@
 use iced_x86::Code;
 
 use super::builder::Builder;
-use super::layout::{GUEST_RSP, HOST_REGISTERS, RAX, SCRATCH};
+use super::layout::{GUEST_RSP, HOST_REGISTERS, MAX_STACK_ACCESS, RAX, SCRATCH};
 use super::plan::Item;
 use crate::op::{IMMEDIATE, MEMORY, Op};
 use crate::state::gpr::RSP;
-
-/// A longer run would too often cross a page, and bail out.
-const MAX_RUN: usize = 8;
 
 fn is_push(item: &Item) -> bool {
     use Code::{Push_r64, Pushq_imm8, Pushq_imm32};
@@ -23,7 +20,7 @@ fn is_pop(item: &Item) -> bool {
 impl Builder {
     /// Emits some of the first of `items` and returns how many, or emits nothing.
     pub fn stack(&mut self, items: &[Item]) -> Option<usize> {
-        let longest = if self.variant.traces_accesses() { 1 } else { MAX_RUN };
+        let longest = if self.variant.traces_accesses() { 1 } else { MAX_STACK_ACCESS / 8 };
         let run = |kind: fn(&Item) -> bool| {
             let member = |item: &&Item| kind(item) && usize::from(item.op.dst) != RSP;
             &items[..items.iter().take(longest).take_while(member).count()]
@@ -38,7 +35,7 @@ impl Builder {
             Code::Leaveq => {
                 self.clobber_flags();
                 emit!(self.code ; mov r11, rbp);
-                self.check_access(8, Op::LOADS);
+                self.check_stack_access(8, Op::LOADS);
                 emit!(self.code ; lea Rq(GUEST_RSP), [rbp + 8] ; mov rbp, [r11]);
                 Some(1)
             }
@@ -52,7 +49,7 @@ impl Builder {
         let bytes = 8 * count as i8;
         self.clobber_flags();
         emit!(self.code ; lea r11, [BYTE Rq(GUEST_RSP) - bytes]);
-        self.check_access(8 * count, Op::STORES);
+        self.check_stack_access(8 * count, Op::STORES);
         emit!(self.code ; sub Rq(GUEST_RSP), BYTE bytes);
     }
 
@@ -60,7 +57,7 @@ impl Builder {
     pub fn peek_stack(&mut self, count: usize) {
         self.clobber_flags();
         emit!(self.code ; mov r11, Rq(GUEST_RSP));
-        self.check_access(8 * count, Op::LOADS);
+        self.check_stack_access(8 * count, Op::LOADS);
     }
 
     fn push_r11(&mut self) {

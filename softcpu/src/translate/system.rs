@@ -2,9 +2,10 @@
 
 use iced_x86::{Instruction, Mnemonic};
 
-use super::builder::{Builder, Condition};
+use super::builder::Builder;
 use super::layout::*;
 use super::plan::Item;
+use super::section::Condition;
 use crate::blocks::Variant;
 use crate::state::{cr4, rflags};
 

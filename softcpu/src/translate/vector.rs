@@ -4,11 +4,12 @@
 
 use iced_x86::{CpuidFeature, Instruction, Mnemonic, Register};
 
-use super::builder::{Builder, Condition, Jumps};
+use super::builder::Builder;
 use super::exits::Cold;
 use super::layout::{self, VECTOR_READY};
 use super::operands::{Usage, registers, rename};
 use super::plan::Item;
+use super::section::Condition;
 
 /// The host registers for copies. Guest register `n` has number `n % COPIES`.
 const COPIES: u8 = 14;
@@ -86,7 +87,7 @@ impl Builder {
                 emit!(self.code ; test r11b, 15);
                 self.bail_if(Condition::NE);
             }
-            self.check_access(instruction.memory_size().size(), item.op.traits);
+            self.check_operand(item, item.op.traits);
         }
         if uses_xmm0 {
             self.copy_of(0);
@@ -119,8 +120,7 @@ impl Builder {
         if !std::mem::replace(&mut self.vectors.ready, true) {
             self.clobber_flags();
             emit!(self.code ; cmp BYTE [BYTE r15 + VECTOR_READY], 0);
-            let site = self.code.jump(Condition::E);
-            self.cold.push((site, Cold::Vectors { resume: site.0, start: self.start }));
+            self.detour(Condition::E, |resume, start| Cold::Vectors { resume, start });
         }
     }
 

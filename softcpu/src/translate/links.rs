@@ -1,0 +1,42 @@
+//! Direct jumps between regions, which are patched in once both exist.
+//!
+//! A link within a page dies with the page. A link across pages first compares the code TLB's
+//! frame with one that is patched in too, and is cut by making that comparison fail.
+
+use super::Entry;
+use super::arena::Arena;
+use crate::blocks::AddressMap;
+use crate::memory::{PAGE_OFFSET, PHYSICAL_BITS};
+
+/// The comparison takes four bytes of the physical address, from this one on.
+pub(super) const FRAME_BYTE: i32 = PHYSICAL_BITS as i32 / 8 - 4;
+/// Those bytes of no page's address.
+pub(super) const NO_PAGE: u32 = u32::MAX;
+/// The bytes from the end of that comparison to the end of the jump.
+pub(super) const FRAME_TO_JUMP: usize = 11;
+
+#[derive(Default)]
+pub(super) struct Links {
+    /// For each page, the frame comparisons that have been pointed at it.
+    incoming: AddressMap<u64, Vec<u32>>,
+}
+
+impl Links {
+    /// Links the jump that ends at `site` to the region at `physical` in another page.
+    pub fn across(&mut self, arena: &mut Arena, site: usize, physical: u64, entry: Entry) {
+        let (page, comparison) = (physical & !PAGE_OFFSET, site - FRAME_TO_JUMP);
+        arena.patch_jump(site, entry.get() as usize);
+        if arena.patch(comparison, (page >> (8 * FRAME_BYTE)) as u32) {
+            let incoming = self.incoming.entry(page).or_default();
+            if !incoming.contains(&(comparison as u32)) {
+                incoming.push(comparison as u32);
+            }
+        }
+    }
+
+    pub fn cut(&mut self, arena: &mut Arena, page: u64) {
+        for comparison in self.incoming.remove(&page).unwrap_or_default() {
+            arena.patch(comparison as usize, NO_PAGE);
+        }
+    }
+}
