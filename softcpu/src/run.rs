@@ -14,7 +14,7 @@ use crate::translate::{MAX_REGION_CYCLES, Next};
 
 /// The longest run, and the longest that records a trace.
 const MAX_CYCLES: u64 = 1 << 19;
-const MAX_TRACED_CYCLES: u64 = 1 << 13;
+const MAX_TRACED_CYCLES: u64 = 1 << 14;
 /// A guest can fault for ever without retiring anything, so a run is also limited by that.
 const MAX_DELIVERIES: u32 = 256;
 
@@ -142,7 +142,7 @@ impl Cpu {
                 self.drop_all_code();
                 return Some(Next::Any);
             }
-            translation = translator.translate(key, &mut self.blocks, &self.core.ram);
+            translation = translator.translate(key, &mut self.blocks, &self.core);
             self.blocks.get_mut(index).translation = translation;
         }
         Some(translator.run(&mut self.core, &mut self.blocks, (key, translation?), budget))

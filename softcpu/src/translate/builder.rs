@@ -6,12 +6,13 @@ use super::Constant;
 use super::exits::Cold;
 use super::flags::Flags;
 use super::flow::Edge;
-use super::layout::{GUEST_RIP, PAGE};
-use super::plan::{End, Item};
+use super::layout::{GUEST_RIP, PAGE, TlbPlace};
+use super::plan::{Item, Plan};
 use super::routines::Routines;
 use super::section::{Condition, Section, Site};
 use super::vector::Vectors;
 use crate::blocks::Variant;
+use crate::memory::PAGE_SIZE;
 use crate::op::Op;
 use crate::retired::Counts;
 
@@ -69,22 +70,27 @@ impl Builder {
     }
 
     /// Fills both sections, which have been restarted.
-    pub fn build(&mut self, variant: Variant, items: &[Item], end: End) {
+    pub fn build(&mut self, variant: Variant, plan: &Plan) {
         self.variant = variant;
         (self.flags, self.vectors, self.progress) = Default::default();
-        let mut rest = items;
+        let mut rest = &plan.items[..];
         while let [item, following @ ..] = rest {
             self.start = Point { offset: item.instruction.ip(), progress: self.progress };
+            if item.overhang() > 0 {
+                self.require_next_page(&plan.next_page[..item.overhang()]);
+            }
             if item.op.branch.is_some() {
                 self.branch(item, following.first());
                 rest = following;
                 continue;
             }
+            // Nothing looks ahead past that check.
+            let within = following.iter().take_while(|item| item.overhang() == 0).count();
             let done;
-            (done, rest) = rest.split_at(self.plain(rest));
+            (done, rest) = rest.split_at(self.plain(&rest[..=within]));
             done.iter().for_each(|item| self.progress.counts += item.op.counts());
             if let (Some(last), []) = (done.last(), rest) {
-                self.fall_out(last.instruction.next_ip(), end);
+                self.fall_out(last.instruction.next_ip(), plan.end);
             }
         }
         self.finish();
@@ -100,6 +106,20 @@ impl Builder {
             self.interpret(item);
         }
         1
+    }
+
+    /// Bails out unless the next page can be fetched from, and starts with `bytes`.
+    fn require_next_page(&mut self, bytes: &[u8]) {
+        let tlb = TlbPlace::code(self.variant.is_user());
+        self.clobber_flags();
+        self.address_in_page(PAGE_SIZE);
+        tlb.look_up(&mut self.code, false);
+        self.bail_if(Condition::NE);
+        emit!(self.code ; mov rax, [r15 + rax + tlb.host()]);
+        for (offset, &byte) in (0..).zip(bytes) {
+            emit!(self.code ; cmp BYTE [BYTE rax + offset], byte as i8);
+            self.bail_if(Condition::NE);
+        }
     }
 
     /// Calls the interpreter's handler.

@@ -1,7 +1,7 @@
 //! The ways out of a region, and the code that lies off its main path.
 
 use super::builder::{Builder, Point, Progress};
-use super::layout::{MISS_SIZE, NEXT_ACCESS, NEXT_BRANCH, PAGE, SHADOW_BASE, TlbPlace};
+use super::layout::{MISS_SIZE, NEXT_ACCESS, NEXT_BRANCH, PAGE, SHADOW_BASE, TSC, TlbPlace};
 use super::links::{self, NO_PAGE};
 use super::plan::End;
 use super::routines::stop;
@@ -106,6 +106,9 @@ impl Builder {
     pub fn charge(&mut self) {
         let progress = std::mem::take(&mut self.progress);
         self.keep_records(progress);
+        if self.variant.traces_branches() {
+            emit!(self.code ; add QWORD [BYTE r15 + TSC], progress.counts.cycles as i32);
+        }
         emit!(self.code ; psubw xmm15, [rip + 0]);
         self.refer_to(Constant::Tally(pack(progress.counts)));
         emit!(self.code ; pmovmskb eax, xmm15 ; test al, 2);
@@ -201,7 +204,7 @@ impl Builder {
                 self.test_canonical();
                 let not_canonical = self.code.jump(Condition::A);
                 // A frame of its own makes the return come back here.
-                emit!(self.code ; mov rsp, [BYTE r15 + SHADOW_BASE] ; push r11);
+                emit!(self.code ; mov rsp, [r15 + SHADOW_BASE] ; push r11);
                 self.code.call_to(resume);
                 self.code.jump_to(Condition::ALWAYS, self.routines.dispatch(self.variant));
                 self.code.land(not_canonical);

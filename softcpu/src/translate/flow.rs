@@ -12,10 +12,9 @@ use iced_x86::{Code, Instruction};
 use super::builder::{Builder, Progress};
 use super::exits::{Cold, Transfer};
 use super::flags::Flags;
-use super::layout::{GUEST_RSP, NEXT_BRANCH, PAGE, SCRATCH, SHADOW_LIMIT};
+use super::layout::{GUEST_RSP, NEXT_BRANCH, PAGE, SCRATCH, SHADOW_LIMIT, TSC};
 use super::plan::Item;
 use super::section::Condition;
-use crate::op::Op;
 use crate::retired::{Branch, BranchKind};
 
 /// One outcome of a branch, with all that is needed to emit it later.
@@ -32,14 +31,14 @@ pub(super) struct Edge {
 }
 
 /// Whether [`Builder::branch`] knows this one.
-pub(super) fn is_translated(instruction: &Instruction, op: &Op) -> bool {
+pub(super) fn is_translated(instruction: &Instruction) -> bool {
     use Code::*;
     match instruction.code() {
         Jmp_rel8_64 | Jmp_rel32_64 | Jmp_rm64 | Call_rel32_64 | Call_rm64 | Retnq | Retnq_imm16 => {
             true
         }
         Loop_rel8_64_RCX | Jrcxz_rel8_64 => true,
-        _ => op.branch.is_some() && instruction.is_jcc_short_or_near(),
+        _ => instruction.is_jcc_short_or_near(),
     }
 }
 
@@ -165,7 +164,6 @@ impl Builder {
     fn follow(&mut self, edge: Edge) {
         (self.flags, self.progress) = (edge.flags, edge.progress);
         if self.variant.traces_branches() {
-            self.clobber_flags();
             self.record_branch(&edge);
         }
     }
@@ -186,6 +184,7 @@ impl Builder {
         }
     }
 
+    /// Keeps the flags, and a computed target in R11.
     fn record_branch(&mut self, edge: &Edge) {
         const TAIL: usize = offset_of!(Branch, kind);
         let mut tail = [0; 8];
@@ -205,10 +204,14 @@ impl Builder {
             ; mov rax, [BYTE r15 + NEXT_BRANCH]
             ; mov [rax + field(offset_of!(Branch, to))], r11
         );
-        self.address_in_page(edge.from);
-        emit!(self.code ; mov [rax + field(offset_of!(Branch, from))], r11);
-        self.tsc_to_r11();
+        match edge.to.and_then(|to| i32::try_from(edge.from.wrapping_sub(to) as i64).ok()) {
+            Some(distance) => emit!(self.code ; lea r11, [r11 + distance]),
+            None => self.address_in_page(edge.from),
+        }
         emit!(self.code
+            ; mov [rax + field(offset_of!(Branch, from))], r11
+            ; mov r11, [BYTE r15 + TSC]
+            ; lea r11, [BYTE r11 + self.progress.counts.cycles as i8]
             ; mov [rax + field(offset_of!(Branch, tsc))], r11
             ; mov r11, QWORD i64::from_le_bytes(tail)
             ; mov [rax + field(TAIL)], r11

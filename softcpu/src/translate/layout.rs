@@ -10,17 +10,22 @@ use crate::state::Segment;
 
 /// The part of a core that only translated code uses.
 #[derive(Default)]
-#[repr(C)]
+#[repr(C, align(16))]
 pub(crate) struct Frame {
     pub(super) tally: [u16; 8],
+    pub(super) tsc_at_slice_end: u64,
+    /// The host's stack pointer with an empty shadow stack.
+    shadow_base: usize,
     /// The linear address of the running region's page. The code itself holds only offsets.
     pub(super) page: u64,
     pub(super) targets: usize,
-    /// The host's stack pointer with an empty shadow stack, and with a full one.
-    shadow_base: usize,
+    /// The host's stack pointer with a full shadow stack.
     shadow_limit: usize,
+    /// Kept while branches are traced: the time-stamp counter when the tally was last charged.
+    pub(super) tsc: u64,
     /// A copy of the TLB's entry for the page of the last stack access.
     stack_page: u64,
+    stack_physical: u64,
     stack_host: usize,
     /// The offsets in that page below which a stack access may start: 0, or nearly a page.
     stack_readable: u64,
@@ -33,7 +38,6 @@ pub(crate) struct Frame {
     vector_ready: bool,
     /// The size of the access that missed the TLB.
     pub(super) miss_size: u8,
-    pub(super) tsc_at_slice_end: u64,
 }
 
 impl Core {
@@ -103,9 +107,10 @@ pub(super) const STATUS: i8 = near(offset_of!(Core, status));
 pub(super) const RFLAGS: i8 = near(offset_of!(Core, rflags));
 pub(super) const PAGE: i8 = near(offset_of!(Core, frame.page));
 pub(super) const TARGETS: i8 = near(offset_of!(Core, frame.targets));
-pub(super) const SHADOW_BASE: i8 = near(offset_of!(Core, frame.shadow_base));
+pub(super) const SHADOW_BASE: i32 = far(offset_of!(Core, frame.shadow_base));
 pub(super) const SHADOW_LIMIT: i8 = near(offset_of!(Core, frame.shadow_limit));
 pub(super) const STACK_PAGE: i8 = near(offset_of!(Core, frame.stack_page));
+pub(super) const STACK_PHYSICAL: i8 = near(offset_of!(Core, frame.stack_physical));
 pub(super) const STACK_HOST: i8 = near(offset_of!(Core, frame.stack_host));
 pub(super) const STACK_READABLE: i8 = near(offset_of!(Core, frame.stack_readable));
 pub(super) const STACK_WRITABLE: i8 = near(offset_of!(Core, frame.stack_writable));
@@ -114,15 +119,17 @@ pub(super) const NEXT_BRANCH: i8 = near(offset_of!(Core, frame.next_branch));
 pub(super) const NEXT_ACCESS: i8 = near(offset_of!(Core, frame.next_access));
 pub(super) const VECTOR_READY: i8 = near(offset_of!(Core, frame.vector_ready));
 pub(super) const MISS_SIZE: i8 = near(offset_of!(Core, frame.miss_size));
-pub(super) const TSC_AT_SLICE_END: i8 = near(offset_of!(Core, frame.tsc_at_slice_end));
+pub(super) const TSC_AT_SLICE_END: i32 = far(offset_of!(Core, frame.tsc_at_slice_end));
 pub(super) const GUEST_RIP: i32 = far(offset_of!(Core, regs) + 8 * RIP);
+pub(super) const TSC: i8 = near(offset_of!(Core, frame.tsc));
 pub(super) const TALLY: i32 = far(offset_of!(Core, frame.tally));
 pub(super) const CR0: i32 = far(offset_of!(Core, sys.cr0));
 pub(super) const CR4: i32 = far(offset_of!(Core, sys.cr4));
 pub(super) const TSC_AUX: i32 = far(offset_of!(Core, sys.tsc_aux));
 pub(super) const MXCSR: i32 = far(offset_of!(Core, fpu.mxcsr));
 pub(super) const INTERRUPT_WINDOW: i32 = far(offset_of!(Core, limits.interrupt_window));
-pub(super) const YIELD_ON_PAUSE: i32 = far(offset_of!(Core, limits.yield_on_pause));
+
+const _: () = assert!(offset_of!(Frame, stack_page).is_multiple_of(16), "SSE loads it");
 
 /// A general register.
 pub(super) const fn register(number: u8) -> i8 {

@@ -8,7 +8,7 @@ use super::builder::Builder;
 use super::exits::Cold;
 use super::layout::{self, *};
 use super::plan::Item;
-use super::section::Condition;
+use super::section::{Condition, Section};
 use crate::core::{RIP, ZERO};
 use crate::memory::{PAGE_SIZE, TlbEntry};
 use crate::op::Op;
@@ -93,9 +93,6 @@ impl Builder {
     /// [`Self::check_access`] for an address that is likely in the same page as the last such.
     /// That page is kept in the frame, so nothing waits for a look-up.
     pub fn check_stack_access(&mut self, size: usize, traits: u8) {
-        if self.variant.traces_accesses() {
-            return self.check_access(size, traits);
-        }
         assert!((1..=MAX_STACK_ACCESS).contains(&size));
         let write = traits & Op::STORES != 0;
         let routine =
@@ -110,7 +107,11 @@ impl Builder {
             resume,
             start,
         });
-        emit!(self.code ; add r11, [BYTE r15 + STACK_HOST]);
+        self.finish_access(
+            traits,
+            |code| emit!(code ; paddq xmm14, [BYTE r15 + STACK_PAGE]),
+            |code| emit!(code ; add r11, [BYTE r15 + STACK_HOST]),
+        );
     }
 
     /// Turns the linear address in R11 into the host address of `size` bytes within one page of
@@ -125,24 +126,33 @@ impl Builder {
         tlb.look_up(&mut self.code, write);
         emit!(self.code ; cmp r11, PAGE_SIZE as i32 - i32::from(size));
         self.branch_to_cold(Condition::A, Cold::Miss { routine, size, resume, start: self.start });
-        let traced = self.variant.traces_accesses();
-        if traced {
-            // Both addresses of a record at once, from the two that start an entry.
-            const { assert!(offset_of!(TlbEntry, physical) == offset_of!(TlbEntry, tag) + 8) };
-            const { assert!(offset_of!(Access, linear) == 0 && offset_of!(Access, physical) == 8) };
-            emit!(self.code
-                ; movq xmm14, r11
-                ; punpcklqdq xmm14, xmm14
-                ; paddq xmm14, [r15 + rax + tlb.tag(false)]
-            );
+        self.finish_access(
+            traits,
+            |code| emit!(code ; paddq xmm14, [r15 + rax + tlb.tag(false)]),
+            |code| emit!(code ; add r11, [r15 + rax + tlb.host()]),
+        );
+    }
+
+    /// R11 is an offset in a page. `add_addresses` adds the page's linear and physical address to
+    /// the halves of XMM14, and `add_host` its host address to R11.
+    fn finish_access(
+        &mut self,
+        traits: u8,
+        add_addresses: impl FnOnce(&mut Section),
+        add_host: impl FnOnce(&mut Section),
+    ) {
+        const { assert!(offset_of!(TlbEntry, physical) == offset_of!(TlbEntry, tag) + 8) };
+        const { assert!(offset_of!(Access, linear) == 0 && offset_of!(Access, physical) == 8) };
+        if !self.variant.traces_accesses() {
+            return add_host(&mut self.code);
         }
-        emit!(self.code ; add r11, [r15 + rax + tlb.host()]);
-        if traced {
-            emit!(self.code ; mov rax, [BYTE r15 + NEXT_ACCESS]);
-            for (wanted, kind) in [(Op::LOADS, AccessKind::Load), (Op::STORES, AccessKind::Store)] {
-                if traits & wanted != 0 {
-                    self.record_access(kind);
-                }
+        emit!(self.code ; movq xmm14, r11 ; punpcklqdq xmm14, xmm14);
+        add_addresses(&mut self.code);
+        add_host(&mut self.code);
+        emit!(self.code ; mov rax, [BYTE r15 + NEXT_ACCESS]);
+        for (wanted, kind) in [(Op::LOADS, AccessKind::Load), (Op::STORES, AccessKind::Store)] {
+            if traits & wanted != 0 {
+                self.record_access(kind);
             }
         }
     }

@@ -48,14 +48,14 @@ use std::io;
 
 use crate::blocks::{AddressMap, Blocks, Key, Variant};
 use crate::core::{Core, RIP};
-use crate::memory::{PAGE_OFFSET, Ram};
+use crate::memory::PAGE_OFFSET;
 use crate::op::Op;
 use crate::retired::Counts;
 use arena::{Arena, Part};
 use builder::Builder;
 pub(crate) use layout::Frame;
 use links::Links;
-use plan::Item;
+use plan::Plan;
 use routines::{Routines, Stopped, stop};
 use targets::Targets;
 
@@ -70,8 +70,9 @@ pub enum Translation {
     Eager,
 }
 
-/// No region costs more.
-pub(crate) const MAX_REGION_CYCLES: u64 = 200;
+/// No region retires more between two looks at the tally. The interpreter runs about this many
+/// cycles before each stop.
+pub(crate) const MAX_REGION_CYCLES: u64 = 64;
 /// The cycles of one stay in translated code fit a signed lane of the tally.
 const MAX_SLICE: u64 = i16::MAX as u64;
 /// The interpreted runs of a block before it is hot.
@@ -103,7 +104,7 @@ pub(crate) struct Translator {
     links: Links,
     /// Where each [`Constant::Tally`] is, since regions share them.
     tallies: AddressMap<u64, usize>,
-    items: Vec<Item>,
+    plan: Plan,
     builder: Builder,
     pub threshold: u16,
 }
@@ -119,7 +120,7 @@ impl Translator {
             arena,
             routines,
             targets: Targets::new(),
-            items: Vec::new(),
+            plan: Plan::default(),
             builder: Builder::new(routines),
             threshold: if translation == Translation::Eager { 0 } else { HOT },
         })
@@ -142,16 +143,16 @@ impl Translator {
         self.links.cut(&mut self.arena, key.physical() & !PAGE_OFFSET);
     }
 
-    /// Translates the region that starts at `key`, unless its first instruction is best left to
+    /// Translates the region at RIP, whose key this is, unless its first instruction is best left to
     /// the interpreter. The arena must not be full.
-    pub fn translate(&mut self, key: Key, blocks: &mut Blocks, ram: &Ram) -> Option<Entry> {
-        let end = plan::region(key, blocks, ram, &mut self.items);
-        if self.items.is_empty() {
+    pub fn translate(&mut self, key: Key, blocks: &mut Blocks, core: &Core) -> Option<Entry> {
+        self.plan.make(key, blocks, core);
+        if self.plan.items.is_empty() {
             return None;
         }
         self.builder.code.restart(self.arena.next(Part::Hot));
         self.builder.other_code.restart(self.arena.next(Part::Cold));
-        self.builder.build(key.variant(), &self.items, end);
+        self.builder.build(key.variant(), &self.plan);
         while let Some((site, constant)) = self.builder.constants.pop() {
             let place = self.place(constant);
             self.builder.code.aim(site, place);
@@ -188,7 +189,8 @@ impl Translator {
         self.targets.insert(key, code);
         core.frame.page = core.regs[RIP] & !PAGE_OFFSET;
         core.frame.targets = self.targets.address();
-        core.frame.tsc_at_slice_end = core.tsc().wrapping_add(slice);
+        core.frame.tsc = core.tsc();
+        core.frame.tsc_at_slice_end = core.frame.tsc.wrapping_add(slice);
         let traced = key.variant().is_traced();
         if traced {
             core.open_trace((slice + MAX_REGION_CYCLES) as usize);

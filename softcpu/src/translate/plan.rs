@@ -2,10 +2,11 @@
 
 use iced_x86::Instruction;
 
-use super::{MAX_REGION_CYCLES, system};
+use super::{MAX_REGION_CYCLES, flow, system};
 use crate::blocks::{Blocks, Key};
-use crate::decode::decoder;
-use crate::memory::{PAGE_OFFSET, PAGE_SIZE, Ram};
+use crate::core::{Core, RIP};
+use crate::decode::{MAX_LENGTH, decoder};
+use crate::memory::{PAGE_OFFSET, PAGE_SIZE};
 use crate::op::Op;
 use crate::retired::BranchKind;
 
@@ -18,65 +19,104 @@ pub(super) struct Item {
     pub op: Op,
 }
 
-/// What follows the last instruction, if that is not a branch.
-#[derive(Clone, Copy, PartialEq, Eq)]
+impl Item {
+    /// How many of its bytes lie in the next page.
+    pub fn overhang(&self) -> usize {
+        self.instruction.next_ip().saturating_sub(PAGE_SIZE) as usize
+    }
+}
+
+/// What follows the last instruction, if that does not leave the region.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum End {
+    #[default]
     Region,
     /// An instruction that only the interpreter runs.
     Interpreter,
 }
 
-/// Fills `items` with the region that starts at `start`. It consists of existing blocks, so its
-/// bytes are already watched for stores, and code that has never run is left out.
-pub(super) fn region(start: Key, blocks: &mut Blocks, ram: &Ram, items: &mut Vec<Item>) -> End {
-    let page = start.physical() & !PAGE_OFFSET;
-    let mut next = blocks.find(start);
-    let mut cycles = 0;
-    items.clear();
-    while let Some(index) = next {
-        let block = blocks.get(index).0;
-        let physical = block.key.physical();
-        let mut bytes = [0; Blocks::MAX_BYTES];
-        let bytes = &mut bytes[..block.length.into()];
-        ram.read(physical, bytes);
-        for instruction in decoder(64, bytes, physical & PAGE_OFFSET) {
-            let op = blocks.maker.make(&instruction);
-            if !is_translatable(&instruction, &op, start) {
-                return End::Interpreter;
-            }
-            cycles += u64::from(op.cycles);
-            if cycles > MAX_REGION_CYCLES {
-                return End::Region;
-            }
-            items.push(Item { instruction, op });
-        }
-        let Some(last) = items.last().filter(|_| !bytes.is_empty()) else {
-            return End::Interpreter;
-        };
-        next = successors(last)
-            .into_iter()
-            .flatten()
-            .filter(|&offset| offset < PAGE_SIZE && items.len() < ENOUGH)
-            .filter(|&offset| items.iter().all(|item| item.instruction.ip() != offset))
-            .filter_map(|offset| {
-                let index = blocks.find(Key::new(page + offset, start.variant()))?;
-                let block = blocks.get(index).0;
-                block.translation.is_none().then_some((index, block.heat))
-            })
-            .max_by_key(|&(_, heat)| heat)
-            .map(|(index, _)| index);
-    }
-    End::Region
+#[derive(Default)]
+pub(super) struct Plan {
+    pub items: Vec<Item>,
+    pub end: End,
+    /// How the next page began, for an instruction that runs on into it.
+    pub next_page: [u8; MAX_LENGTH],
 }
 
-/// Where the path may go on. Of two that are as hot, the later is chosen.
-fn successors(item: &Item) -> [Option<u64>; 2] {
-    let (target, next) = (item.instruction.near_branch_target(), item.instruction.next_ip());
-    match item.op.branch {
-        None | Some(BranchKind::Call | BranchKind::IndirectCall) => [None, Some(next)],
-        Some(BranchKind::Conditional) => [Some(target), Some(next)],
-        Some(BranchKind::Jump) => [Some(target), None],
-        Some(_) => [None, None],
+impl Plan {
+    /// Plans the region at RIP, whose key is `start`. It consists of existing blocks, so its bytes
+    /// are already watched for stores, and code that has never run is left out.
+    pub fn make(&mut self, start: Key, blocks: &mut Blocks, core: &Core) {
+        self.items.clear();
+        self.end = self.follow(start, blocks, core);
+    }
+
+    fn follow(&mut self, start: Key, blocks: &mut Blocks, core: &Core) -> End {
+        let mut next = blocks.find(start);
+        let mut cycles = 0;
+        while let Some(index) = next {
+            let block = blocks.get(index).0;
+            let offset = block.key.physical() & PAGE_OFFSET;
+            let mut buffer = [0; Blocks::MAX_BYTES];
+            let (bytes, most) = match usize::from(block.length) {
+                0 => (self.read_overhanging(block.key, core, &mut buffer), 1),
+                length => {
+                    core.ram.read(block.key.physical(), &mut buffer[..length]);
+                    (&buffer[..length], length)
+                }
+            };
+            for instruction in decoder(64, bytes, offset).into_iter().take(most) {
+                let op = blocks.maker.make(&instruction);
+                if !is_translatable(&instruction, &op, start) {
+                    return End::Interpreter;
+                }
+                cycles += u64::from(op.cycles);
+                if cycles > MAX_REGION_CYCLES {
+                    return End::Region;
+                }
+                if matches!(op.branch, Some(BranchKind::Call | BranchKind::IndirectCall)) {
+                    cycles = 0;
+                }
+                self.items.push(Item { instruction, op });
+            }
+            next = self.hottest_successor(start, blocks);
+        }
+        End::Region
+    }
+
+    /// The bytes of an instruction that runs on into the next page, cut short unless the code TLB
+    /// has that page.
+    fn read_overhanging<'a>(&mut self, key: Key, core: &Core, buffer: &'a mut [u8]) -> &'a [u8] {
+        let in_page = MAX_LENGTH.min((PAGE_SIZE - (key.physical() & PAGE_OFFSET)) as usize);
+        core.ram.read(key.physical(), &mut buffer[..in_page]);
+        let next_page = (core.regs[RIP] | PAGE_OFFSET).wrapping_add(1);
+        let Some(physical) = core.tlb.code[core.ring].physical(next_page, false) else {
+            return &buffer[..in_page];
+        };
+        core.ram.read(physical, &mut self.next_page);
+        buffer[in_page..][..MAX_LENGTH].copy_from_slice(&self.next_page);
+        &buffer[..MAX_LENGTH]
+    }
+
+    /// Of two that are as hot, it is the one that follows in memory.
+    fn hottest_successor(&self, start: Key, blocks: &mut Blocks) -> Option<usize> {
+        let last = self.items.last().filter(|_| self.items.len() < ENOUGH)?;
+        let (target, next) = (last.instruction.near_branch_target(), last.instruction.next_ip());
+        let successors: &[u64] = match last.op.branch {
+            None | Some(BranchKind::Call | BranchKind::IndirectCall) => &[next],
+            Some(BranchKind::Conditional) => &[target, next],
+            Some(BranchKind::Jump) => &[target],
+            Some(_) => &[],
+        };
+        let page = start.physical() & !PAGE_OFFSET;
+        let is_new = |offset| self.items.iter().all(|item| item.instruction.ip() != offset);
+        let candidates = successors.iter().filter(|&&offset| offset < PAGE_SIZE && is_new(offset));
+        let heats = candidates.filter_map(|&offset| {
+            let index = blocks.find(Key::new(page + offset, start.variant()))?;
+            let block = blocks.get(index).0;
+            block.translation.is_none().then_some((index, block.heat))
+        });
+        heats.max_by_key(|&(_, heat)| heat).map(|(index, _)| index)
     }
 }
 
@@ -84,6 +124,7 @@ fn is_translatable(instruction: &Instruction, op: &Op, key: Key) -> bool {
     if op.is(Op::ALONE) {
         system::is_inlined(instruction, key.variant())
     } else {
-        op.branch.is_none() || super::flow::is_translated(instruction, op)
+        u64::from(op.cycles) <= MAX_REGION_CYCLES
+            && (op.branch.is_none() || flow::is_translated(instruction))
     }
 }

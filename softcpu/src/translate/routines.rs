@@ -107,7 +107,7 @@ impl Routines {
         let bottom = code.site();
         emit!(code
             ; push rax
-            ; mov [BYTE r15 + SHADOW_BASE], rsp
+            ; mov [r15 + SHADOW_BASE], rsp
             ; lea rax, [rsp - SHADOW_STACK]
             ; mov [BYTE r15 + SHADOW_LIMIT], rax
         );
@@ -119,7 +119,7 @@ impl Routines {
         store_guest(code);
         emit!(code
             ; mov rdx, r11
-            ; mov rsp, [BYTE r15 + SHADOW_BASE]
+            ; mov rsp, [r15 + SHADOW_BASE]
             ; add rsp, 24
             ; pop r15 ; pop r14 ; pop r13 ; pop r12 ; pop rbp ; pop rbx
             ; ret
@@ -216,6 +216,8 @@ impl Routines {
         emit!(code
             ; mov rcx, [r15 + rax + tlb.host()]
             ; mov [BYTE r15 + STACK_HOST], rcx
+            ; mov rcx, [r15 + rax + tlb.physical()]
+            ; mov [BYTE r15 + STACK_PHYSICAL], rcx
             ; mov rcx, [r15 + rax + tlb.tag(false)]
             ; mov [BYTE r15 + STACK_PAGE], rcx
             ; mov QWORD [BYTE r15 + STACK_READABLE], USABLE

@@ -12,7 +12,7 @@ use crate::state::{cr4, rflags};
 /// Whether an instruction that the interpreter runs alone can be part of a region.
 pub(super) fn is_inlined(instruction: &Instruction, variant: Variant) -> bool {
     match instruction.mnemonic() {
-        Mnemonic::Rdtsc | Mnemonic::Rdtscp | Mnemonic::Pause => true,
+        Mnemonic::Rdtsc | Mnemonic::Rdtscp => true,
         Mnemonic::Sti => !variant.is_user(),
         _ => false,
     }
@@ -31,7 +31,6 @@ impl Builder {
                 self.bail_if_set(INTERRUPT_WINDOW, 1);
                 emit!(self.code ; or QWORD [BYTE r15 + RFLAGS], rflags::IF as i32);
             }
-            Pause => self.bail_if_set(YIELD_ON_PAUSE, 1),
             Pushfq => {
                 self.grow_stack(1);
                 emit!(self.code
@@ -45,8 +44,14 @@ impl Builder {
             }
             Rdtsc | Rdtscp => {
                 self.bail_if_set(CR4, if self.variant.is_user() { cr4::TSD as i8 } else { 0 });
-                self.tsc_to_r11();
-                emit!(self.code ; mov Rd(GUEST_RAX), r11d ; shr r11, 32 ; mov edx, r11d);
+                emit!(self.code
+                    ; pextrw eax, xmm15, 0
+                    ; mov rdx, [r15 + TSC_AT_SLICE_END]
+                    ; sub rdx, rax
+                    ; add rdx, self.progress.counts.cycles as i32
+                    ; mov Rd(GUEST_RAX), edx
+                    ; shr rdx, 32
+                );
                 if mnemonic == Rdtscp {
                     emit!(self.code ; mov ecx, [r15 + TSC_AUX]);
                 }
@@ -65,15 +70,5 @@ impl Builder {
         self.clobber_flags();
         emit!(self.code ; test BYTE [r15 + byte], bits);
         self.bail_if(Condition::NE);
-    }
-
-    /// The time-stamp counter after the progress so far. Keeps RAX, but not the host's flags.
-    pub fn tsc_to_r11(&mut self) {
-        emit!(self.code
-            ; pextrw r11d, xmm15, 0
-            ; neg r11
-            ; add r11, [BYTE r15 + TSC_AT_SLICE_END]
-            ; add r11, self.progress.counts.cycles as i32
-        );
     }
 }
