@@ -22,7 +22,8 @@ macro_rules! emit {
     ($code:expr $(; $($instructions:tt)*)?) => {{
         #[allow(unused_imports, reason = "only instructions with run-time operands need it")]
         use dynasmrt::DynasmApi;
-        dynasmrt::dynasm!($code ; .arch x64 $(; $($instructions)*)?)
+        #[allow(clippy::useless_conversion, reason = "dynasm converts each register number")]
+        let () = dynasmrt::dynasm!($code ; .arch x64 $(; $($instructions)*)?);
     }};
 }
 

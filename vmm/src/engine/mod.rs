@@ -153,7 +153,7 @@ fn run_soft(
     stats: &mut Stats,
 ) -> Outcome {
     let start = Instant::now();
-    let mut soft = Soft::new(memory, cpus, control, SOFT_RATE, false);
+    let mut soft = Soft::new(memory.clone(), cpus, control, SOFT_RATE, false);
     soft.set_state(0, &entry);
     let watch = &mut |_, pmu: &Pmu| {
         if let Some(journal) = journal {
@@ -162,6 +162,7 @@ fn run_soft(
     };
     let ended = soft.run(&mut Parts { board: &mut board, processors, watch }, u64::MAX);
     (stats.soft_time, stats.soft_instructions) = (start.elapsed(), soft.instructions);
+    soft.tell_digest(&memory, cpus);
     ended.expect_err("the clock does not run out")
 }
 
