@@ -149,13 +149,25 @@ codes! {
         Argument,
         /// `NAME=VALUE`.
         Variable,
-        /// Standard input and output are one terminal.
-        Terminal,
-        /// Standard error is the same file as standard output.
-        MergeErrors,
+        /// Three bytes: the [`Stream`] for standard input, output and error.
+        Streams,
         /// The path of a folder to send back when the command has ended.
         Collect,
     }
 }
 
 pub const OPERANDS: usize = 4;
+
+codes! {
+    /// What one of the command's standard streams is.
+    Stream from 1 {
+        Pipe,
+        Socket,
+        /// /dev/null.
+        Null,
+        /// The session's one pseudo-terminal.
+        Terminal,
+        /// For standard error: the same file as standard output.
+        Merged,
+    }
+}

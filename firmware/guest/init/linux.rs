@@ -47,6 +47,7 @@ mod number {
     pub const PREAD: usize = 17;
     pub const DUP2: usize = 33;
     pub const SOCKET: usize = 41;
+    pub const SOCKETPAIR: usize = 53;
     pub const FORK: usize = 57;
     pub const EXECVE: usize = 59;
     pub const EXIT: usize = 60;
@@ -165,6 +166,14 @@ impl Fd {
     pub fn pipe() -> Result<(Self, Self)> {
         let mut ends = [0i32; 2];
         syscall!(PIPE2, ends.as_mut_ptr(), O_CLOEXEC)?;
+        Ok((Self(ends[0]), Self(ends[1])))
+    }
+
+    pub fn socket_pair() -> Result<(Self, Self)> {
+        const AF_UNIX: usize = 1;
+        const SOCK_STREAM: usize = 1;
+        let mut ends = [0i32; 2];
+        syscall!(SOCKETPAIR, AF_UNIX, SOCK_STREAM | O_CLOEXEC, 0, ends.as_mut_ptr())?;
         Ok((Self(ends[0]), Self(ends[1])))
     }
 

@@ -36,8 +36,8 @@ impl Plan {
         self.clone().filter(move |&(step, _)| step == wanted).map(|(_, operands)| operands[0])
     }
 
-    pub fn has(&self, step: Step) -> bool {
-        self.all(step).next().is_some()
+    pub fn first(&self, step: Step) -> &'static CStr {
+        self.all(step).next().unwrap_or_default()
     }
 
     pub fn prepare(&self, mailbox: &mut Mailbox) {
@@ -65,12 +65,7 @@ fn perform(step: Step, [first, second, third, fourth]: Operands) -> linux::Resul
         Step::LoadModule => linux::load_module(Fd::open(first, O_RDONLY)?.map()?),
         Step::Loopback => raise_loopback(),
         Step::ChangeDirectory => linux::change_directory(first),
-        Step::Program
-        | Step::Argument
-        | Step::Variable
-        | Step::Terminal
-        | Step::MergeErrors
-        | Step::Collect => Ok(()),
+        Step::Program | Step::Argument | Step::Variable | Step::Streams | Step::Collect => Ok(()),
     }
 }
 

@@ -1,16 +1,16 @@
-//! Starts the command in a session of its own, on pipes or on a pseudo-terminal.
+//! Starts the command in a session of its own, with the streams that the plan asks for.
 
 use crate::linux::{self, Fd, O_NOCTTY, O_RDWR, Strings};
 use crate::mailbox::Mailbox;
 use crate::plan::Plan;
-use crate::protocol::{Request, Step};
+use crate::protocol::{Request, Step, Stream};
 use crate::{Context, Failure};
 
 /// The running command, with init's non-blocking ends of its streams.
 pub struct Command {
     pub id: i32,
     pub input: Fd,
-    /// Standard output, and standard error if it is separate.
+    /// Standard output, and standard error.
     pub outputs: [Option<Fd>; 2],
     /// The command's own end of its input. It keeps a terminal open, and shows what is unread.
     pub far_input: Fd,
@@ -22,15 +22,25 @@ struct Ends {
     far: Fd,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    In,
+    Out,
+}
+
 /// Gives `None`, having told vmm why, if the program cannot be executed.
 pub fn start(plan: &Plan, mailbox: &mut Mailbox) -> Result<Option<Command>, Failure> {
-    let on_terminal = plan.has(Step::Terminal);
+    let codes = plan.first(Step::Streams).to_bytes();
+    let kinds = [0, 1, 2].map(|stream| Stream::from_code(codes[stream].into()));
+    let on_terminal = kinds[0] == Some(Stream::Terminal);
     let (input, output) = if on_terminal {
         terminal().to("open a terminal, for which the kernel needs CONFIG_UNIX98_PTYS")?
     } else {
-        (input_pipe().to("make a pipe")?, output_pipe().to("make a pipe")?)
+        (connect(kinds[0], Direction::In)?, connect(kinds[1], Direction::Out)?)
     };
-    let errors = (!plan.has(Step::MergeErrors)).then(output_pipe).transpose().to("make a pipe")?;
+    // Even when it is merged, since /dev/stderr may be a link to it.
+    let errors = connect(kinds[2], Direction::Out)?;
+    errors.far.install(2).to("keep standard error open")?;
     let size = mailbox.send(Request::Starting, [0; 2], &[]).values;
     if on_terminal {
         resize(&input.far, size);
@@ -41,7 +51,8 @@ pub fn start(plan: &Plan, mailbox: &mut Mailbox) -> Result<Option<Command>, Fail
     linux::watch_children().to("watch for signals")?;
     let id = linux::fork().to("fork")?;
     if id == 0 {
-        let streams = [&input.far, &output.far, &errors.as_ref().unwrap_or(&output).far];
+        let errors = if kinds[2] == Some(Stream::Merged) { &output } else { &errors };
+        let streams = [&input.far, &output.far, &errors.far];
         if let Err(errno) = become_command(plan, streams, on_terminal) {
             let _ = verdict.1.write(&errno.0.to_ne_bytes());
         }
@@ -53,7 +64,7 @@ pub fn start(plan: &Plan, mailbox: &mut Mailbox) -> Result<Option<Command>, Fail
         mailbox.send(Request::NotExecuted, [u32::from_ne_bytes(errno), 0], &[]);
         return Ok(None);
     }
-    let outputs = [Some(output.near), errors.map(|ends| ends.near)];
+    let outputs = [Some(output.near), Some(errors.near)];
     Ok(Some(Command { id, input: input.near, outputs, far_input: input.far }))
 }
 
@@ -73,17 +84,22 @@ fn become_command(plan: &Plan, streams: [&Fd; 3], on_terminal: bool) -> linux::R
     }
     let arguments = Strings::new(plan.all(Step::Argument))?;
     let environment = Strings::new(plan.all(Step::Variable))?;
-    linux::execute(plan.all(Step::Program).next().unwrap_or_default(), &arguments, &environment)
+    linux::execute(plan.first(Step::Program), &arguments, &environment)
 }
 
-fn input_pipe() -> linux::Result<Ends> {
-    let (far, near) = Fd::pipe()?;
-    Ok(Ends { near: near.non_blocking()?, far })
-}
-
-fn output_pipe() -> linux::Result<Ends> {
-    let (near, far) = Fd::pipe()?;
-    Ok(Ends { near: near.non_blocking()?, far })
+fn connect(kind: Option<Stream>, direction: Direction) -> Result<Ends, Failure> {
+    let pipe = || {
+        let (reader, writer) = Fd::pipe()?;
+        Ok(if direction == Direction::In { (writer, reader) } else { (reader, writer) })
+    };
+    let null = || Fd::open(c"/dev/null", O_RDWR);
+    let ends = match kind {
+        Some(Stream::Null) => null().and_then(|near| Ok((near, null()?))),
+        // A small kernel may have no sockets.
+        Some(Stream::Socket) => Fd::socket_pair().or_else(|_| pipe()),
+        _ => pipe(),
+    };
+    ends.and_then(|(near, far)| Ok(Ends { near: near.non_blocking()?, far })).to("make a pipe")
 }
 
 /// One pseudo-terminal, as input and as output.

@@ -103,7 +103,8 @@ pub fn run(command: Command, mailbox: &mut Mailbox) -> Result<Ending, Failure> {
         while forward(index, output, mailbox) {}
     }
     let mut unread = 0;
-    far_input.ioctl(linux::FIONREAD, &mut unread).to("measure the unread input")?;
+    // /dev/null refuses, and holds nothing.
+    let _ = far_input.ioctl(linux::FIONREAD, &mut unread);
     Ok(Ending { status: exit_status(status), unread: unread + feed.waiting.len() as u32 })
 }
 

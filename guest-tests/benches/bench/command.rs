@@ -45,7 +45,7 @@ pub fn throughput(bench: &Bench) -> Result {
     };
     for (name, options, operands, redirection) in [
         ("standard input", "", "of=/dev/null", "<data"),
-        ("standard output", "", "if=/dev/zero", ">/dev/null"),
+        ("standard output", "", "if=/dev/zero", "| wc -c"),
         ("virtio-fs, reading", "--share .", "if=data of=/dev/null", ""),
         ("virtio-fs, writing", "--share .", "if=/dev/zero of=copy", ""),
     ] {

@@ -17,6 +17,7 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
+use firmware::protocol::Stream;
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
 use self::channel::{Channel, Server};
@@ -81,10 +82,12 @@ impl Session {
         let witness = Witness(log.clone());
         let input = Input::new(control);
         let mut streams = Streams::of_host(&input);
-        streams.merged |= is_console;
+        if is_console {
+            streams.errors = Stream::Merged;
+        }
         let feed = Feed::new(input, control);
         if !has_init {
-            let console = Box::new(Plain::new(log, feed, is_linux && streams.terminal));
+            let console = Box::new(Plain::new(log, feed, is_linux && streams.on_terminal()));
             let (kernel_arguments, shares) = Default::default();
             return Ok(Self { initrd, kernel_arguments, shares, console, witness });
         }
@@ -93,7 +96,7 @@ impl Session {
         let image = image::build(options, streams, initrd, size)?;
         let writes_files = !options.out.is_empty() || !options.share.is_empty();
         control.news().files_to_save.store(writes_files, SeqCst);
-        let server = Server::new(control, image.manifest, feed, streams.terminal, is_console);
+        let server = Server::new(control, image.manifest, feed, streams.on_terminal(), is_console);
         // Messages that nobody will see are not worth an exit for each byte. A panic is still heard.
         let quiet = if is_console || options.console_log.is_some() { "" } else { " quiet" };
         Ok(Self {

@@ -1,23 +1,48 @@
-//! How the command's standard streams are connected.
+//! What the command's standard streams are.
+//!
+//! Programs look. perf above all takes a pipe on standard output or input to be its perf.data, so
+//! a stream is a pipe in the guest only where a program would expect that on the host.
 
-use std::io::{IsTerminal, stderr, stdout};
+use std::io::{IsTerminal, stderr, stdin, stdout};
 
-use rustix::fs::fstat;
+use firmware::protocol::Stream;
+use rustix::fs::{FileType, Stat, fstat, makedev};
 
 use crate::host::Input;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Streams {
-    /// Input and output are one terminal.
-    pub terminal: bool,
-    /// Errors go where output goes, so one stream keeps their order.
-    pub merged: bool,
+    pub input: Stream,
+    pub output: Stream,
+    pub errors: Stream,
 }
 
 impl Streams {
-    pub fn of_host(input: &Input) -> Self {
-        let identities = [fstat(stdout()), fstat(stderr())];
-        let [output, errors] = identities.map(|file| file.map(|file| (file.st_dev, file.st_ino)));
-        Self { terminal: input.is_keyboard() && stdout().is_terminal(), merged: output == errors }
+    pub fn of_host(keys: &Input) -> Self {
+        let [input, output, errors] =
+            [fstat(stdin()), fstat(stdout()), fstat(stderr())].map(Result::ok);
+        let identity = |file: Option<Stat>| file.map(|file| (file.st_dev, file.st_ino));
+        // One stream keeps their order.
+        let errors =
+            if identity(errors) == identity(output) { Stream::Merged } else { Stream::Pipe };
+        if keys.is_keyboard() && stdout().is_terminal() {
+            return Self { input: Stream::Terminal, output: Stream::Terminal, errors };
+        }
+        // A pipe can be opened again as /dev/stdin, as a file can and a socket cannot.
+        let input = kind(input, Stream::Pipe);
+        Self { input, output: kind(output, Stream::Socket), errors }
+    }
+
+    pub fn on_terminal(self) -> bool {
+        self.input == Stream::Terminal
+    }
+}
+
+fn kind(file: Option<Stat>, for_regular_file: Stream) -> Stream {
+    match file.map(|file| (FileType::from_raw_mode(file.st_mode), file.st_rdev)) {
+        Some((FileType::Fifo, _)) => Stream::Pipe,
+        Some((FileType::RegularFile, _)) => for_regular_file,
+        Some((FileType::CharacterDevice, device)) if device == makedev(1, 3) => Stream::Null,
+        _ => Stream::Socket,
     }
 }

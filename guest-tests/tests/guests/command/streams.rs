@@ -21,6 +21,7 @@ pub fn register(suite: &mut Suite) {
         folder_path_and_chosen_variables_carry_over_with_stdin_closed,
         unread_input_stays_in_its_file,
         a_reader_that_leaves_gives_the_command_sigpipe,
+        perf_keeps_its_data_in_a_file_when_the_output_goes_to_a_log,
         the_timing_of_pipes_changes_no_count,
     );
 }
@@ -85,6 +86,22 @@ fn a_reader_that_leaves_gives_the_command_sigpipe() -> Result {
     let mut child = start_until_line(vmm()?.options(TIMEOUT).args(["--", "yes"]).command()?)?;
     drop(child.stdout.take());
     assert_eq!(child.wait()?.code(), Some(128 + libc::SIGPIPE));
+    Ok(())
+}
+
+/// Between pipes, as on the host, perf would write its data to one and read it from the other.
+fn perf_keeps_its_data_in_a_file_when_the_output_goes_to_a_log() -> Result {
+    let perf = Program::perf()?;
+    let path = files::new_file("log", "")?;
+    let log = File::create(&path)?;
+    let script = format!(
+        "echo 1; echo 2 >&2; echo 3; {perf} record -q -B -N -e branches true; {perf} evlist
+         echo 4 >/dev/stderr"
+    );
+    let vmm = vmm()?.options(TIMEOUT).env("LD_LIBRARY_PATH", files::tool_libraries()?);
+    let mut command = vmm.sh(&script).command()?;
+    assert!(command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).status()?.success());
+    assert_eq!(std::fs::read_to_string(path)?, "1\n2\n3\nbranches\n4\n");
     Ok(())
 }
 

@@ -98,6 +98,7 @@ pub fn build(
     }
 
     mounts::assemble(&mut tree, &mut plan)?;
+    mounts::link_streams(&mut plan, streams);
     let failure = format!("cannot enter {} in the guest", folder.display());
     plan.require(Step::ChangeDirectory, &[&folder], failure);
     plan_command(&mut plan, &program, &words, &environment, streams);
@@ -135,7 +136,7 @@ fn environment(
     if is_foreign || !tree.initrd.is_empty() || options.modules.is_some() {
         environment.extend_path();
     }
-    if streams.terminal {
+    if streams.on_terminal() {
         environment.inherit("TERM");
         if tree.root.is_none() {
             // Tools take this to mean that there is no pager, and otherwise lose their output.
@@ -208,7 +209,7 @@ fn add_working_folders(
 }
 
 fn command_words(options: &Options, streams: Streams) -> Vec<OsString> {
-    match (&options.command[..], streams.terminal) {
+    match (&options.command[..], streams.on_terminal()) {
         ([], true) => vec!["sh".into()],
         // It prompts and survives mistakes as on a console, but has no terminal for job control.
         ([], false) => ["sh", "-i", "+m"].map(OsString::from).into(),
@@ -230,12 +231,8 @@ fn plan_command(
     for entry in environment.entries() {
         plan.step(Step::Variable, &[&entry]);
     }
-    if streams.terminal {
-        plan.step(Step::Terminal, &[]);
-    }
-    if streams.merged {
-        plan.step(Step::MergeErrors, &[]);
-    }
+    let kinds = [streams.input, streams.output, streams.errors].map(|kind| kind as u8);
+    plan.step(Step::Streams, &[&OsStr::from_bytes(&kinds)]);
 }
 
 fn add_init(tree: &mut Tree, plan: Vec<u8>) {

@@ -5,11 +5,12 @@
 
 use std::path::{Path, PathBuf};
 
-use firmware::protocol::Step;
+use firmware::protocol::{Step, Stream};
 
 use super::tree::{Area, Node, Tree, sorted_entries};
 use crate::command::error::{Context, Error};
 use crate::command::plan::{OnFailure, Plan};
+use crate::command::streams::Streams;
 
 pub const ROOT_TAG: &str = "root";
 /// Where `--root` and the initramfs can be reached while they are being bound into place.
@@ -98,8 +99,18 @@ fn kernel_file_systems(plan: &mut Plan) {
     ] {
         plan.step(Step::Mount, &[&kind, &target, &kind]);
     }
-    for (name, descriptor) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
-        plan.step(Step::Symlink, &[&format!("/proc/self/fd{descriptor}"), &format!("/dev/{name}")]);
+}
+
+pub fn link_streams(plan: &mut Plan, streams: Streams) {
+    // A socket cannot be opened by name, so init keeps a pipe open in its place.
+    let is_socket = (streams.output, streams.errors) == (Stream::Socket, Stream::Merged);
+    for (target, path) in [
+        ("/proc/self/fd", "/dev/fd"),
+        ("/proc/self/fd/0", "/dev/stdin"),
+        ("/proc/self/fd/1", "/dev/stdout"),
+        (if is_socket { "/proc/1/fd/2" } else { "/proc/self/fd/2" }, "/dev/stderr"),
+    ] {
+        plan.step(Step::Symlink, &[&target, &path]);
     }
 }
 
