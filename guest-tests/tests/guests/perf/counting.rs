@@ -1,5 +1,7 @@
 //! `perf stat` against the text of a program, against the oracle, and against itself.
 
+use std::process::Command;
+
 use guest_tests::oracle::Trace;
 use guest_tests::{Check, Guest, Kernel, Program, Result, Vmm, checks, files, run};
 
@@ -36,6 +38,20 @@ fn matches_the_oracle(guest: &mut Guest, flags: &str) -> Result {
     assert_eq!(stat.count("instructions:u")?, trace.instructions.len() as u64);
     assert_eq!(stat.count("branches:u")?, trace.branches().count() as u64);
     assert!(stat.count("faults")? >= PAGES_TOUCHED);
+    Ok(())
+}
+
+pub fn the_demo_script() -> Result {
+    // Without either, the test is skipped.
+    let (kernel, _) = (Kernel::V6_12.path()?, Program::perf()?);
+    let mut demo = Command::new(files::in_repository("scripts/demo"));
+    let report = run(demo.arg(kernel).env("VMM", files::vmm()?))?.success()?.stderr();
+    let has_row =
+        |row: [&str; 2]| report.lines().any(|line| line.split_whitespace().take(2).eq(row));
+    assert!(
+        has_row(["6000004", "instructions:u"]) && has_row(["3000001", "branches:u"]),
+        "{report}"
+    );
     Ok(())
 }
 

@@ -19,6 +19,7 @@ pub fn register(suite: &mut Suite) {
         let setup = Setup::soft(Kernel::V6_12).options(&format!("--pmu width={width}"));
         suite.boot(&format!("perf/width-{width}"), setup, folding::checks(width));
     }
+    suite.test("perf/the_demo_script", counting::the_demo_script);
     suite.test("perf/two_runs_count_the_same", counting::two_runs_count_the_same);
 }
 
