@@ -10,6 +10,7 @@ mod oracle;
 mod perf;
 mod records;
 mod self_test;
+mod translator;
 
 fn main() -> std::process::ExitCode {
     guest_tests::Suite::main(|suite| {
@@ -23,5 +24,6 @@ fn main() -> std::process::ExitCode {
         perf::register(suite);
         records::register(suite);
         self_test::register(suite);
+        translator::register(suite);
     })
 }

@@ -1,0 +1,45 @@
+//! The guest cannot tell translated code from interpreted code.
+
+use guest_tests::{Kernel, Program, Result, Suite, Vmm, files, run};
+
+/// Forks, pipes, floating point and 32-bit code, while counted, sampled and traced in both rings.
+const WORK: &str = r#"
+    work="for i in 1 2 3; do $1 seq 3000 | $1 gzip | $1 sha256sum; $3; $4; done
+          $1 awk 'BEGIN { for (i = 1; i < 3000; i++) s += 1 / i; print s }'"
+    $2 stat -x, -e instructions:k,instructions:u,cycles,branch-misses,cache-misses $1 sh -c "$work"
+    $2 record -q -B -N -b -d -e cycles:pp -c 50021 -o /tmp/samples $1 sh -c "$work"
+    $1 sha256sum /tmp/samples"#;
+
+pub fn register(suite: &mut Suite) {
+    suite.test("translator/linux_ends_in_the_same_state_without_it", same_state_without_it);
+}
+
+fn same_state_without_it() -> Result {
+    let freestanding = "-O2 -nostdlib -ffreestanding -fno-stack-protector";
+    let programs = [
+        Program::busybox()?,
+        Program::perf()?,
+        Program::build("mixed.c", freestanding)?,
+        Program::build("mixed.c", &format!("{freestanding} -m32"))?,
+    ];
+    let mut vmm = Vmm::linux(Kernel::V6_12)?.options("--cpus 2 --memory 256M");
+    for program in &programs {
+        vmm = vmm.file("--with", &program.0);
+    }
+    let vmm = vmm.env("LD_LIBRARY_PATH", files::tool_libraries()?).file("--", &programs[0].0);
+    let vmm = vmm.args(["sh", "-c", WORK, "sh"]).args(programs.iter().map(|program| &program.0));
+    // One command for all, since the guest sees its working directory.
+    let mut command = vmm.command()?;
+    let mut run = |translation| run(command.env("VMM_TEST_TRANSLATION", translation))?.success();
+
+    let interpreted = run("off")?;
+    assert!(interpreted.count("instructions:k")? > 0 && interpreted.count("cache-misses")? > 0);
+    assert!(interpreted.stdout().contains("/tmp/samples"), "{interpreted}");
+    assert!(interpreted.stderr().contains("digest: "), "{interpreted}");
+    for translation in ["hot", "eager"] {
+        let translated = run(translation)?;
+        assert_eq!(translated.stdout(), interpreted.stdout(), "{translation}");
+        assert_eq!(translated.stderr(), interpreted.stderr(), "{translation}");
+    }
+    Ok(())
+}
