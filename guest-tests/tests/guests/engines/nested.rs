@@ -14,45 +14,48 @@ use guest_tests::{checks, files, run, statistic};
 use super::choice::word_after;
 use crate::{perf, records};
 
-/// One or two checks each of counting, folding, sampling, groups and RDPMC.
-const PERF_CHECKS: [&str; 8] = [
+/// Of counting, sampling, groups and RDPMC. Folding has checks of its own.
+const PERF_CHECKS: [&str; 6] = [
     "a_loop_is_exact",
-    "vectorised_c_matches_the_oracle",
     "record_takes_a_sample_each_period",
     "the_rings_add_up",
     "a_group_read_keeps_values_with_their_ids",
     "rdpmc_agrees_with_read",
     "rdpmc_with_no_event_kills_only_its_process",
-    "data_head_advances_with_each_sample",
+];
+const FOLDING_CHECKS: [&str; 2] = ["folding_is_exact", "the_kernel_has_no_complaint"];
+const RECORD_CHECKS: [&str; 4] = [
+    "linux_finds_the_model",
+    "a_period_of_1_gives_every_branch",
+    "intel_bts_decodes_every_branch",
+    "samples_are_of_each_periods_last_instruction",
 ];
 const WIDTH: u32 = 24;
+
+/// The software CPU is very slow inside QEMU, so only some checks run there.
+fn pick(mut checks: Vec<Check>, names: &[&str]) -> Vec<Check> {
+    checks.retain(|check| names.contains(&check.name()));
+    assert_eq!(checks.len(), names.len(), "one of {names:?} has gone");
+    checks
+}
 
 pub fn register(suite: &mut Suite) {
     let mut boot = |name: &str, host: &'static [&'static str], options: &str, more: Vec<Check>| {
         let launcher: Option<Arc<dyn Launcher>> = Some(Arc::new(Nested::new(host)));
         let setup = Setup { engine: Engine::Kvm, launcher, ..Setup::soft(Kernel::V6_12) };
-        let mut basic = perf::checks();
-        basic.retain(|check| PERF_CHECKS.contains(&check.name()));
-        assert_eq!(basic.len(), PERF_CHECKS.len());
-        // The folding checks end with a look at all that the kernel has said.
-        let more = more.into_iter().filter(|check| check.name() != "the_kernel_has_no_complaint");
+        let setup = setup.options(&format!("--stats --pmu width={WIDTH} {options}"));
         let all = [
-            basic,
-            more.collect(),
-            perf::folding::checks(WIDTH),
+            pick(perf::checks(), &PERF_CHECKS),
+            more,
+            pick(perf::folding::checks(WIDTH), &FOLDING_CHECKS),
             checks![it_boots_and_ends_on_kvm],
         ];
-        let setup = setup.options(&format!("--stats --pmu width={WIDTH} {options}"));
         suite.boot(&format!("nested/{name}"), setup, all.concat());
     };
-    boot("npt", &[], "", records::bts_and_pebs_checks("skylake"));
+    boot("npt", &[], "", pick(records::bts_and_pebs_checks("skylake"), &RECORD_CHECKS));
     boot("shadow_mmu", &["--shadow-mmu"], "", Vec::new());
-    boot(
-        "watchdog",
-        &["--user"],
-        "--cpus 2 --append nmi_watchdog=1",
-        checks![the_watchdog_runs_on_the_machine_clock],
-    );
+    let watchdog = checks![the_watchdog_runs_on_the_machine_clock];
+    boot("watchdog", &["--user"], "--cpus 2 --append nmi_watchdog=1", watchdog);
     suite.test("nested/auto_picks_kvm_and_bare_metal_passes", auto_picks_kvm_and_bare_metal_passes);
     suite.test("nested/ten_thousand_moves", ten_thousand_moves);
 }

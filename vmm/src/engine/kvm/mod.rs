@@ -76,6 +76,7 @@ impl Host {
         soft.set_state(0, &entry);
         let shared = &Shared {
             devices: Mutex::new(Devices { board, now: 0 }),
+            support: self.support,
             clock: Clock::new(self.rate, self.adjustable_tsc),
             control,
             journal,
@@ -92,7 +93,6 @@ impl Host {
                 |(number, fd)| Worker::spawn(scope, number, fd, shared, self.backing.clone());
             let mut mover = Mover {
                 vm: &vm,
-                shadow_mmu: self.support.shadow_mmu,
                 shared,
                 first,
                 workers: (1..).zip(fds).map(spawn).collect::<Result<_, _>>()?,
@@ -154,7 +154,6 @@ impl Worker {
 /// Passes the processors to and fro. Between runs on KVM their state is in the software CPU.
 struct Mover<'a> {
     vm: &'a Vm,
-    shadow_mmu: bool,
     shared: &'a Shared,
     first: Vcpu<'a>,
     workers: Vec<Worker>,
@@ -188,7 +187,7 @@ impl Mover<'_> {
             if moved? {
                 self.stats.moves_to_kvm += 1;
             }
-            if self.shadow_mmu && self.soft.stores != stores {
+            if self.shared.support.shadow_mmu && self.soft.stores != stores {
                 let start = Instant::now();
                 self.vm.flush_shadow_mmu().map_err(failure)?;
                 self.stats.flush_time += start.elapsed();

@@ -6,12 +6,14 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::clock::Clock;
 use super::rdpmc::Patches;
 use super::signal::Kicker;
+use super::vm::Support;
 use crate::devices::Board;
 use crate::engine::journal::Journal;
 use crate::host::Control;
 
 pub struct Shared {
     pub devices: Mutex<Devices>,
+    pub support: Support,
     pub clock: Clock,
     pub control: Control,
     pub journal: Arc<Journal>,

@@ -11,7 +11,7 @@ use kvm_bindings::kvm_vcpu_events;
 use softcpu::{State, rflags};
 
 use super::error::{During, Error};
-use super::fd::Fd;
+use super::fd::{Exit, Fd};
 use super::rdpmc::{GENERAL_PROTECTION, Trap};
 use super::shared::Shared;
 use super::signal::{Alarm, SIGNAL};
@@ -121,9 +121,9 @@ impl<'a> Vcpu<'a> {
         let saved = self.enter(&mut processor, &state).map_err(End::from).and_then(|()| {
             let start = Instant::now();
             let move_at = move_after.map_or(u64::MAX, |ticks| self.shared.clock.now() + ticks);
-            let saved = self.run_until_leaving(&mut processor, move_at);
+            let events = self.run_until_leaving(&mut processor, move_at);
             time = start.elapsed();
-            Ok(state::save(&mut self.fd, &saved?, self.halted)?)
+            Ok(self.save(&events?)?)
         });
         self.shared.leave(self.number);
         self.trap.lift();
@@ -160,6 +160,29 @@ impl<'a> Vcpu<'a> {
         self.nmi_blocked = system.nmi_blocked;
         self.halted = system.halted && (system.nmi_blocked || !system.nmi_pending);
         state::load(&mut self.fd, state)
+    }
+
+    fn save(&mut self, events: &kvm_vcpu_events) -> Result<Saved, Error> {
+        let saved = state::save(&mut self.fd, events, self.halted)?;
+        if self.shared.support.is_svm() && events.nmi.pending != 0 {
+            self.discard_nmi()?;
+        }
+        Ok(saved)
+    }
+
+    /// With SVM's virtual NMIs a pending one sits in the VMCB, where no ioctl clears it, and the
+    /// guest would get it a second time on its return. A triple fault makes KVM wipe the VMCB.
+    fn discard_nmi(&mut self) -> Result<(), Error> {
+        let mut doomed = State::reset();
+        (doomed.system.idtr.limit, doomed.system.nmi_pending) = (0, true);
+        state::load(&mut self.fd, &doomed)?;
+        loop {
+            match self.fd.run(false)? {
+                Exit::Interrupted => self.alarm.clear(),
+                Exit::Shutdown => return Ok(()),
+                exit => return Err(Error::Exit(format!("{exit:x?} in place of a triple fault"))),
+            }
+        }
     }
 
     /// Ends between two instructions, and gives the events that KVM has in hand.
@@ -261,7 +284,7 @@ impl<'a> Vcpu<'a> {
         if self.trap.address().is_some() && !self.unfinished && !self.halted {
             let mut events = self.fd.kvm.get_vcpu_events().during("KVM_GET_VCPU_EVENTS")?;
             if events.exception.injected != 0 && events.exception.nr == GENERAL_PROTECTION {
-                events.exception = Default::default();
+                (events.exception, events.flags) = (Default::default(), 0);
                 self.fd.kvm.set_vcpu_events(&events).during("KVM_SET_VCPU_EVENTS")?;
             }
         }
