@@ -7,7 +7,7 @@
 use super::paging::{Mapping, PageSize};
 use super::{PAGE_OFFSET, PAGE_SIZE};
 
-pub(crate) const DATA_SLOTS: usize = 1 << 14;
+pub(crate) const DATA_SLOTS: usize = 1 << 16;
 pub(crate) const CODE_SLOTS: usize = 1 << 12;
 
 /// An address hits a tag if it lies in the page that starts there.
