@@ -84,7 +84,7 @@ impl Lbr {
             self.last_exception = self.last_branch;
         }
         self.last_branch = (branch.from, branch.to);
-        if self.suppresses(branch) {
+        if !self.admits(branch) {
             return;
         }
         if self.select.en_callstack() {
@@ -99,21 +99,42 @@ impl Lbr {
         self.push(branch, mispredicted);
     }
 
-    /// The ring filter goes by where the branch ends.
+    /// How many of `branches`, from the first, are followed by enough entries to fill the ring
+    /// and to time the oldest. In call-stack mode some of them may yet stay.
+    pub fn overwritten(
+        &self,
+        branches: impl DoubleEndedIterator<Item = Branch> + ExactSizeIterator,
+    ) -> usize {
+        let mut entries = branches.enumerate().rev().filter(|(_, branch)| self.admits(branch));
+        entries.nth(self.index_mask + 1).map_or(0, |(position, _)| position)
+    }
+
+    /// Takes in [`overwritten`](Self::overwritten) branches, taken or not, with no prediction.
+    pub fn pass_over(&mut self, branches: impl Iterator<Item = Branch>) {
+        if self.select.en_callstack() {
+            branches.filter(|branch| branch.taken).for_each(|branch| self.record(&branch, false));
+        } else {
+            let entries: usize = branches.map(|branch| usize::from(self.admits(&branch))).sum();
+            self.tos = (self.tos + entries) & self.index_mask;
+        }
+    }
+
+    /// Whether `branch` is taken and passes the filters. That of the ring goes by where it ends.
     #[inline]
-    fn suppresses(&self, branch: &Branch) -> bool {
-        let select = self.select;
-        let by_ring = if branch.to_user { select.cpl_neq_0() } else { select.cpl_eq_0() };
-        by_ring
-            || match branch.kind {
-                BranchKind::Conditional => select.jcc(),
-                BranchKind::Jump => select.near_rel_jmp(),
-                BranchKind::IndirectJump => select.near_ind_jmp(),
-                BranchKind::Call => select.near_rel_call(),
-                BranchKind::IndirectCall => select.near_ind_call(),
-                BranchKind::Return => select.near_ret(),
-                BranchKind::Far | BranchKind::Interrupt => select.far_branch(),
-            }
+    fn admits(&self, branch: &Branch) -> bool {
+        const NONE: LbrSelect = LbrSelect::new();
+        const BY_RING: [LbrSelect; 2] = [NONE.with_cpl_eq_0(true), NONE.with_cpl_neq_0(true)];
+        let by_kind = match branch.kind {
+            BranchKind::Conditional => const { NONE.with_jcc(true) },
+            BranchKind::Jump => const { NONE.with_near_rel_jmp(true) },
+            BranchKind::IndirectJump => const { NONE.with_near_ind_jmp(true) },
+            BranchKind::Call => const { NONE.with_near_rel_call(true) },
+            BranchKind::IndirectCall => const { NONE.with_near_ind_call(true) },
+            BranchKind::Return => const { NONE.with_near_ret(true) },
+            BranchKind::Far | BranchKind::Interrupt => const { NONE.with_far_branch(true) },
+        };
+        let suppressors = by_kind.into_bits() | BY_RING[usize::from(branch.to_user)].into_bits();
+        branch.taken & (self.select.into_bits() & suppressors == 0)
     }
 
     #[inline]

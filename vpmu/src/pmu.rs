@@ -69,11 +69,11 @@ struct Active {
     bts: [bool; 2],
     branches: bool,
     branch_kinds: bool,
-    predictor: bool,
+    misses: bool,
     fetches: bool,
     accesses: bool,
-    /// The data TLB and the latencies that depend on it.
-    translations: bool,
+    /// Whether first-level hits, the data TLB or latencies matter, and not only cache misses.
+    every_access: bool,
 }
 
 impl Pmu {
@@ -166,7 +166,7 @@ impl Pmu {
             signals = signals.with(program.signals);
             if self.pebs_enable & pebs_capable & id.bit() != 0 {
                 active.pebs |= id.bit();
-                active.translations |=
+                active.every_access |=
                     program.signals.intersects(Signals::OF_LOADS.with(Signals::OF_STORES));
             }
         }
@@ -178,11 +178,11 @@ impl Pmu {
         active.bts = [false, true].map(|user| self.debugctl.stores_branches(user));
         let records_branches = active.lbr || active.bts != [false; 2];
         active.branches = records_branches || signals.intersects(Signals::FROM_BRANCHES);
-        active.predictor = records_branches || signals.intersects(Signals::FROM_PREDICTOR);
+        active.misses = signals.intersects(Signals::FROM_PREDICTOR);
         active.fetches = signals.intersects(Signals::FROM_FETCHES);
         active.branch_kinds = signals.intersects(Signals::BRANCH_KINDS);
-        active.translations |= signals.intersects(Signals::FROM_DATA_TLB);
-        active.accesses = active.translations || signals.intersects(Signals::FROM_ACCESSES);
+        active.every_access |= signals.intersects(Signals::BEYOND_CACHE_MISSES);
+        active.accesses = active.every_access || signals.intersects(Signals::FROM_ACCESSES);
         if let (Some(fetch_side), false) = (&mut self.fetch_side, active.fetches) {
             fetch_side.lose_track();
         }

@@ -75,8 +75,14 @@ impl Signals {
     pub const FROM_PREDICTOR: Self = Self::range(Signal::MissedTaken, Signal::MissedReturn);
     pub const FROM_FETCHES: Self = Self::range(Signal::FetchHit, Signal::FetchWalk);
     pub const FROM_ACCESSES: Self = Self::range(Signal::LoadL1, Signal::StoreWalk);
-    pub const FROM_DATA_TLB: Self =
-        Self::range(Signal::LoadStlbHit, Signal::StoreWalk).with(Self::of(&[Signal::SlowLoad]));
+    /// Those from accesses that can occur without a first-level cache miss.
+    pub const BEYOND_CACHE_MISSES: Self =
+        Self::range(Signal::LoadStlbHit, Signal::StoreWalk).with(Self::of(&[
+            Signal::LoadL1,
+            Signal::FurtherLoadL1,
+            Signal::StoreL1,
+            Signal::SlowLoad,
+        ]));
     /// Those of which one instruction can cause any number.
     pub const BURSTS: Self =
         Self::FROM_FETCHES.with(Self::range(Signal::FurtherLoadL1, Signal::StoreWalk));
@@ -132,12 +138,6 @@ impl Tally {
     #[inline]
     pub fn note(&mut self, signal: Signal) {
         self.0[signal as usize] += 1;
-    }
-
-    /// Spares the host a branch that it could not predict.
-    #[inline]
-    pub fn note_if(&mut self, occurred: bool, signal: Signal) {
-        self.0[signal as usize] += u64::from(occurred);
     }
 
     /// Fills in the signals that follow from a run's totals, at `slots` issue slots a cycle.

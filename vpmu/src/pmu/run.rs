@@ -9,6 +9,9 @@ use crate::registers::{PebsDataCfg, status};
 use crate::signal::{Signal, Signals};
 use crate::uarch::{DataSide, FetchSide, Predictor};
 
+/// How many branches the predictor sees before those that stay in the LBR, if nothing else needs it.
+const PREDICTOR_WARM_UP: usize = 128;
+
 impl Pmu {
     /// What the next run must do. Ask again after every run and every register write.
     pub fn demand(&self, guest: &mut impl Guest) -> Demand {
@@ -43,7 +46,10 @@ impl Pmu {
     }
 
     /// Reports branches of the current run, taken or not, in order.
-    pub fn branches(&mut self, branches: impl Iterator<Item = Branch> + Clone) {
+    pub fn branches(
+        &mut self,
+        branches: impl DoubleEndedIterator<Item = Branch> + ExactSizeIterator + Clone,
+    ) {
         let Self { active, tallies, .. } = self;
         if active.branch_kinds {
             for branch in branches.clone() {
@@ -59,27 +65,30 @@ impl Pmu {
                 fetch_side.fetch_through(&branch, &mut tallies[usize::from(branch.from_user)]);
             }
         }
-        if active.predictor {
+        if active.bts != [false; 2] || active.lbr && active.misses {
             self.predict_and_record(branches);
+        } else if active.misses {
+            self.predictor.get_or_insert_with(Predictor::new).resolve_all(branches, tallies);
+        } else if active.lbr {
+            // Only the end of a run stays in the LBR, so only that needs predicting.
+            let early = self.lbr.overwritten(branches.clone()).saturating_sub(PREDICTOR_WARM_UP);
+            self.lbr.pass_over(branches.clone().take(early));
+            self.predict_and_record(branches.skip(early));
         }
     }
 
     fn predict_and_record(&mut self, branches: impl Iterator<Item = Branch>) {
         let Active { lbr, bts, .. } = self.active;
-        let records = lbr || bts != [false; 2];
         let predictor = self.predictor.get_or_insert_with(Predictor::new);
         for branch in branches {
-            let missed =
-                predictor.resolve(&branch, &mut self.tallies[usize::from(branch.from_user)]);
-            if !records || !branch.taken {
-                continue;
-            }
-            if lbr {
+            let missed = predictor.resolve(&branch, &mut self.tallies);
+            if lbr && branch.taken {
                 self.lbr.record(&branch, missed);
             }
             // Linux expects a branch across rings to be stored whichever ring is traced, and perf's
             // decoder, which skips a buffer's last record, depends on it.
-            if bts[usize::from(branch.from_user)] || bts[usize::from(branch.to_user)] {
+            let traced = bts[usize::from(branch.from_user)] || bts[usize::from(branch.to_user)];
+            if traced && branch.taken {
                 self.bts.record(&branch, missed);
             }
         }
@@ -92,14 +101,10 @@ impl Pmu {
         }
         let new = || DataSide::new(self.config.model().caches());
         let data_side = self.data_side.get_or_insert_with(new);
-        let (detailed, slow_above) = (self.active.translations, self.pebs_load_latency);
-        for access in accesses {
-            let tally = &mut self.tallies[usize::from(access.user)];
-            if let Some(level) = data_side.access(&access, tally)
-                && detailed
-            {
-                data_side.translate(&access, level, slow_above, tally);
-            }
+        if self.active.every_access {
+            data_side.serve_all(accesses, self.pebs_load_latency, &mut self.tallies);
+        } else {
+            data_side.serve_misses(accesses, &mut self.tallies);
         }
     }
 

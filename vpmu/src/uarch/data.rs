@@ -22,6 +22,22 @@ pub enum Level {
     Ram,
 }
 
+impl Level {
+    /// The signal for a load or store that is served from here.
+    #[inline]
+    fn signal(self, access: &Access) -> Signal {
+        use Signal::*;
+        /// For further loads, first loads and stores.
+        const BY_LEVEL: [[Signal; 4]; 3] = [
+            [FurtherLoadL1, FurtherLoadL2, FurtherLoadLlc, FurtherLoadRam],
+            [LoadL1, LoadL2, LoadLlc, LoadRam],
+            [StoreL1, StoreL2, StoreLlc, StoreRam],
+        ];
+        let row = if access.kind == AccessKind::Store { 2 } else { usize::from(access.first) };
+        BY_LEVEL[row][self as usize]
+    }
+}
+
 /// How one access went.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Served {
@@ -75,31 +91,48 @@ impl DataSide {
         }
     }
 
-    /// Takes an access through the caches. Returns where it was served, unless it is a flush.
-    #[inline]
-    pub fn access(&mut self, access: &Access, tally: &mut Tally) -> Option<Level> {
-        use Signal::*;
-        /// For further loads, first loads and stores.
-        const BY_LEVEL: [[Signal; 4]; 3] = [
-            [FurtherLoadL1, FurtherLoadL2, FurtherLoadLlc, FurtherLoadRam],
-            [LoadL1, LoadL2, LoadLlc, LoadRam],
-            [StoreL1, StoreL2, StoreLlc, StoreRam],
-        ];
-        let line = access.physical >> LINE_SHIFT;
-        if access.kind == AccessKind::Flush {
-            self.flush(line);
-            return None;
+    /// Takes accesses through the caches and the TLB. A load is slow if its latency is above
+    /// `slow_above`.
+    pub fn serve_all(
+        &mut self,
+        accesses: impl Iterator<Item = Access>,
+        slow_above: u64,
+        tallies: &mut [Tally; 2],
+    ) {
+        for access in accesses {
+            let tally = &mut tallies[usize::from(access.user)];
+            let line = access.physical >> LINE_SHIFT;
+            if access.kind == AccessKind::Flush {
+                self.flush(line);
+                continue;
+            }
+            let level = if self.l1.touch(line) { Level::L1 } else { self.fill(line, tally) };
+            tally.note(level.signal(&access));
+            self.translate(&access, level, slow_above, tally);
         }
-        let level = if self.l1.touch(line) { Level::L1 } else { self.fill(line, tally) };
-        let row = if access.kind == AccessKind::Store { 2 } else { usize::from(access.first) };
-        tally.note(BY_LEVEL[row][level as usize]);
-        Some(level)
     }
 
-    /// Takes a load or store that was served from `level` through the TLB, which settles its
-    /// latency. A load is slow if that is above `slow_above`.
+    /// Takes accesses through the caches alone, and tallies only those that miss the first level.
+    #[inline(never)]
+    pub fn serve_misses(
+        &mut self,
+        accesses: impl Iterator<Item = Access>,
+        tallies: &mut [Tally; 2],
+    ) {
+        for access in accesses {
+            let line = access.physical >> LINE_SHIFT;
+            if access.kind == AccessKind::Flush {
+                self.flush(line);
+            } else if !self.l1.touch(line) {
+                let tally = &mut tallies[usize::from(access.user)];
+                let level = self.fill(line, tally);
+                tally.note(level.signal(&access));
+            }
+        }
+    }
+
     #[inline]
-    pub fn translate(&mut self, access: &Access, level: Level, slow_above: u64, tally: &mut Tally) {
+    fn translate(&mut self, access: &Access, level: Level, slow_above: u64, tally: &mut Tally) {
         use Signal::*;
         // The frame is part of the tag, which keeps address spaces apart without any flush.
         let page = (access.linear >> PAGE_SHIFT) % (1 << PAGE_NUMBER_BITS);
@@ -114,7 +147,9 @@ impl DataSide {
         let served = Served { linear: access.linear, level, translation };
         if access.first && load {
             self.last_load = served;
-            tally.note_if(served.latency() > slow_above, SlowLoad);
+            if served.latency() > slow_above {
+                tally.note(SlowLoad);
+            }
         } else if access.first {
             self.last_store = served;
         }

@@ -10,9 +10,9 @@ const HISTORY_BITS: u32 = 12;
 const TARGETS: usize = 1 << 10;
 const RETURNS: usize = 16;
 
-/// The states of a two-bit counter.
+/// How a two-bit counter moves when its branch falls through, and when it is taken.
+const NEXT_STATE: [[u8; 4]; 2] = [[0, 0, 1, 2], [1, 2, 3, 3]];
 const WEAKLY_NOT_TAKEN: u8 = 1;
-const STRONGLY_TAKEN: u8 = 3;
 
 #[derive(Clone, Debug)]
 pub struct Predictor {
@@ -35,27 +35,44 @@ impl Predictor {
         })
     }
 
+    /// Out of line, so that the compiler can keep the history in a register.
+    #[inline(never)]
+    pub fn resolve_all(
+        &mut self,
+        branches: impl Iterator<Item = Branch>,
+        tallies: &mut [Tally; 2],
+    ) {
+        for branch in branches {
+            self.resolve(&branch, tallies);
+        }
+    }
+
     /// Predicts `branch` and learns from it. Returns whether it was mispredicted.
-    #[inline]
-    pub fn resolve(&mut self, branch: &Branch, tally: &mut Tally) -> bool {
-        let (missed, signal) = match branch.kind {
-            BranchKind::Conditional => {
-                let signals = [Signal::MissedNotTaken, Signal::MissedTaken];
-                (self.direction(branch) != branch.taken, signals[usize::from(branch.taken)])
-            }
-            BranchKind::IndirectJump => (self.target(branch) != branch.to, Signal::MissedJump),
+    #[inline(always)]
+    pub fn resolve(&mut self, branch: &Branch, tallies: &mut [Tally; 2]) -> bool {
+        let missed = match branch.kind {
+            BranchKind::Conditional => self.direction(branch) != branch.taken,
+            BranchKind::IndirectJump => self.target(branch) != branch.to,
             BranchKind::IndirectCall => {
                 self.push_return(branch);
-                (self.target(branch) != branch.to, Signal::MissedCall)
+                self.target(branch) != branch.to
             }
             BranchKind::Call => {
                 self.push_return(branch);
-                return false;
+                false
             }
-            BranchKind::Return => (self.pop_return() != branch.to, Signal::MissedReturn),
-            BranchKind::Jump | BranchKind::Far | BranchKind::Interrupt => return false,
+            BranchKind::Return => self.pop_return() != branch.to,
+            BranchKind::Jump | BranchKind::Far | BranchKind::Interrupt => false,
         };
-        tally.note_if(missed, signal);
+        if missed {
+            tallies[usize::from(branch.from_user)].note(match branch.kind {
+                BranchKind::IndirectJump => Signal::MissedJump,
+                BranchKind::IndirectCall => Signal::MissedCall,
+                BranchKind::Return => Signal::MissedReturn,
+                _ if branch.taken => Signal::MissedTaken,
+                _ => Signal::MissedNotTaken,
+            });
+        }
         missed
     }
 
@@ -63,7 +80,7 @@ impl Predictor {
     fn direction(&mut self, branch: &Branch) -> bool {
         let state = &mut self.directions[(branch.from as usize ^ self.history) % DIRECTIONS];
         let predicted = *state > WEAKLY_NOT_TAKEN;
-        *state = (*state + 2 * u8::from(branch.taken)).saturating_sub(1).min(STRONGLY_TAKEN);
+        *state = NEXT_STATE[usize::from(branch.taken)][usize::from(*state) % 4];
         self.history = (self.history << 1 | usize::from(branch.taken)) % (1 << HISTORY_BITS);
         predicted
     }

@@ -1,7 +1,7 @@
 //! The last branch records.
 
 use vpmu::BranchKind::*;
-use vpmu::Model;
+use vpmu::{Branch, Model};
 
 use crate::rig::*;
 
@@ -98,6 +98,36 @@ fn in_call_stack_mode_returns_pop_and_empty_calls_are_ignored() {
     ]);
     assert_eq!(sources(&rig), [0x100, 0x210]);
     assert_eq!(rig.read(FROM + 3), 0);
+}
+
+#[test]
+fn a_long_batch_leaves_what_single_branches_do() {
+    let kinds = [Call, Conditional, Call, Return, Jump, Conditional, Return];
+    let branches = (0..2001_u64).map(|n| {
+        let kind = kinds[n as usize % kinds.len()];
+        let (taken, user) = (kind != Conditional || n % 3 == 0, n % 100 < 70);
+        Branch {
+            from: n,
+            to: n + 9,
+            tsc: n * n / 8,
+            kind,
+            taken,
+            length: 5,
+            from_user: user,
+            to_user: user,
+        }
+    });
+    let branches: Vec<_> = branches.collect();
+    for select in [0, 0x001, 0x1F4, 0x3C4] {
+        let [single, batched] = [1, branches.len()].map(|size| {
+            let mut rig = recording(Model::Skylake);
+            rig.write(SELECT, select);
+            branches.chunks(size).for_each(|batch| rig.pmu.branches(batch.iter().copied()));
+            let entry = |n| [rig.read(FROM + n), rig.read(TO + n), rig.read(INFO + n) & 0xFFFF];
+            (rig.read(TOS), (0..32).map(entry).collect::<Vec<_>>())
+        });
+        assert_eq!(single, batched, "{select:#x}");
+    }
 }
 
 #[test]
