@@ -205,7 +205,7 @@ fn store_address() {
     };
     let page = memory::reserve(1);
     let buffer = arm(ALL_STORES, 1, 4, 4);
-    let code = snippet!("mov [rbx], rax", "add [rbx + 8], rax");
+    let code = snippet!("clflush [rbx]", "mov [rbx], rax", "add [rbx + 8], rax");
     code.mode(Mode::User).with(|r| r.rbx = page).finish();
     expect("records", 2, buffer.records());
     for record in 0..2 {
