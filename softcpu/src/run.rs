@@ -94,7 +94,8 @@ impl Cpu {
                 Err(fault) => return self.core.raise(fault),
             };
             let left = end - self.core.retired.rings[ring].cycles;
-            if std::mem::replace(&mut next, Next::Any) == Next::Any
+            let bailed = std::mem::replace(&mut next, Next::Any) == Next::Interpreter;
+            if !bailed
                 && translatable
                 && left > MAX_REGION_CYCLES
                 && let Some(after) = self.run_translated(index, left)
@@ -105,7 +106,8 @@ impl Cpu {
             let (block, ops) = self.blocks.get(index);
             let core = &mut *self.core;
             let Some(first) = ops.first() else { return self.step_uncached() };
-            if block.alone || once {
+            // Stepping is slow, so it goes no further than the instruction that bailed out.
+            if block.alone || once || bailed && core.observed {
                 return core.step(first).exit();
             }
             if block.counts.cycles >= left || core.observed || !core.can_fetch(block.length.into())
