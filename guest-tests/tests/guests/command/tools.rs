@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use guest_tests::{Guest, Kernel, Program, Result, Setup, Suite, checks, skip};
+use guest_tests::{Guest, Kernel, Program, Result, Setup, Suite, checks, run, skip};
 
 pub fn register(suite: &mut Suite) {
     suite.boot(
         "command/tools",
-        Setup::soft(Kernel::V6_12).options("--root / --memory 1G"),
+        Setup::soft(Kernel::V6_12).options("--root / --memory 1G --cpus 2"),
         checks![
             rr_replays_the_time,
             rr_replays_racing_threads_and_signals,
@@ -16,6 +16,7 @@ pub fn register(suite: &mut Suite) {
             libpfm4_samples_a_precise_event_by_name,
             python_runs,
             gcc_builds_a_program_that_runs,
+            perf_passes_its_own_tests_of_the_pmu_and_the_cpu,
         ],
     );
 }
@@ -104,5 +105,35 @@ fn gcc_builds_a_program_that_runs(guest: &mut Guest) -> Result {
     let source = "#include <stdio.h>\nint main(void) { printf(\"%d\", 6 * 7); }";
     let output = guest.run(format!("echo '{source}' | {gcc} -O2 -xc - && ./a.out"))?;
     assert_eq!(output.stdout(), "42");
+    Ok(())
+}
+
+/// The quick ones. docs/ci.md accounts for the whole of `perf test`.
+fn perf_passes_its_own_tests_of_the_pmu_and_the_cpu(guest: &mut Guest) -> Result {
+    const TESTS: [&str; 13] = [
+        "mmap interface tests",
+        "Parse event definition strings",
+        "Simple expression parser",
+        "PERF_RECORD_* events",
+        "Breakpoint",
+        "Watchpoint",
+        "Object code reading",
+        "Track with sched_switch",
+        "Event times",
+        "Convert perf time to TSC",
+        "Sigtrap",
+        "x86 bp modify",
+        "perf stat tests",
+    ];
+    let perf = packaged("/usr/bin/perf")?;
+    // By number, since a name selects none of a test's parts.
+    let list = run(perf.command().args(["test", "list"]).current_dir("/"))?.stderr();
+    let rows = list.lines().filter_map(|line| line.trim_start().split_once(": "));
+    let rows = rows.filter(|(_, name)| TESTS.iter().any(|wanted| name.starts_with(wanted)));
+    let numbers: Vec<_> = rows.map(|(number, _)| number).filter(|n| !n.contains(':')).collect();
+    assert!(numbers.len() >= TESTS.len(), "{list}");
+    let output = guest.run(format!("PATH=/usr/bin:/bin {perf} test {}", numbers.join(" ")))?;
+    assert!(!output.stderr().contains("FAILED"));
+    assert!(output.stderr().matches(": Ok").count() >= TESTS.len());
     Ok(())
 }
