@@ -7,7 +7,7 @@ use iced_x86::{Code, Instruction, Mnemonic, OpKind};
 use super::alone;
 use super::flags::restore_flags;
 use crate::core::{Core, RIP};
-use crate::descriptor::{bad_selector, kind, rpl};
+use crate::descriptor::{TABLE_INDICATOR, bad_selector, kind, rpl, without_rpl};
 use crate::fault::{Fault, GP, Result, require};
 use crate::interrupt::{Event, vector};
 use crate::op::{Handler, MEMORY, Op};
@@ -87,9 +87,20 @@ fn iret<T: Word>(core: &mut Core, _: &Op) -> Result {
     // Even an IRET that faults ends NMI blocking.
     core.sys.nmi_blocked = false;
     if core.protected_mode() && core.rflags & rflags::NT != 0 {
-        return Err(if core.long_mode() { GP } else { Fault::Unimplemented });
+        return if core.long_mode() { Err(GP) } else { return_to_task(core) };
     }
     far_return::<T>(core, true, 0)
+}
+
+/// Any program can set NT, so the fault for having no task to return to is implemented.
+fn return_to_task(core: &mut Core) -> Result {
+    let link = core.read_system::<u16>(core.sys.tr.base)?;
+    let is_busy = match core.descriptor(link) {
+        Err(Fault::GeneralProtection(_)) => false,
+        task => matches!(task?.kind(), kind::BUSY_TSS | kind::BUSY_TSS_16),
+    };
+    require(is_busy && link & TABLE_INDICATOR == 0, Fault::InvalidTss(without_rpl(link)))?;
+    Err(Fault::Unimplemented)
 }
 
 /// RETF, which drops `released` bytes of parameters, or IRET.

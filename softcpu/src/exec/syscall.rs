@@ -64,6 +64,8 @@ fn syscall(core: &mut Core, _: &Op) -> Result {
     require_enabled(core)?;
     let (back, flags) = (core.regs[RIP], core.full_rflags());
     let entry = if core.bitness == 64 { core.sys.lstar } else { core.sys.cstar };
+    // Intel's processors refuse it in compatibility mode, so on them Linux leaves CSTAR zero.
+    require(core.bitness == 64 || entry != 0, Fault::InvalidOpcode)?;
     let selector = (core.sys.star >> 32) as u16;
     enter(core, [selector, selector.wrapping_add(8)], 0, true, entry)?;
     (core.regs[RCX], core.regs[R11]) = (back, flags);
