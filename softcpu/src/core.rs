@@ -43,6 +43,8 @@ pub(crate) struct Core<T = Tlb> {
     pub limits: Limits,
     /// The interrupts and exceptions of this run.
     pub deliveries: u32,
+    /// The iterations of REP string instructions in this run.
+    pub iterations: u64,
     pub retired: Retired,
     /// The time-stamp counter, less the cycles in `retired`.
     pub tsc_base: u64,
@@ -94,6 +96,7 @@ impl Core {
             interrupt: None,
             limits: Limits::cycles(0),
             deliveries: 0,
+            iterations: 0,
             retired: Retired::default(),
             tsc_base: 0,
             trace: Trace::default(),

@@ -21,7 +21,7 @@ pub(crate) enum Fault {
     Simd,
     /// #SS(0) or #GP(0), by the instruction's segment.
     NonCanonical,
-    /// The instruction would overwrite decoded code, so it must run by itself.
+    /// The instruction would overwrite decoded code or take long, so it must run by itself.
     Retry,
     /// The instruction starts again once the embedder has answered this core's request.
     Wait,

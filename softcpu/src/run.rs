@@ -17,6 +17,9 @@ const MAX_CYCLES: u64 = 1 << 19;
 const MAX_TRACED_CYCLES: u64 = 1 << 14;
 /// A guest can fault for ever without retiring anything, so a run is also limited by that.
 const MAX_DELIVERIES: u32 = 256;
+/// A REP string instruction costs one cycle however long it is, so a run also ends with the
+/// instruction that brings its iterations to this number. That one is always stepped.
+pub(crate) const MAX_ITERATIONS: u64 = 1 << 20;
 
 /// The values of the retired cycles at which a run ends.
 struct Deadline {
@@ -47,7 +50,7 @@ impl Deadline {
 impl Cpu {
     pub(crate) fn run_to_limits(&mut self) -> Exit {
         let deadline = Deadline::new(&self.core);
-        self.core.deliveries = 0;
+        (self.core.deliveries, self.core.iterations) = (0, 0);
         if let Some(vector) = self.core.interrupt.take()
             && let Some(exit) = self.core.deliver(Event::external(vector))
         {
@@ -72,7 +75,10 @@ impl Cpu {
             {
                 return exit;
             }
-            if deadline.budget(&self.core) == 0 || self.core.deliveries >= MAX_DELIVERIES {
+            if deadline.budget(&self.core) == 0
+                || self.core.deliveries >= MAX_DELIVERIES
+                || self.core.iterations >= MAX_ITERATIONS
+            {
                 return Exit::Yield;
             }
         }
@@ -231,7 +237,10 @@ impl Core {
             if let Step::Diverted(exit) = self.step(op) {
                 return exit;
             }
-            if self.retired.rings[self.ring].cycles >= end || !self.ram.stale_pages.is_empty() {
+            if self.retired.rings[self.ring].cycles >= end
+                || self.iterations >= MAX_ITERATIONS
+                || !self.ram.stale_pages.is_empty()
+            {
                 break;
             }
         }

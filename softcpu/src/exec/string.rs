@@ -12,6 +12,7 @@ use crate::fault::{Fault, Result, require};
 use crate::memory::{LINE_SIZE, PAGE_OFFSET, PAGE_SIZE};
 use crate::op::{Handler, Op};
 use crate::retired::AccessKind;
+use crate::run::MAX_ITERATIONS;
 use crate::state::gpr::{RAX, RCX, RDI, RDX, RSI};
 use crate::state::{rflags, sreg};
 use crate::status::Status;
@@ -85,12 +86,15 @@ fn string<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
     if count == 0 {
         return Ok(());
     }
-    require(count <= BURST || core.stepping, Fault::Retry)?;
+    let short = count <= BURST && core.iterations + count < MAX_ITERATIONS;
+    require(short || core.stepping, Fault::Retry)?;
     let mut allowance = if core.flight.single_step { 1 } else { BURST };
     let mut first = true;
     while count > 0 {
         require(allowance > 0 && core.flight.watchpoints == 0, Fault::Unfinished)?;
-        let mut done = in_bulk::<T, KIND>(core, op, count.min(allowance), first);
+        let traces_all = first && core.observed;
+        let mut done =
+            if traces_all { 0 } else { in_bulk::<T, KIND>(core, op, count.min(allowance)) };
         if done == 0 {
             iteration::<T, KIND>(core, op)?;
             if !first {
@@ -100,6 +104,7 @@ fn string<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
         }
         (count, allowance, first) = (count - done, allowance - done, false);
         core.set_gpr_sized(RCX, op.address_size, count);
+        core.iterations += done;
         core.commit_progress();
         if matches!(KIND, CMPS | SCAS) && core.status.has(Status::ZF) != (op.aux == REPE) {
             break;
@@ -166,7 +171,7 @@ fn keep_accesses_that_enter_lines<T: Word>(core: &mut Core) {
 
 /// Does up to `count` iterations of a forward MOVS or STOS at once, within pages that the TLB has
 /// ready. Returns how many.
-fn in_bulk<T: Word, const KIND: u8>(core: &mut Core, op: &Op, count: u64, first: bool) -> u64 {
+fn in_bulk<T: Word, const KIND: u8>(core: &mut Core, op: &Op, count: u64) -> u64 {
     if !matches!(KIND, MOVS | STOS) || core.rflags & rflags::DF != 0 || core.checks_accesses() {
         return 0;
     }
@@ -207,20 +212,28 @@ fn in_bulk<T: Word, const KIND: u8>(core: &mut Core, op: &Op, count: u64, first:
         unsafe { target.cast::<u8>().copy_from(with_exposed_provenance_mut(from_host), bytes) };
     }
     if core.observed {
-        if KIND == MOVS {
-            trace_lines::<T>(core, from, bytes, AccessKind::Load, first);
-        }
-        trace_lines::<T>(core, to, bytes, AccessKind::Store, first);
+        trace_lines::<T>(core, (KIND == MOVS).then_some(from), to, bytes as u64);
     }
     advance::<KIND>(core, op, bytes as u64);
     count
 }
 
-fn trace_lines<T: Word>(core: &mut Core, start: u64, bytes: usize, kind: AccessKind, first: bool) {
-    let Some(physical) = core.tlb.data[core.ring].physical(start, false) else { return };
-    let enters_line = first || start % LINE_SIZE < T::BYTES as u64;
-    let later_lines = (LINE_SIZE - start % LINE_SIZE..bytes as u64).step_by(LINE_SIZE as usize);
-    for offset in enters_line.then_some(0).into_iter().chain(later_lines) {
-        core.trace_access(start + offset, physical + offset, kind);
+/// Records just what single iterations would, in their order. Which way a copy goes depends on the
+/// code cache, and the trace must not.
+fn trace_lines<T: Word>(core: &mut Core, from: Option<u64>, to: u64, bytes: u64) {
+    let mut streams =
+        [(from, AccessKind::Load), (Some(to), AccessKind::Store)].map(|(start, kind)| {
+            let start = start?;
+            let physical = core.tlb.data[core.ring].physical(start, false)?;
+            let to_line = (start.wrapping_neg() % LINE_SIZE).next_multiple_of(T::BYTES as u64);
+            Some((to_line % LINE_SIZE, start, physical, kind))
+        });
+    streams.sort_by_key(|stream| stream.map(|(lead, ..)| lead));
+    for line in (0..bytes).step_by(LINE_SIZE as usize) {
+        for &(lead, start, physical, kind) in streams.iter().flatten() {
+            if line + lead < bytes {
+                core.trace_access(start + line + lead, physical + line + lead, kind);
+            }
+        }
     }
 }
