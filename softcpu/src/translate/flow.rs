@@ -15,6 +15,7 @@ use super::flags::Flags;
 use super::layout::{GUEST_RSP, NEXT_BRANCH, PAGE, SCRATCH, SHADOW_LIMIT, TSC};
 use super::plan::Item;
 use super::section::Condition;
+use crate::memory::PAGE_SIZE;
 use crate::retired::{Branch, BranchKind};
 
 /// One outcome of a branch, with all that is needed to emit it later.
@@ -116,6 +117,12 @@ impl Builder {
     /// Pushes on the guest's stack, and half a frame on the shadow stack.
     fn push_return_address(&mut self, instruction: &Instruction) {
         self.clobber_flags();
+        if instruction.next_ip() == PAGE_SIZE {
+            // A return that the shadow stack expects is not checked.
+            self.address_in_page(PAGE_SIZE);
+            self.test_canonical();
+            self.bail_if(Condition::A);
+        }
         emit!(self.code ; cmp rsp, [BYTE r15 + SHADOW_LIMIT]);
         self.bail_if(Condition::B);
         self.grow_stack(1);

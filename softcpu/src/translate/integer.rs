@@ -30,6 +30,9 @@ impl Builder {
             Mov | Movnti | Movzx | Movsx | Movsxd | Popcnt => Usage::REPLACE,
             Add | Adc | Sub | Sbb | And | Or | Xor | Inc | Dec | Neg | Not | Crc32 => Usage::UPDATE,
             Cmp | Test | Clc | Stc | Cmc => Usage::READ,
+            Xchg if item.op.dst == MEMORY && operand_size(instruction, 0) > 1 => {
+                return self.exchange(item);
+            }
             Xchg | Xadd => Usage::EXCHANGE,
             Imul if instruction.op_count() > 1 => Usage::UPDATE,
             Mul | Imul | Cbw | Cwde | Cdqe | Cwd | Cdq | Cqo => Usage::READ.with_accumulator(),
@@ -69,6 +72,23 @@ impl Builder {
         if resident.is_none() {
             self.write_register(item.op.dst, R11);
         }
+        true
+    }
+
+    /// The host's XCHG would lock, and a host may punish or kill for a lock across cache lines.
+    fn exchange(&mut self, item: &Item) -> bool {
+        let size = operand_size(&item.instruction, 0);
+        if size < 4 {
+            return false;
+        }
+        self.host_address(item, item.op.traits);
+        let new = self.read_register(item.op.src, RAX);
+        match size {
+            8 => emit!(self.code ; movq xmm14, QWORD [r11] ; mov [r11], Rq(new)),
+            _ => emit!(self.code ; movd xmm14, DWORD [r11] ; mov [r11], Rd(new)),
+        }
+        emit!(self.code ; movq rax, xmm14);
+        self.write_register(item.op.src, RAX);
         true
     }
 

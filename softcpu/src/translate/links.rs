@@ -14,22 +14,33 @@ pub(super) const FRAME_BYTE: i32 = PHYSICAL_BITS as i32 / 8 - 4;
 pub(super) const NO_PAGE: u32 = u32::MAX;
 /// The bytes from the end of that comparison to the end of the jump.
 pub(super) const FRAME_TO_JUMP: usize = 11;
+/// A jump can be pointed at any number of frames in turn, so the arena does not bound the links.
+const MAX_LINKS: usize = 1 << 20;
 
 #[derive(Default)]
 pub(super) struct Links {
     /// For each page, the frame comparisons that have been pointed at it.
     incoming: AddressMap<u64, Vec<u32>>,
+    count: usize,
 }
 
 impl Links {
+    pub fn is_full(&self) -> bool {
+        self.count == MAX_LINKS
+    }
+
     /// Links the jump that ends at `site` to the region at `physical` in another page.
     pub fn across(&mut self, arena: &mut Arena, site: usize, physical: u64, entry: Entry) {
+        if self.is_full() {
+            return;
+        }
         let (page, comparison) = (physical & !PAGE_OFFSET, site - FRAME_TO_JUMP);
         arena.patch_jump(site, entry.get() as usize);
         if arena.patch(comparison, (page >> (8 * FRAME_BYTE)) as u32) {
             let incoming = self.incoming.entry(page).or_default();
             if !incoming.contains(&(comparison as u32)) {
                 incoming.push(comparison as u32);
+                self.count += 1;
             }
         }
     }
@@ -37,6 +48,7 @@ impl Links {
     pub fn cut(&mut self, arena: &mut Arena, page: u64) {
         for comparison in self.incoming.remove(&page).unwrap_or_default() {
             arena.patch(comparison as usize, NO_PAGE);
+            self.count -= 1;
         }
     }
 }

@@ -128,7 +128,7 @@ impl Translator {
     }
 
     pub fn is_full(&self) -> bool {
-        self.arena.is_full()
+        self.arena.is_full() || self.links.is_full()
     }
 
     /// Call once no block has a translation.

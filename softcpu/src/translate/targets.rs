@@ -1,4 +1,4 @@
-//! The table in which translated code looks up a jump to another page or to a computed address.
+//! The table in which translated code looks up a jump to a computed address.
 
 use crate::blocks::Key;
 
