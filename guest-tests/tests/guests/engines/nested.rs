@@ -30,7 +30,6 @@ const RECORD_CHECKS: [&str; 4] = [
     "intel_bts_decodes_every_branch",
     "samples_are_of_each_periods_last_instruction",
 ];
-const WIDTH: u32 = 24;
 
 /// The software CPU is very slow inside QEMU, so only some checks run there.
 fn pick(mut checks: Vec<Check>, names: &[&str]) -> Vec<Check> {
@@ -43,19 +42,20 @@ pub fn register(suite: &mut Suite) {
     let mut boot = |name: &str, host: &'static [&'static str], options: &str, more: Vec<Check>| {
         let launcher: Option<Arc<dyn Launcher>> = Some(Arc::new(Nested::new(host)));
         let setup = Setup { engine: Engine::Kvm, launcher, ..Setup::soft(Kernel::V6_12) };
-        let setup = setup.options(&format!("--stats --pmu width={WIDTH} {options}"));
-        let all = [
-            pick(perf::checks(), &PERF_CHECKS),
-            more,
-            pick(perf::folding::checks(WIDTH), &FOLDING_CHECKS),
-            checks![it_boots_and_ends_on_kvm],
-        ];
-        suite.boot(&format!("nested/{name}"), setup, all.concat());
+        let all = [pick(perf::checks(), &PERF_CHECKS), more, checks![it_boots_and_ends_on_kvm]];
+        suite.boot(
+            &format!("nested/{name}"),
+            setup.options("--stats").options(options),
+            all.concat(),
+        );
     };
-    boot("npt", &[], "", pick(records::bts_and_pebs_checks("skylake"), &RECORD_CHECKS));
-    boot("shadow_mmu", &["--shadow-mmu"], "", Vec::new());
-    let watchdog = checks![the_watchdog_runs_on_the_machine_clock];
-    boot("watchdog", &["--user"], "--cpus 2 --append nmi_watchdog=1", watchdog);
+    let folding = || pick(perf::folding::checks(24), &FOLDING_CHECKS);
+    let records = pick(records::bts_and_pebs_checks("skylake"), &RECORD_CHECKS);
+    boot("npt", &[], "--pmu width=24", [records, folding()].concat());
+    boot("shadow_mmu", &["--shadow-mmu"], "--pmu width=24", folding());
+    let watchdog =
+        checks![folding_is_exact_beside_the_watchdog, the_watchdog_runs_on_the_machine_clock];
+    boot("watchdog", &["--user"], "--pmu width=26 --cpus 2 --append nmi_watchdog=1", watchdog);
     suite.test("nested/auto_picks_kvm_and_bare_metal_passes", auto_picks_kvm_and_bare_metal_passes);
     suite.test("nested/ten_thousand_moves", ten_thousand_moves);
 }
@@ -102,8 +102,21 @@ fn it_boots_and_ends_on_kvm(guest: &mut Guest) -> Result {
     Ok(())
 }
 
+/// The watchdog's counter folds too, so the number of PMIs says nothing here.
+fn folding_is_exact_beside_the_watchdog(guest: &mut Guest) -> Result {
+    const LAPS: u64 = 12_000_000; // More instructions than 26 bits hold.
+    let program = guest.program("loop.S", &format!("-DN={LAPS}"))?;
+    let stat = guest.run(format!("perf stat -x, -e instructions:u {program}"))?;
+    assert_eq!(stat.count("instructions:u")?, 6 * LAPS + 4);
+    Ok(())
+}
+
 fn the_watchdog_runs_on_the_machine_clock(guest: &mut Guest) -> Result {
-    assert_eq!(guest.run("cat /proc/sys/kernel/nmi_watchdog")?.stdout(), "1\n");
+    let log = guest.run("dmesg")?.stdout();
+    assert!(log.contains("NMI watchdog: Enabled"));
+    for complaint in ["NMI received for unknown reason", "hard LOCKUP", "unchecked MSR access"] {
+        assert!(!log.contains(complaint), "{complaint}");
+    }
     let report = &guest.vmm_stderr;
     assert!(report.contains("cycles in all rings, from the machine clock"), "{report}");
     Ok(())
