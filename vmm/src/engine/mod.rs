@@ -57,8 +57,15 @@ pub struct Machine {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("{0}; --engine soft needs no KVM")]
-pub struct Error(#[from] kvm::Error);
+pub enum Error {
+    #[error("{0}; --engine soft needs no KVM")]
+    Kvm(#[from] kvm::Error),
+    #[error(
+        "this host's processor lacks SSE4.2 or POPCNT, which both engines use. If the host is \
+         itself a virtual machine, give it an x86-64-v2 processor, such as QEMU's `-cpu host`"
+    )]
+    OldProcessor,
+}
 
 pub enum Engine {
     Soft,
@@ -67,6 +74,9 @@ pub enum Engine {
 
 impl Engine {
     pub fn choose(choice: Choice) -> Result<Self, Error> {
+        if !is_x86_feature_detected!("sse4.2") || !is_x86_feature_detected!("popcnt") {
+            return Err(Error::OldProcessor);
+        }
         Ok(match choice {
             Choice::Kvm => Self::Kvm(kvm::Host::probe()?),
             Choice::Auto if kvm::Support::of_host().module.is_some() => {
@@ -142,7 +152,7 @@ impl Engine {
 }
 
 fn failure(error: kvm::Error) -> Outcome {
-    Outcome::Failure(Error(error).to_string())
+    Outcome::Failure(Error::Kvm(error).to_string())
 }
 
 /// `--engine soft`. Sources are noted only in a `journal` that will be read.
