@@ -4,13 +4,37 @@
 use crate::cpu::{Branch, BranchKind};
 use crate::model::{LbrFormat, LbrSpec};
 use crate::msr::LbrRegister;
-use crate::registers::LbrSelect;
 
 const MAX_DEPTH: usize = 32;
 /// In FROM or in INFO, as the format has it.
 const MISPREDICTED: u64 = 1 << 63;
 const TSX_FLAGS: u64 = 0b11 << 61;
 const MAX_CYCLES: u64 = 0xFFFF;
+
+// MSR_LBR_SELECT. Every bit but the last suppresses the branches that it names.
+const CPL_EQ_0: u64 = 1 << 0;
+const CPL_NEQ_0: u64 = 1 << 1;
+const JCC: u64 = 1 << 2;
+const NEAR_REL_CALL: u64 = 1 << 3;
+const NEAR_IND_CALL: u64 = 1 << 4;
+const NEAR_RET: u64 = 1 << 5;
+const NEAR_IND_JMP: u64 = 1 << 6;
+const NEAR_REL_JMP: u64 = 1 << 7;
+const FAR_BRANCH: u64 = 1 << 8;
+const EN_CALLSTACK: u64 = 1 << 9;
+
+const BY_RING: [u64; 2] = [CPL_EQ_0, CPL_NEQ_0];
+/// In the order of [`BranchKind`].
+const BY_KIND: [u64; 8] = [
+    JCC,
+    NEAR_REL_JMP,
+    NEAR_IND_JMP,
+    NEAR_REL_CALL,
+    NEAR_IND_CALL,
+    NEAR_RET,
+    FAR_BRANCH,
+    FAR_BRANCH,
+];
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Entry {
@@ -24,7 +48,7 @@ pub struct Lbr {
     format: LbrFormat,
     /// The depth less one.
     index_mask: usize,
-    select: LbrSelect,
+    select: u64,
     tos: usize,
     entries: [Entry; MAX_DEPTH],
     /// The time of the newest entry.
@@ -40,7 +64,7 @@ impl Lbr {
         Self {
             format: spec.map_or(LbrFormat::NoFlags, |spec| spec.format),
             index_mask: spec.map_or(0, |spec| usize::from(spec.depth) - 1),
-            select: LbrSelect::new(),
+            select: 0,
             tos: 0,
             entries: [Entry::default(); MAX_DEPTH],
             tsc: 0,
@@ -51,7 +75,7 @@ impl Lbr {
 
     pub fn read(&self, register: LbrRegister) -> u64 {
         match register {
-            LbrRegister::Select => self.select.into_bits(),
+            LbrRegister::Select => self.select,
             LbrRegister::Tos => self.tos as u64,
             LbrRegister::From(index) => self.entries[index].from,
             LbrRegister::To(index) => self.entries[index].to,
@@ -63,7 +87,7 @@ impl Lbr {
 
     pub fn write(&mut self, register: LbrRegister, value: u64) {
         match register {
-            LbrRegister::Select => self.select = value.into(),
+            LbrRegister::Select => self.select = value,
             LbrRegister::Tos => self.tos = value as usize & self.index_mask,
             LbrRegister::From(index) => self.entries[index].from = value,
             LbrRegister::To(index) => self.entries[index].to = value,
@@ -87,7 +111,7 @@ impl Lbr {
         if !self.admits(branch) {
             return;
         }
-        if self.select.en_callstack() {
+        if self.select & EN_CALLSTACK != 0 {
             let next = branch.from.wrapping_add(branch.length.into());
             match branch.kind {
                 BranchKind::Return => return self.pop(),
@@ -111,7 +135,7 @@ impl Lbr {
 
     /// Takes in [`overwritten`](Self::overwritten) branches, taken or not, with no prediction.
     pub fn pass_over(&mut self, branches: impl Iterator<Item = Branch>) {
-        if self.select.en_callstack() {
+        if self.select & EN_CALLSTACK != 0 {
             branches.filter(|branch| branch.taken).for_each(|branch| self.record(&branch, false));
         } else {
             let entries: usize = branches.map(|branch| usize::from(self.admits(&branch))).sum();
@@ -122,19 +146,8 @@ impl Lbr {
     /// Whether `branch` is taken and passes the filters. That of the ring goes by where it ends.
     #[inline]
     fn admits(&self, branch: &Branch) -> bool {
-        const NONE: LbrSelect = LbrSelect::new();
-        const BY_RING: [LbrSelect; 2] = [NONE.with_cpl_eq_0(true), NONE.with_cpl_neq_0(true)];
-        let by_kind = match branch.kind {
-            BranchKind::Conditional => const { NONE.with_jcc(true) },
-            BranchKind::Jump => const { NONE.with_near_rel_jmp(true) },
-            BranchKind::IndirectJump => const { NONE.with_near_ind_jmp(true) },
-            BranchKind::Call => const { NONE.with_near_rel_call(true) },
-            BranchKind::IndirectCall => const { NONE.with_near_ind_call(true) },
-            BranchKind::Return => const { NONE.with_near_ret(true) },
-            BranchKind::Far | BranchKind::Interrupt => const { NONE.with_far_branch(true) },
-        };
-        let suppressors = by_kind.into_bits() | BY_RING[usize::from(branch.to_user)].into_bits();
-        branch.taken & (self.select.into_bits() & suppressors == 0)
+        let suppressors = BY_KIND[branch.kind as usize] | BY_RING[usize::from(branch.to_user)];
+        branch.taken & (self.select & suppressors == 0)
     }
 
     #[inline]

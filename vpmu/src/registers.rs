@@ -125,23 +125,6 @@ pub struct PerfCapabilities {
     __: u64,
 }
 
-/// MSR_LBR_SELECT. Every bit but the last suppresses the branches that it names.
-#[bitfield(u64)]
-pub struct LbrSelect {
-    pub cpl_eq_0: bool,
-    pub cpl_neq_0: bool,
-    pub jcc: bool,
-    pub near_rel_call: bool,
-    pub near_ind_call: bool,
-    pub near_ret: bool,
-    pub near_ind_jmp: bool,
-    pub near_rel_jmp: bool,
-    pub far_branch: bool,
-    pub en_callstack: bool,
-    #[bits(54)]
-    __: u64,
-}
-
 /// MSR_PEBS_DATA_CFG: the groups in an adaptive record.
 #[bitfield(u64)]
 pub struct PebsDataCfg {
