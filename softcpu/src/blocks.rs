@@ -144,6 +144,8 @@ pub(crate) struct Blocks {
     /// A direct-mapped front to `by_key`, whose entries are checked against the block.
     recent: Box<[u32; RECENT_SLOTS]>,
     pub maker: OpMaker,
+    /// An instruction at one of these offsets in its page is a block of its own, to be stepped.
+    pub breakpoint_offsets: Vec<u64>,
 }
 
 impl Blocks {
@@ -158,6 +160,7 @@ impl Blocks {
             by_page: AddressMap::default(),
             recent: Box::new([0; RECENT_SLOTS]),
             maker: OpMaker::new(),
+            breakpoint_offsets: Vec::new(),
         }
     }
 
@@ -215,14 +218,15 @@ impl Blocks {
                 break;
             }
             let op = self.maker.make(&instruction);
-            if op.is(Op::ALONE) && !block.ops.is_empty() {
+            let alone = op.is(Op::ALONE) || self.breakpoint_offsets.contains(&instruction.ip());
+            if alone && !block.ops.is_empty() {
                 break;
             }
             self.ops.push(op);
             block.ops.end += 1;
             block.counts += op.counts();
             block.length += u16::from(op.length);
-            block.alone = op.is(Op::ALONE);
+            block.alone = alone;
             if block.alone || op.branch.is_some() {
                 break;
             }

@@ -6,9 +6,11 @@ use crate::fpu::Fpu;
 use crate::memory::{Ram, Tlb};
 use crate::op::{HIGH_BYTE, Op};
 use crate::retired::{Retired, Trace};
+use crate::run::Deadline;
 use crate::state::{Segment, State, System, cr0, efer, rflags, sreg};
 use crate::status::Status;
 use crate::translate::Frame;
+use crate::traps::Debugger;
 use crate::word::Word;
 
 /// Indexes of [`Core::regs`] past the general registers.
@@ -41,6 +43,7 @@ pub(crate) struct Core<T = Tlb> {
     /// The vector that the embedder has acknowledged.
     pub interrupt: Option<u8>,
     pub limits: Limits,
+    pub deadline: Deadline,
     /// The interrupts and exceptions of this run.
     pub deliveries: u32,
     /// The iterations of REP string instructions in this run.
@@ -49,6 +52,7 @@ pub(crate) struct Core<T = Tlb> {
     /// The time-stamp counter, less the cycles in `retired`.
     pub tsc_base: u64,
     pub trace: Trace,
+    pub debugger: Debugger,
     /// Held by the selected core, and empty in the others.
     pub ram: Ram,
     pub tlb: T,
@@ -95,11 +99,13 @@ impl Core {
             flight: Flight::default(),
             interrupt: None,
             limits: Limits::cycles(0),
+            deadline: Deadline::default(),
             deliveries: 0,
             iterations: 0,
             retired: Retired::default(),
             tsc_base: 0,
             trace: Trace::default(),
+            debugger: Debugger::default(),
             ram: Ram::default(),
             tlb: [],
         };

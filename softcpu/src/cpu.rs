@@ -24,7 +24,7 @@ pub struct Cpu {
     pub(crate) core: Box<Core>,
     /// The other processors, with a gap at the selected one.
     pub(crate) parked: Vec<Option<Box<Core>>>,
-    selected: usize,
+    pub(crate) selected: usize,
     pub(crate) blocks: Blocks,
     pub(crate) translator: Option<Box<Translator>>,
 }
@@ -150,7 +150,9 @@ impl Cpu {
         core.for_each_ram_page(address, size, Intent::Write, |core, at, part| {
             core.ram.write(at, &bytes[part]);
         })
-        .ok_or(Unmapped)
+        .ok_or(Unmapped)?;
+        core.debugger.note_access(address, size, true);
+        Ok(())
     }
 
     /// Drops decoded code in a range of RAM that something else has written.

@@ -49,6 +49,9 @@ pub enum Exit {
     Pause,
     /// A #DB was delivered, which clears DEBUGCTL.LBR and DEBUGCTL.BTF on hardware.
     DebugException,
+    /// The processor has met one of its [`Traps`](crate::Traps) within a run, which
+    /// [`Cpu::resume`](crate::Cpu::resume) goes on with.
+    Stopped,
     /// A triple fault.
     Shutdown,
     /// The guest needs something that this CPU should have and lacks.

@@ -130,6 +130,7 @@ impl Core {
     pub fn deliver(&mut self, mut event: Event) -> Option<Exit> {
         let (from, from_user) = (self.linear_ip(), self.ring != 0);
         self.deliveries = self.deliveries.saturating_add(1);
+        self.debugger.note_step();
         self.sys.halted = false;
         self.sys.interrupt_shadow = false;
         loop {

@@ -66,7 +66,7 @@ impl Core {
         Ok(())
     }
 
-    fn write_efer(&mut self, value: u64) -> Result {
+    pub fn write_efer(&mut self, value: u64) -> Result {
         let changed = (value ^ self.sys.efer) & !efer::LMA;
         let paging = self.sys.cr0 & cr0::PG != 0;
         let changeable = efer::SCE | efer::NXE | if paging { 0 } else { efer::LME };

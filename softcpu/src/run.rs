@@ -22,7 +22,8 @@ const MAX_DELIVERIES: u32 = 256;
 pub(crate) const MAX_ITERATIONS: u64 = 1 << 20;
 
 /// The values of the retired cycles at which a run ends.
-struct Deadline {
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Deadline {
     total: u64,
     rings: [u64; 2],
 }
@@ -49,13 +50,18 @@ impl Deadline {
 
 impl Cpu {
     pub(crate) fn run_to_limits(&mut self) -> Exit {
-        let deadline = Deadline::new(&self.core);
+        self.core.deadline = Deadline::new(&self.core);
         (self.core.deliveries, self.core.iterations) = (0, 0);
         if let Some(vector) = self.core.interrupt.take()
             && let Some(exit) = self.core.deliver(Event::external(vector))
         {
             return exit;
         }
+        self.run_on()
+    }
+
+    pub(crate) fn run_on(&mut self) -> Exit {
+        let deadline = self.core.deadline;
         loop {
             if let Some(exit) = self.core.take_nmi() {
                 return exit;
@@ -69,6 +75,9 @@ impl Cpu {
                 return Exit::Halted;
             }
             let budget = deadline.budget(core);
+            if budget > 0 && core.debugger.stop.is_some() {
+                return Exit::Stopped;
+            }
             core.observed = core.limits.trace_accesses || core.checks_accesses();
             if budget > 0
                 && let Some(exit) = self.run_blocks(budget)
@@ -114,7 +123,7 @@ impl Cpu {
             let Some(first) = ops.first() else { return self.step_uncached() };
             // Stepping is slow, so it goes no further than the instruction that bailed out.
             if block.alone || once || bailed && core.observed {
-                return core.step(first).exit();
+                return core.step_unless_trapped(first);
             }
             if block.counts.cycles >= left || core.observed || !core.can_fetch(block.length.into())
             {
@@ -197,7 +206,9 @@ impl Cpu {
 
     fn step_uncached(&mut self) -> Option<Exit> {
         match self.core.fetch() {
-            Ok((instruction, _)) => self.core.step(&self.blocks.maker.make(&instruction)).exit(),
+            Ok((instruction, _)) => {
+                self.core.step_unless_trapped(&self.blocks.maker.make(&instruction))
+            }
             Err(fault) => self.core.raise(fault),
         }
     }
@@ -240,6 +251,7 @@ impl Core {
             if self.retired.rings[self.ring].cycles >= end
                 || self.iterations >= MAX_ITERATIONS
                 || !self.ram.stale_pages.is_empty()
+                || self.debugger.stop.is_some()
             {
                 break;
             }

@@ -28,9 +28,9 @@ impl Step {
 }
 
 impl Core {
-    /// Whether each access must be checked for alignment or against the debug registers.
+    /// Whether each access must be checked for alignment or against watchpoints.
     pub fn checks_accesses(&self) -> bool {
-        self.sys.dr7 & dr7::ENABLES != 0 || self.checks_alignment()
+        self.sys.dr7 & dr7::ENABLES != 0 || self.checks_alignment() || self.debugger.watches_reads
     }
 
     /// Whether something other than a limit or an access concerns the next instruction alone.
@@ -38,6 +38,7 @@ impl Core {
         self.rflags & (rflags::TF | rflags::RF) != 0
             || self.sys.interrupt_shadow
             || self.flight.watchpoints != 0
+            || self.debugger.traps.step
     }
 
     /// Whether `length` bytes at RIP lie within CS.

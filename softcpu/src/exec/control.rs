@@ -50,11 +50,7 @@ fn write_control<T: Word>(core: &mut Core, op: &Op) -> Result {
     match op.dst {
         0 => write_cr0(core, value)?,
         2 => core.sys.cr2 = value,
-        3 => {
-            require(value >> PHYSICAL_BITS == 0, GP)?;
-            core.sys.cr3 = value;
-            core.tlb.flush_local();
-        }
+        3 => write_cr3(core, value)?,
         4 => write_cr4(core, value)?,
         _ => {
             require(value < 16, GP)?;
@@ -64,7 +60,7 @@ fn write_control<T: Word>(core: &mut Core, op: &Op) -> Result {
     Ok(())
 }
 
-fn write_cr0(core: &mut Core, value: u64) -> Result {
+pub(crate) fn write_cr0(core: &mut Core, value: u64) -> Result {
     use cr0::*;
     let needs = |bit, other| value & bit == 0 || value & other != 0;
     require(value >> 32 == 0 && needs(PG, PE) && needs(NW, CD), GP)?;
@@ -83,7 +79,14 @@ fn write_cr0(core: &mut Core, value: u64) -> Result {
     Ok(())
 }
 
-fn write_cr4(core: &mut Core, value: u64) -> Result {
+pub(crate) fn write_cr3(core: &mut Core, value: u64) -> Result {
+    require(value >> PHYSICAL_BITS == 0, GP)?;
+    core.sys.cr3 = value;
+    core.tlb.flush_local();
+    Ok(())
+}
+
+pub(crate) fn write_cr4(core: &mut Core, value: u64) -> Result {
     use cr4::*;
     let changed = value ^ core.sys.cr4;
     let known = TSD | DE | PSE | PAE | MCE | PGE | PCE | OSFXSR | OSXMMEXCPT;

@@ -3,7 +3,7 @@
 mod arithmetic;
 mod bits;
 mod branch;
-mod control;
+pub(crate) mod control;
 mod decimal;
 mod external;
 mod far;

@@ -156,7 +156,7 @@ impl Core {
             self.match_watchpoints(linear, size, kind == AccessKind::Store);
             self.trace_access(linear, physical, kind);
         }
-        Ok(())
+        self.watch(linear, size, kind == AccessKind::Store)
     }
 
     pub fn trace_access(&mut self, linear: u64, physical: u64, kind: AccessKind) {
@@ -188,6 +188,7 @@ impl Core {
         for piece in self.pieces(linear, bytes.len(), true, ring)? {
             self.ram.write(piece.physical, &bytes[piece.bytes]);
         }
+        self.debugger.note_access(linear, bytes.len(), true);
         Ok(())
     }
 

@@ -79,15 +79,22 @@ impl Core {
     pub fn translate_data(&mut self, linear: u64, write: bool, ring: usize) -> Result<u64> {
         let intent = if write { Intent::Write } else { Intent::Read };
         let physical = self.translate(linear, intent, ring)?;
-        if write && !self.ram.is_code_page(physical) {
+        if write && !self.ram.is_code_page(physical) && !self.debugger.watches_page(linear) {
             self.tlb.data[ring].tag_for_writes(linear);
         }
         Ok(physical)
     }
 
+    /// The physical address of `linear` by the page tables alone, which stay as they are.
+    pub fn look_up(&mut self, linear: u64) -> Option<u64> {
+        let wraps = self.sys.cr0 & cr0::PG != 0 && !self.long_mode() && linear >> 32 != 0;
+        let mapping = self.walk::<false>(linear, Intent::Read, false).ok()?;
+        (is_canonical(linear) && !wraps).then_some(mapping.page | linear & PAGE_OFFSET)
+    }
+
     fn miss(&mut self, linear: u64, intent: Intent, ring: usize) -> Result<u64> {
         require(is_canonical(linear), Fault::NonCanonical)?;
-        let mapping = self.walk(linear, intent, ring != 0).map_err(|cause| {
+        let mapping = self.walk::<true>(linear, intent, ring != 0).map_err(|cause| {
             let no_execute = self.sys.efer & efer::NXE != 0 && self.sys.cr4 & cr4::PAE != 0;
             self.fault_address = linear;
             Fault::Page(
@@ -119,8 +126,8 @@ impl Core {
         }
     }
 
-    /// Fails with the error code's PRESENT and RESERVED bits.
-    fn walk(
+    /// Fails with the error code's PRESENT and RESERVED bits. `MARKS` sets accessed and dirty bits.
+    fn walk<const MARKS: bool>(
         &mut self,
         linear: u64,
         intent: Intent,
@@ -159,7 +166,7 @@ impl Core {
             allowed &= entry;
             forbidden |= entry;
             if level > 0 && !large {
-                self.set_entry_bits(address, entry, ACCESSED);
+                self.set_entry_bits::<MARKS>(address, entry, ACCESSED);
                 continue;
             }
 
@@ -171,7 +178,8 @@ impl Core {
             {
                 return Err(error::PRESENT);
             }
-            self.set_entry_bits(address, entry, if write { ACCESSED | DIRTY } else { ACCESSED });
+            let marks = if write { ACCESSED | DIRTY } else { ACCESSED };
+            self.set_entry_bits::<MARKS>(address, entry, marks);
             return Ok(Mapping {
                 page: table & !within | linear & within & !PAGE_OFFSET,
                 size: match shift {
@@ -195,8 +203,8 @@ impl Core {
 
     /// Sets bits of an entry's lowest byte.
     #[inline(always)]
-    fn set_entry_bits(&mut self, address: u64, entry: u64, bits: u64) {
-        if entry & bits != bits {
+    fn set_entry_bits<const MARKS: bool>(&mut self, address: u64, entry: u64, bits: u64) {
+        if MARKS && entry & bits != bits {
             self.ram.write(address, &[(entry | bits) as u8]);
         }
     }

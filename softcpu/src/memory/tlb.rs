@@ -17,7 +17,7 @@ pub(crate) struct Entry {
     pub tag: u64,
     pub physical: u64,
     /// Equal to `tag` only while stores need no attention: the page is writable and dirty, and
-    /// holds no decoded code.
+    /// holds no decoded code and no watchpoint.
     pub write_tag: u64,
     pub host: usize,
 }
@@ -216,7 +216,7 @@ impl Tlb {
         }
     }
 
-    /// Sends each page's next store down the slow path, because some page now holds code.
+    /// Sends each page's next store down the slow path, because some page now needs attention.
     pub fn untag_writes(&mut self) {
         for table in &mut self.data {
             table.write_tagged.drain(|slot| {

@@ -67,7 +67,9 @@ impl Plan {
             };
             for instruction in decoder(64, bytes, offset).into_iter().take(most) {
                 let op = blocks.maker.make(&instruction);
-                if !is_translatable(&instruction, &op, start) {
+                if !is_translatable(&instruction, &op, start)
+                    || blocks.breakpoint_offsets.contains(&instruction.ip())
+                {
                     return End::Interpreter;
                 }
                 cycles += u64::from(op.cycles);

@@ -14,4 +14,5 @@ macro_rules! code {
 mod code_cache;
 mod machine;
 mod strings;
+mod traps;
 mod user_mode;

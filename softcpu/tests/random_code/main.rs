@@ -1,9 +1,10 @@
 //! Random bytes run as code, in every mode and ring, over random page and descriptor tables, and
 //! with requests answered at random. softcpu must not panic or hang, and must do the same with the
-//! translator on and off.
+//! translator on and off, and under a debugger.
 //!
 //! `RANDOM_CODE_FIRST` and `RANDOM_CODE_SEEDS` choose the seeds.
 
+mod debugger;
 mod machine;
 mod program;
 mod regions;
@@ -15,6 +16,7 @@ use fastrand::Rng;
 use softcpu::{Cpu, Exit, Limits, Reply, Request, Retired, State, Trace, Translation};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
+use crate::debugger::Debugger;
 use crate::machine::{Mode, RAM_SIZE};
 
 const STARTS: usize = 32;
@@ -71,7 +73,7 @@ fn reply(request: Request, rng: &mut Rng) -> Reply {
 }
 
 /// Everything follows from the seed.
-fn play(seed: u64, translation: Translation) -> Transcript {
+fn play(seed: u64, translation: Translation, debugger: &mut Debugger) -> Transcript {
     let rng = &mut Rng::with_seed(seed);
     let mode = Mode::ALL[seed as usize % Mode::ALL.len()];
     let memory = GuestMemoryMmap::<()>::from_ranges(&[(GuestAddress(0), RAM_SIZE)]).unwrap();
@@ -88,7 +90,7 @@ fn play(seed: u64, translation: Translation) -> Transcript {
                 1 if cpu.interruptible() => cpu.interrupt(rng.u8(..)),
                 _ => {}
             }
-            let mut exit = cpu.run(&limits(rng));
+            let mut exit = debugger.run(&mut cpu, &limits(rng));
             let mut replies = 0..REPLIES_PER_RUN;
             while let (Exit::Request(request), Some(_)) = (&exit, replies.next()) {
                 exit = cpu.reply(reply(*request, rng));
@@ -115,9 +117,10 @@ fn assert_same(a: &Transcript, b: &Transcript) {
 
 /// The instructions that retired in ring 0, and in the outer rings.
 fn check(seed: u64) -> [u64; 2] {
-    let first = play(seed, Translation::Off);
-    assert_same(&first, &play(seed, Translation::Eager));
-    assert_same(&first, &play(seed, Translation::Hot));
+    let first = play(seed, Translation::Off, &mut Debugger::default());
+    assert_same(&first, &play(seed, Translation::Eager, &mut Debugger::default()));
+    assert_same(&first, &play(seed, Translation::Hot, &mut Debugger::default()));
+    assert_same(&first, &play(seed, Translation::Eager, &mut Debugger::new(seed)));
     [0, 1].map(|ring| first.steps.iter().map(|step| step.retired.rings[ring].instructions).sum())
 }
 

@@ -9,6 +9,7 @@ use iced_x86::{
 use softcpu::{Cpu, Exit, Limits, Segment, State, Translation, cr0, cr4, efer, gpr, sreg};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
+use crate::debugger::Debugger;
 use crate::{Step, Transcript, assert_same, machine, program};
 
 const PAGE: u64 = 4096;
@@ -112,7 +113,7 @@ fn state(rng: &mut Rng) -> State {
     state
 }
 
-fn play(seed: u64, translation: Translation) -> Transcript {
+fn play(seed: u64, translation: Translation, debugger: &mut Debugger) -> Transcript {
     let rng = &mut Rng::with_seed(seed);
     let memory = GuestMemoryMmap::<()>::from_ranges(&[(GuestAddress(0), RAM_SIZE)]).unwrap();
     let mut image = image(rng);
@@ -125,7 +126,7 @@ fn play(seed: u64, translation: Translation) -> Transcript {
     let mut runs = 0;
     while runs < RUNS && steps.len() < 20 * RUNS {
         let limits = Limits { trace_branches, trace_accesses, ..Limits::cycles(rng.u64(1..2000)) };
-        let step = Step::after(cpu.run(&limits), &mut cpu);
+        let step = Step::after(debugger.run(&mut cpu, &limits), &mut cpu);
         let mut state = step.state.clone();
         if step.exit == Exit::Shutdown {
             // The instruction that faulted becomes NOPs, so the program grows tamer as it runs.
@@ -153,15 +154,20 @@ fn play(seed: u64, translation: Translation) -> Transcript {
 }
 
 #[test]
-fn long_programs_do_the_same_when_translated() {
-    let mut instructions = 0;
+fn long_programs_do_the_same_when_translated_or_debugged() {
+    let (mut instructions, mut stops) = (0, [0; 3]);
     for seed in crate::seeds() {
         println!("seed {seed}");
-        let interpreted = play(seed, Translation::Off);
-        assert_same(&interpreted, &play(seed, Translation::Eager));
-        assert_same(&interpreted, &play(seed, Translation::Hot));
+        let interpreted = play(seed, Translation::Off, &mut Debugger::default());
+        assert_same(&interpreted, &play(seed, Translation::Eager, &mut Debugger::default()));
+        assert_same(&interpreted, &play(seed, Translation::Hot, &mut Debugger::default()));
+        let mut debugger = Debugger::new(seed);
+        assert_same(&interpreted, &play(seed, Translation::Eager, &mut debugger));
+        stops = std::array::from_fn(|kind| stops[kind] + debugger.stops[kind]);
         let retired = interpreted.steps.iter().flat_map(|step| step.retired.rings);
         instructions += retired.map(|ring| ring.instructions).sum::<u64>();
     }
     assert!(instructions > 10_000 * crate::seeds().count() as u64, "the programs die too soon");
+    let seeds = crate::seeds().count() as u64;
+    assert!(seeds < 100 || stops.iter().all(|&stops| stops > seeds), "too few stops: {stops:?}");
 }

@@ -220,7 +220,7 @@ impl Soft {
             }
         }
         match exit {
-            Exit::Yield | Exit::Halted | Exit::Request(_) => {}
+            Exit::Yield | Exit::Halted | Exit::Request(_) | Exit::Stopped => {}
             Exit::Pause => self.turn_end = 0,
             Exit::DebugException => processor.pmu.debug_exception(),
             Exit::Shutdown => {

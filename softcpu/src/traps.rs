@@ -1,0 +1,153 @@
+//! Where a debugger wants the CPU to stop. The guest cannot tell that it did.
+//!
+//! Decoded code knows no linear address, but an address has the same offset in every page that
+//! maps it. So each instruction at a breakpoint's offset becomes a block that is stepped, and
+//! only there is its address compared. A page with a write watchpoint is kept off the fast path
+//! for stores, as one that holds code is. Reads have no such means, so watching them is slow.
+
+use crate::core::Core;
+use crate::cpu::Cpu;
+use crate::exit::Exit;
+use crate::fault::{Fault, Result, require};
+use crate::memory::{PAGE_OFFSET, PAGE_SIZE};
+use crate::op::Op;
+
+/// What stops one processor. Addresses are linear, and need not be mapped yet.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Traps {
+    pub breakpoints: Vec<u64>,
+    pub watchpoints: Vec<Watchpoint>,
+    /// Stop after each instruction, and after each delivery of an interrupt or exception.
+    pub step: bool,
+}
+
+/// Bytes to watch, and for what.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Watchpoint {
+    pub address: u64,
+    pub length: u64,
+    pub reads: bool,
+    pub writes: bool,
+}
+
+impl Watchpoint {
+    fn overlaps(&self, linear: u64, size: u64) -> bool {
+        linear.wrapping_sub(self.address) < self.length || self.address.wrapping_sub(linear) < size
+    }
+}
+
+/// The trap that a processor has met.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// The instruction at this address is next.
+    Breakpoint(u64),
+    /// The last instruction, or what the processor did after it, touched these bytes.
+    Watchpoint(Watchpoint),
+    Step,
+}
+
+#[derive(Default)]
+pub(crate) struct Debugger {
+    pub stop: Option<Stop>,
+    pub traps: Traps,
+    pub watches_reads: bool,
+    /// The address and TSC of the last stop at a breakpoint, which going on must not repeat.
+    passed: Option<(u64, u64)>,
+}
+
+impl Debugger {
+    /// An instruction is about to run, or an event to be delivered.
+    #[inline(always)]
+    pub fn note_step(&mut self) {
+        if self.traps.step {
+            self.stop.get_or_insert(Stop::Step);
+        }
+    }
+
+    /// Whether the access hits a watchpoint, which then stops the processor.
+    #[inline(always)]
+    pub fn note_access(&mut self, linear: u64, size: usize, write: bool) -> bool {
+        let hit = self.traps.watchpoints.iter().find(|watchpoint| {
+            (if write { watchpoint.writes } else { watchpoint.reads })
+                && watchpoint.overlaps(linear, size as u64)
+        });
+        if let (Some(&watchpoint), None | Some(Stop::Step)) = (hit, self.stop) {
+            self.stop = Some(Stop::Watchpoint(watchpoint));
+        }
+        hit.is_some()
+    }
+
+    #[inline(always)]
+    pub fn watches_page(&self, linear: u64) -> bool {
+        let page = linear & !PAGE_OFFSET;
+        self.traps.watchpoints.iter().any(|watchpoint| watchpoint.overlaps(page, PAGE_SIZE))
+    }
+}
+
+impl Core {
+    /// Steps an instruction that may have a breakpoint.
+    #[inline(always)]
+    pub fn step_unless_trapped(&mut self, op: &Op) -> Option<Exit> {
+        if !self.debugger.traps.breakpoints.is_empty() && self.meets_breakpoint() {
+            return Some(Exit::Stopped);
+        }
+        self.debugger.note_step();
+        self.step(op).exit()
+    }
+
+    #[cold]
+    fn meets_breakpoint(&mut self) -> bool {
+        let (address, tsc) = (self.linear_ip(), self.tsc());
+        let debugger = &mut self.debugger;
+        let meets = debugger.traps.breakpoints.contains(&address)
+            && debugger.passed.replace((address, tsc)) != Some((address, tsc));
+        if meets {
+            debugger.stop = Some(Stop::Breakpoint(address));
+        }
+        meets
+    }
+
+    /// Has an instruction that hits a watchpoint stepped, so that the stop can follow it.
+    #[inline(always)]
+    pub fn watch(&mut self, linear: u64, size: usize, write: bool) -> Result {
+        let hit = self.debugger.note_access(linear, size, write);
+        require(!hit || self.stepping, Fault::Retry)
+    }
+}
+
+impl Cpu {
+    /// Replaces the traps of every processor: there is one entry for each.
+    ///
+    /// A processor that meets one ends its run with [`Exit::Stopped`], unless the run is ending
+    /// anyway. So ask [`Self::take_stop`] after every run.
+    pub fn set_traps(&mut self, traps: &[Traps]) {
+        for (processor, traps) in traps.iter().enumerate() {
+            let core = self.parked[processor].as_mut().unwrap_or(&mut self.core);
+            core.debugger.watches_reads = traps.watchpoints.iter().any(|watched| watched.reads);
+            core.debugger.traps.clone_from(traps);
+            core.tlb.untag_writes();
+        }
+        let breakpoints = traps.iter().flat_map(|traps| &traps.breakpoints);
+        let mut offsets: Vec<_> = breakpoints.map(|address| address & PAGE_OFFSET).collect();
+        offsets.sort_unstable();
+        offsets.dedup();
+        // A debugger takes a breakpoint away to step over it, which is not worth a new cache.
+        let known = &self.blocks.breakpoint_offsets;
+        let stepping = traps.iter().any(|traps| traps.step);
+        if offsets != *known && !(stepping && offsets.iter().all(|at| known.contains(at))) {
+            self.drop_all_code();
+            self.blocks.breakpoint_offsets = offsets;
+        }
+    }
+
+    /// The trap that the selected processor has met since the last call.
+    pub fn take_stop(&mut self) -> Option<Stop> {
+        self.core.debugger.stop.take()
+    }
+
+    /// Goes on with the run that ended in [`Exit::Stopped`], to the same limits. Take the stop
+    /// first, and leave [`Self::take_retired`] and the trace until the run is over.
+    pub fn resume(&mut self) -> Exit {
+        self.run_on()
+    }
+}

@@ -1,0 +1,144 @@
+//! A debugger's traps, and its access to registers and memory.
+
+use softcpu::{Exit, InvalidState, Stop, Traps, Unmapped, Watchpoint, cr4, gpr, sreg};
+
+use crate::machine::{MAIN, Machine, PAGE, entry_for, entry_of, state};
+
+/// Enough to make code hot.
+const LAPS: u64 = 100;
+const DATA: u64 = MAIN + 16 * PAGE;
+
+fn set(machine: &mut Machine, traps: Traps) {
+    machine.cpu.set_traps(&[traps, Traps::default()]);
+}
+
+/// Runs to a HLT, and gives the reason, RIP and RCX of each stop.
+fn stops(machine: &mut Machine) -> Vec<(Stop, u64, u64)> {
+    let (mut stops, mut exit) = (Vec::new(), machine.run());
+    while exit == Exit::Stopped {
+        let state = machine.cpu.state();
+        stops.push((machine.cpu.take_stop().unwrap(), state.rip, state.gpr[gpr::RCX]));
+        exit = machine.cpu.resume();
+    }
+    assert_eq!(exit, Exit::Halted);
+    stops
+}
+
+/// Runs `body` with RCX going from [`LAPS`] down to 1. The body starts five bytes in.
+fn laps(body: &[u8]) -> Vec<u8> {
+    code!(; mov ecx, LAPS as i32 ; lap: ; .bytes body ; dec ecx ; jnz <lap ; hlt)
+}
+
+#[test]
+fn a_breakpoint_in_hot_code_stops_every_lap() {
+    for mut machine in Machine::each() {
+        machine.put(MAIN, &laps(&code!(; nop ; nop ; nop)));
+        machine.result();
+        machine.cpu.set_state(&state(0, 64));
+        let at = MAIN + 6;
+        // The second has the offset of another NOP, but not its page.
+        set(&mut machine, Traps { breakpoints: vec![at, at + 1 + PAGE], ..Traps::default() });
+        let expected = (1..=LAPS).rev().map(|lap| (Stop::Breakpoint(at), at, lap));
+        assert_eq!(stops(&mut machine), Vec::from_iter(expected));
+    }
+}
+
+#[test]
+fn a_breakpoint_stops_an_instruction_that_spans_pages() {
+    for mut machine in Machine::each() {
+        let at = MAIN + PAGE - 1;
+        machine.put(MAIN, &laps(&code!(; mov eax, at as i32 ; call rax)));
+        machine.put(at, &code!(; mov edx, 1 ; ret));
+        set(&mut machine, Traps { breakpoints: vec![at], ..Traps::default() });
+        assert_eq!(stops(&mut machine).len() as u64, LAPS);
+    }
+}
+
+#[test]
+fn a_watchpoint_stops_after_each_access_of_its_kind() {
+    let store = code!(; mov [rcx * 4 + DATA as i32], ecx);
+    let load = code!(; mov eax, [rcx * 4 + DATA as i32]);
+    let after_store = MAIN + 5 + store.len() as u64;
+    let after_load = after_store + load.len() as u64;
+    let kinds = [
+        (false, true, vec![after_store]),
+        (true, false, vec![after_load]),
+        (true, true, vec![after_store, after_load]),
+    ];
+    for (reads, writes, places) in kinds {
+        for mut machine in Machine::each() {
+            machine.put(MAIN, &laps(&[&store[..], &load].concat()));
+            machine.result();
+            machine.cpu.set_state(&state(0, 64));
+            // The last byte of element 7, and the first of element 8.
+            let watchpoint = Watchpoint { address: DATA + 31, length: 2, reads, writes };
+            set(&mut machine, Traps { watchpoints: vec![watchpoint], ..Traps::default() });
+            let stop = Stop::Watchpoint(watchpoint);
+            let in_lap = |lap| places.iter().map(move |&rip| (stop, rip, lap));
+            assert_eq!(stops(&mut machine), Vec::from_iter(in_lap(8).chain(in_lap(7))));
+        }
+    }
+}
+
+#[test]
+fn a_watchpoint_sees_into_a_string_instruction() {
+    for mut machine in Machine::each() {
+        let fill = code!(; mov edi, DATA as i32 ; mov ecx, 3 * PAGE as i32 ; rep stosb);
+        machine.put(MAIN, &[&fill[..], &code!(; nop ; hlt)].concat());
+        let watchpoint = Watchpoint { address: DATA + 5000, length: 1, reads: false, writes: true };
+        set(&mut machine, Traps { watchpoints: vec![watchpoint], ..Traps::default() });
+        let after = MAIN + fill.len() as u64;
+        assert_eq!(stops(&mut machine), [(Stop::Watchpoint(watchpoint), after, 0)]);
+    }
+}
+
+#[test]
+fn peeking_follows_the_tables_and_leaves_them_unmarked() {
+    let mut machine = Machine::each().next().unwrap();
+    const WRITABLE: u64 = 2;
+    let entries = [entry_for(DATA + 5 * PAGE) & !WRITABLE, 0].map(u64::to_le_bytes);
+    machine.put(entry_of(DATA), entries.as_flattened());
+    let cpu = &mut machine.cpu;
+    assert_eq!(cpu.poke(0, DATA + PAGE - 2, b"ab"), Ok(()));
+    assert_eq!(cpu.poke(0, DATA + PAGE - 2, b"xyz"), Err(Unmapped));
+    let mut bytes = [0; 16];
+    assert_eq!((cpu.peek(0, DATA + PAGE - 2, &mut bytes), &bytes[..2]), (2, &b"ab"[..]));
+    // The other processor has paging off.
+    assert_eq!((cpu.peek(1, DATA + 6 * PAGE - 2, &mut bytes), &bytes[..2]), (16, &b"ab"[..]));
+    cpu.peek(1, entry_of(DATA), &mut bytes);
+    assert_eq!(bytes, entries.as_flattened());
+    assert_eq!(cpu.peek(0, 1 << 48, &mut bytes), 0);
+    assert_eq!(cpu.peek(1, 0xFEE0_0000, &mut bytes), 0);
+}
+
+#[test]
+fn poked_code_runs_as_it_now_is() {
+    for mut machine in Machine::each() {
+        machine.put(MAIN, &laps(&code!(; add eax, BYTE 1)));
+        assert_eq!(machine.result(), LAPS);
+        machine.cpu.poke(0, MAIN + 7, &[3]).unwrap();
+        machine.cpu.set_state(&state(0, 64));
+        assert_eq!(machine.result(), 3 * LAPS);
+    }
+}
+
+#[test]
+fn an_edit_that_the_processor_would_refuse_changes_nothing() {
+    let mut machine = Machine::each().next().unwrap();
+    let flaws: [fn(&mut softcpu::System); 4] = [
+        |system| system.cr4 &= !cr4::PAE,
+        |system| system.cr3 = 1 << 60,
+        |system| system.segments[sreg::FS].base = 1 << 60,
+        |system| system.segments[sreg::DS].selector = 0x28,
+    ];
+    let mut edited = state(0, 64);
+    (edited.gpr[gpr::RAX], edited.system.cr2) = (1, 2);
+    for flaw in flaws {
+        let mut flawed = edited.clone();
+        flaw(&mut flawed.system);
+        assert_eq!(machine.cpu.edit_state(0, &flawed), Err(InvalidState));
+        assert_eq!(machine.cpu.state(), state(0, 64));
+    }
+    assert_eq!(machine.cpu.edit_state(0, &edited), Ok(()));
+    assert_eq!(machine.cpu.state().system.cr2, 2);
+}

@@ -1,0 +1,53 @@
+//! A debugger that sets random traps near what the processor is doing, and looks around at each.
+
+use fastrand::Rng;
+use softcpu::{Cpu, Exit, Limits, Stop, Traps, Watchpoint};
+
+/// The default one does nothing.
+#[derive(Default)]
+pub struct Debugger {
+    rng: Option<Rng>,
+    /// At breakpoints, at watchpoints and after steps.
+    pub stops: [u64; 3],
+}
+
+impl Debugger {
+    pub fn new(seed: u64) -> Self {
+        Self { rng: Some(Rng::with_seed(!seed)), stops: [0; 3] }
+    }
+
+    /// One run, however often it stops.
+    pub fn run(&mut self, cpu: &mut Cpu, limits: &Limits) -> Exit {
+        self.meddle(cpu);
+        let mut exit = cpu.run(limits);
+        while exit == Exit::Stopped {
+            assert!(self.meddle(cpu), "a stop has a reason");
+            exit = cpu.resume();
+        }
+        exit
+    }
+
+    /// Whether the processor had stopped.
+    fn meddle(&mut self, cpu: &mut Cpu) -> bool {
+        let Some(rng) = &mut self.rng else { return false };
+        let stop = cpu.take_stop();
+        match stop {
+            Some(Stop::Breakpoint(_)) => self.stops[0] += 1,
+            Some(Stop::Watchpoint(_)) => self.stops[1] += 1,
+            Some(Stop::Step) => self.stops[2] += 1,
+            None => {}
+        }
+        let state = cpu.state();
+        let mut near_register = || state.gpr[rng.usize(..16)].wrapping_sub(rng.u64(..32));
+        let (looked_at, address) = (near_register(), near_register());
+        cpu.peek(0, looked_at, &mut [0; 64]);
+        if rng.u8(..4) == 0 {
+            let (reads, writes) = (rng.u8(..4) == 0, rng.u8(..4) != 0);
+            let watchpoints = vec![Watchpoint { address, length: rng.u64(1..64), reads, writes }];
+            let near_rip = |_| state.rip.wrapping_add(rng.u64(..200)).wrapping_sub(50);
+            let breakpoints = (0..4).map(near_rip).collect();
+            cpu.set_traps(&[Traps { breakpoints, watchpoints, step: rng.u8(..4) == 0 }]);
+        }
+        stop.is_some()
+    }
+}
