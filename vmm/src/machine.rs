@@ -14,6 +14,7 @@ use crate::fuse;
 use crate::host::{self, Control};
 use crate::memory::{self, Ram};
 use crate::outcome::{self, Outcome};
+use crate::sandbox::{Needs, Sandbox};
 
 /// 2030-01-01, the date of every repeatable run. It is later than the files that a guest is given,
 /// since make and tar complain of files from the future.
@@ -96,7 +97,14 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
     };
     let board = Board::new(&config, ram.memory().clone(), console, pci_devices);
     let memory = ram.memory().clone();
-    let machine = Machine { memory, board, entry, pmu, cpus: options.cpus, control };
+    let needs = Needs {
+        kvm: matches!(engine, Engine::Kvm(_)),
+        shares: !shares.is_empty(),
+        writable_shares: shares.iter().any(|share| share.writable),
+        out: !options.command.out.is_empty(),
+    };
+    let sandbox = if options.no_sandbox { Sandbox::OFF } else { Sandbox::new(needs) };
+    let machine = Machine { memory, board, entry, pmu, cpus: options.cpus, control, sandbox };
     let outcome = match engine.run(machine, options.stats) {
         Outcome::TripleFault { .. } if is_linux && boot::asked_to_reboot(&ram) => Outcome::Reboot,
         outcome => outcome,

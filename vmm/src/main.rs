@@ -11,6 +11,7 @@ mod layout;
 mod machine;
 mod memory;
 mod outcome;
+mod sandbox;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

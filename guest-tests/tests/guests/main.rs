@@ -9,6 +9,7 @@ mod misbehaving;
 mod oracle;
 mod perf;
 mod records;
+mod sandbox;
 mod self_test;
 mod translator;
 
@@ -23,6 +24,7 @@ fn main() -> std::process::ExitCode {
         oracle::register(suite);
         perf::register(suite);
         records::register(suite);
+        sandbox::register(suite);
         self_test::register(suite);
         translator::register(suite);
     })

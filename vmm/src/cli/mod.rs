@@ -102,6 +102,10 @@ pub struct Options {
     #[arg(long)]
     pub stats: bool,
 
+    /// Run without the seccomp filter, whose refusals read "Function not implemented"
+    #[arg(long)]
+    pub no_sandbox: bool,
+
     #[command(flatten)]
     pub command: command::Options,
 }

@@ -22,6 +22,7 @@ use vpmu::Pmu;
 use crate::devices::Board;
 use crate::host::{self, Control};
 use crate::outcome::Outcome;
+use crate::sandbox::Sandbox;
 use counters::Source;
 use cpuid::Identity;
 use journal::Journal;
@@ -54,6 +55,7 @@ pub struct Machine {
     pub pmu: vpmu::Config,
     pub cpus: usize,
     pub control: Control,
+    pub sandbox: Sandbox,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -157,7 +159,7 @@ fn failure(error: kvm::Error) -> Outcome {
 
 /// `--engine soft`. Sources are noted only in a `journal` that will be read.
 fn run_soft(
-    Machine { memory, mut board, entry, cpus, control, .. }: Machine,
+    Machine { memory, mut board, entry, cpus, control, sandbox, .. }: Machine,
     processors: &mut [Processor],
     journal: Option<&Journal>,
     stats: &mut Stats,
@@ -165,6 +167,9 @@ fn run_soft(
     let start = Instant::now();
     let mut soft = Soft::new(memory.clone(), cpus, control, SOFT_RATE, false);
     soft.set_state(0, &entry);
+    if let Err(outcome) = sandbox.enter() {
+        return outcome;
+    }
     let watch = &mut |_, pmu: &Pmu| {
         if let Some(journal) = journal {
             pmu.armed().for_each(|armed| journal.record(&armed, Source::SoftwareCpu));

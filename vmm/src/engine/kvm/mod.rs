@@ -59,7 +59,7 @@ impl Host {
 
     pub(super) fn run(
         &self,
-        Machine { memory, board, entry, cpus, control, .. }: Machine,
+        Machine { memory, board, entry, cpus, control, sandbox, .. }: Machine,
         processors: &mut Vec<Processor>,
         journal: Arc<Journal>,
         stats: &mut Stats,
@@ -104,7 +104,7 @@ impl Host {
                 soft_time: Duration::ZERO,
             };
             let _unwinding = Leave(shared, 0);
-            let Err(outcome) = mover.run();
+            let Err(outcome) = sandbox.enter().and_then(|()| mover.run());
             (stats.soft_time, stats.soft_instructions) = (mover.soft_time, mover.soft.instructions);
             stats.kvm = Some(mover.stats);
             Ok(outcome)

@@ -1,0 +1,64 @@
+//! The seccomp filter that confines vmm while a guest runs.
+//!
+//! A refused call fails with ENOSYS. The C library and Rust's take that for an older kernel and do
+//! without, and vmm reports it as any other error. SIGSYS would kill without a word, and with the
+//! terminal raw, wherever it is blocked, as it is while a thread starts or ends.
+
+mod calls;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, SeccompRule, TargetArch};
+
+use crate::outcome::Outcome;
+
+/// What a run uses beyond memory, threads, time, signals, the terminal and its open descriptors.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Needs {
+    /// Running vCPUs, and the host's counters.
+    pub kvm: bool,
+    /// Serving any folder.
+    pub shares: bool,
+    pub writable_shares: bool,
+    /// Filling the folders of `--out`.
+    pub out: bool,
+}
+
+/// A filter that is not yet in force, or none.
+pub struct Sandbox(Option<BpfProgram>);
+
+impl Sandbox {
+    pub const OFF: Self = Self(None);
+
+    pub fn new(needs: Needs) -> Self {
+        Self(Some(compile(needs)))
+    }
+
+    /// Confines every thread for good. The engine calls it last before the first instruction.
+    pub fn enter(&self) -> Result<(), Outcome> {
+        let Some(filter) = &self.0 else { return Ok(()) };
+        seccompiler::apply_filter_all_threads(filter).map_err(|error| {
+            Outcome::Failure(format!(
+                "this host refuses vmm's seccomp filter ({error}); --no-sandbox runs without it"
+            ))
+        })
+    }
+}
+
+fn compile(needs: Needs) -> BpfProgram {
+    // To seccompiler, a call with no rules is allowed with any arguments.
+    let (mut rules, mut unconditional) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+    for (call, conditions) in calls::allowed(needs) {
+        match SeccompRule::new(conditions) {
+            Ok(rule) => rules.entry(call).or_default().push(rule),
+            Err(_empty) => unconditional.push((call, Vec::new())),
+        }
+    }
+    rules.extend(unconditional);
+    let refuse = SeccompAction::Errno(libc::ENOSYS as u32);
+    SeccompFilter::new(rules, refuse, SeccompAction::Allow, TargetArch::x86_64)
+        .and_then(BpfProgram::try_from)
+        .expect("the filter is short, and its two actions differ")
+}
