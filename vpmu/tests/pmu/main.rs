@@ -6,6 +6,7 @@ mod counting;
 mod events;
 mod lbr;
 mod modelled;
+mod pair;
 mod pebs;
 mod property;
 mod reference;

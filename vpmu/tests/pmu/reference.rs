@@ -3,7 +3,7 @@
 
 use vpmu::{BranchKind, Model};
 
-use crate::rig::{EDGE, EN, INT, INV, Instruction, OS, OVF_BUF, USR};
+use crate::rig::{EDGE, EN, INT, INV, Instruction, LENGTH, OS, OVF_BUF, USR};
 
 const LBR_FRZ: u64 = 1 << 58;
 const CTR_FRZ: u64 = 1 << 59;
@@ -55,10 +55,14 @@ pub struct Counter {
 }
 
 impl Counter {
+    pub fn is_on(&self) -> bool {
+        let supported = !matches!(self.event, Event::Unsupported);
+        supported && self.control & EN != 0 && self.control & (OS | USR) != 0
+    }
+
     fn increment(&mut self, instruction: &Instruction, last_cycle: bool) -> u64 {
         let ring = if instruction.user { USR } else { OS };
-        let on = self.control & EN != 0 && !matches!(self.event, Event::Unsupported);
-        if !on || self.control & ring == 0 {
+        if !self.is_on() || self.control & ring == 0 {
             self.condition = false;
             return 0;
         }
@@ -83,12 +87,12 @@ impl Counter {
 pub struct Buffer {
     pub size: usize,
     pub threshold: usize,
-    pub records: Vec<(u64, u64)>,
+    pub records: Vec<[u64; 3]>,
 }
 
 impl Buffer {
     /// Returns whether the threshold is reached, or `None` if the record is lost.
-    fn push(&mut self, record: (u64, u64)) -> Option<bool> {
+    fn push(&mut self, record: [u64; 3]) -> Option<bool> {
         (self.records.len() < self.size).then(|| {
             self.records.push(record);
             self.records.len() >= self.threshold
@@ -105,7 +109,7 @@ pub struct Reference {
     pub status: u64,
     pub pebs_enable: u64,
     pub debugctl: u64,
-    /// Records of the eventing IP and the counter's bit.
+    /// Records of the eventing IP, the next IP and the counter's bit.
     pub pebs: Buffer,
     /// Records of the source and the target.
     pub bts: Buffer,
@@ -127,13 +131,19 @@ impl Reference {
                 for _ in
                     0..self.counters[number].increment(instruction, cycle == instruction.cycles)
                 {
-                    pmi |= self.count_one(number, instruction.ip);
+                    pmi |= self.count_one(number, Some(instruction));
                 }
             }
         }
         if pmi {
-            self.pmis.push(self.retired);
-            self.freeze();
+            self.interrupt();
+        }
+    }
+
+    /// Events that came with no instruction, and so can have no record.
+    pub fn add(&mut self, number: usize, events: u64) {
+        if (0..events).fold(false, |pmi, _| pmi | self.count_one(number, None)) {
+            self.interrupt();
         }
     }
 
@@ -154,7 +164,7 @@ impl Reference {
             return false;
         }
         self.wrap_bts();
-        let pmi = self.bts.push((instruction.ip, to)).is_some()
+        let pmi = self.bts.push([instruction.ip, to, 0]).is_some()
             && self.bts.records.len() == self.bts.threshold.max(1);
         self.wrap_bts();
         pmi
@@ -166,7 +176,7 @@ impl Reference {
         }
     }
 
-    fn count_one(&mut self, number: usize, ip: u64) -> bool {
+    fn count_one(&mut self, number: usize, cause: Option<&Instruction>) -> bool {
         let counter = &mut self.counters[number];
         counter.value = (counter.value + 1) & self.mask;
         if counter.value != 0 {
@@ -175,7 +185,9 @@ impl Reference {
         self.status |= counter.bit;
         let mut pmi = counter.control & INT != 0;
         if self.pebs_enable & counter.bit != 0
-            && let Some(reached_threshold) = self.pebs.push((ip, counter.bit))
+            && let Some(&Instruction { ip, branch, .. }) = cause
+            && let next = branch.and_then(|branch| branch.to).unwrap_or(ip + u64::from(LENGTH))
+            && let Some(reached_threshold) = self.pebs.push([ip, next, counter.bit])
         {
             counter.value = counter.reset & self.mask;
             self.status &= !counter.bit;
@@ -185,9 +197,10 @@ impl Reference {
         pmi
     }
 
-    fn freeze(&mut self) {
+    fn interrupt(&mut self) {
+        self.pmis.push(self.retired);
         let (lbr, counters) = (self.debugctl_bit(11), self.debugctl_bit(12));
-        if self.model == Model::Haswell {
+        if matches!(self.model, Model::Core2 | Model::Nehalem | Model::Haswell) {
             self.debugctl &= !u64::from(lbr);
             self.global_control *= u64::from(!counters);
         } else {

@@ -211,7 +211,7 @@ impl Rig {
 
     fn execute(&mut self, instruction: &Instruction, demand: &Demand, counts: &mut Counts) {
         let Instruction { ip, user, cycles, load, store, branch } = *instruction;
-        let next = ip + u64::from(LENGTH);
+        let next = ip.wrapping_add(LENGTH.into());
         let to = branch.and_then(|branch| branch.to).unwrap_or(next);
         let kind = branch.map(|branch| branch.kind);
         self.machine.registers.rip = to;

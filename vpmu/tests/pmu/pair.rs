@@ -1,0 +1,229 @@
+//! The PMU and the naive reference, given the same steps and compared after each.
+
+use vpmu::{Config, CounterId, Model};
+
+use crate::reference::{Buffer, Counter, Event, Reference};
+use crate::rig::*;
+
+/// In IA32_FIXED_CTR_CTRL. The Core 2 reserves these bits.
+const ANY_THREAD: u64 = 0x4444;
+
+/// Counters and events are numbered modulo what the model has.
+#[derive(Clone, Debug)]
+pub enum Step {
+    Run(Vec<Instruction>),
+    /// Events that the host has counted.
+    Add {
+        counter: usize,
+        events: u64,
+    },
+    Select {
+        counter: u32,
+        event: usize,
+        control: u64,
+    },
+    Preset {
+        counter: usize,
+        value: u64,
+        reset: u64,
+        /// Through IA32_PMCx even where there is a full-width alias.
+        legacy: bool,
+    },
+    FixedControl(u64),
+    GlobalControl(u64),
+    Acknowledge(u64),
+    PebsEnable(u64),
+    DebugCtl(u64),
+    /// Empties both buffers, and gives each a size and a threshold in records.
+    Drain([usize; 4]),
+}
+
+fn encodings(model: Model) -> Vec<(u64, Event)> {
+    use Event::*;
+    let intel = [(0x3C, Cycles), (0xC0, Instructions), (0xC4, Branches), (0x01A2, Unsupported)];
+    let since_haswell = [(0x02C4, Calls), (0x10C4, NotTaken), (0x81D0, Loads)];
+    match model {
+        Model::Zen2 => {
+            vec![(0x76, Cycles), (0xC0, Instructions), (0xC2, Branches), (0x40, LoadsAndStores)]
+        }
+        Model::Core2 => [&intel[..], &[(0x01C0, Loads), (0x0143, LoadsAndStores)]].concat(),
+        Model::Nehalem => [&intel[..], &[(0x010B, Loads), (0x0143, LoadsAndStores)]].concat(),
+        Model::Icelake => [&intel[..], &since_haswell, &[(0x01A4, Slots)]].concat(),
+        _ => [&intel[..], &since_haswell].concat(),
+    }
+}
+
+/// What the manuals say of a model.
+struct Facts {
+    fixed_counters: usize,
+    pebs_counters: u64,
+    pebs_size: u64,
+    /// Which fields of a record hold the eventing IP, the next IP and the counter's bit.
+    pebs_fields: [Option<usize>; 3],
+    lbr_depth: u32,
+    lbr_to: u32,
+}
+
+impl Facts {
+    fn of(model: Model) -> Self {
+        let whole = [Some(22), Some(1), Some(18)];
+        let (fixed_counters, pebs_counters, pebs_size, pebs_fields, lbr_depth, lbr_to) = match model
+        {
+            Model::Core2 => (3, 1, 144, [None, Some(1), None], 4, 0x60),
+            Model::Nehalem => (3, 0xF, 176, [None, Some(1), Some(18)], 16, 0x6C0),
+            Model::Haswell => (3, 0xF, 192, whole, 16, 0x6C0),
+            Model::Skylake => (3, 0xF, 200, whole, 32, 0x6C0),
+            Model::Icelake => (4, 0xF_0000_00FF, 32, [Some(1), None, Some(2)], 32, 0x6C0),
+            _ => (0, 0, 8, [None; 3], 0, 0),
+        };
+        Self { fixed_counters, pebs_counters, pebs_size, pebs_fields, lbr_depth, lbr_to }
+    }
+}
+
+pub struct Pair {
+    rig: Rig,
+    naive: Reference,
+    facts: Facts,
+    general: u32,
+}
+
+impl Pair {
+    pub fn new(config: Config) -> Self {
+        let (model, general) = (config.model(), config.counters());
+        let facts = Facts::of(model);
+        let events = [Event::Instructions, Event::Cycles, Event::Cycles, Event::Slots];
+        let counters = ((0..general).map(|n| (n, Event::Unsupported)))
+            .chain((32..).zip(events).take(facts.fixed_counters))
+            .map(|(bit, event)| Counter { bit: 1 << bit, event, ..Counter::default() })
+            .collect();
+        let (mask, global_control) = ((1 << config.width()) - 1, (1 << general) - 1);
+        let naive = Reference { model, mask, counters, global_control, ..Default::default() };
+        let mut pair = Self { rig: Rig::with(config), naive, facts, general };
+        pair.apply(&Step::Drain([20, 10, 20, 10]));
+        pair
+    }
+
+    pub fn apply(&mut self, step: &Step) {
+        let Self { rig, naive, .. } = self;
+        let counter_bits: u64 = naive.counters.iter().map(|counter| counter.bit).sum();
+        match *step {
+            Step::Run(ref program) => {
+                rig.run(program.iter().copied());
+                program.iter().for_each(|instruction| naive.retire(instruction));
+            }
+            Step::Add { counter, events } => {
+                let number = counter % naive.counters.len();
+                if !naive.counters[number].is_on() {
+                    return;
+                }
+                naive.add(number, events);
+                let id = self.id(number);
+                self.rig.pmu.add(id, events);
+                self.rig.pmis.extend(self.rig.pmu.take_pmi().then_some(self.rig.retired));
+            }
+            Step::Select { counter, event, control } => {
+                let counter = counter % self.general;
+                let encodings = encodings(naive.model);
+                let (code, event) = encodings[event % encodings.len()];
+                rig.select(counter, 0);
+                rig.select(counter, code | control);
+                let counter = &mut naive.counters[counter as usize];
+                *counter = Counter { event, control, condition: false, ..*counter };
+            }
+            Step::Preset { counter, value, reset, legacy } => {
+                self.preset(counter, value, reset, legacy)
+            }
+            _ if naive.model == Model::Zen2 => {}
+            Step::FixedControl(bits) => {
+                let fixed = &mut naive.counters[self.general as usize..];
+                rig.write(FIXED_CTR_CTRL, bits & !ANY_THREAD & ((1 << (4 * fixed.len())) - 1));
+                for (n, counter) in fixed.iter_mut().enumerate() {
+                    let flag = |bit, flag| (bits >> (4 * n + bit) & 1) * flag;
+                    counter.control = EN | flag(0, OS) | flag(1, USR) | flag(3, INT);
+                }
+            }
+            Step::GlobalControl(bits) => {
+                naive.global_control = bits & counter_bits;
+                rig.write(GLOBAL_CTRL, naive.global_control);
+            }
+            Step::Acknowledge(bits) => {
+                rig.write(GLOBAL_STATUS_RESET, bits & naive.status);
+                naive.status &= !bits;
+            }
+            Step::PebsEnable(bits) => {
+                naive.pebs_enable = bits & counter_bits & self.facts.pebs_counters;
+                rig.write(PEBS_ENABLE, naive.pebs_enable);
+            }
+            Step::DebugCtl(bits) => {
+                rig.write(DEBUGCTL, bits);
+                naive.debugctl = bits;
+            }
+            Step::Drain([bts_size, bts_threshold, pebs_size, pebs_threshold]) => {
+                let mut drain = |fields, base: u64, record: u64, size, threshold| {
+                    let offsets = [0, 0, size, threshold];
+                    rig.machine.store(fields, &offsets.map(|n| base + record * n as u64));
+                    Buffer { size, threshold, records: Vec::new() }
+                };
+                let record = self.facts.pebs_size;
+                naive.bts = drain(BTS_FIELDS, BTS_BUFFER, 24, bts_size, bts_threshold);
+                naive.pebs = drain(PEBS_FIELDS, PEBS_BUFFER, record, pebs_size, pebs_threshold);
+                rig.write(DS_AREA, AREA);
+            }
+        }
+    }
+
+    fn id(&self, number: usize) -> CounterId {
+        match number.checked_sub(self.general as usize) {
+            None => CounterId::General(number as u8),
+            Some(fixed) => CounterId::Fixed(fixed as u8),
+        }
+    }
+
+    fn preset(&mut self, number: usize, value: u64, reset: u64, legacy: bool) {
+        let number = number % self.naive.counters.len();
+        let value = value & self.naive.mask;
+        let legacy = legacy || !self.rig.pmu.config().full_width_writes();
+        let (msr, slot, kept) = match self.id(number) {
+            CounterId::Fixed(n) => (FIXED_CTR0 + u32::from(n), 8 + n, value),
+            CounterId::General(n) if self.naive.model == Model::Zen2 => {
+                (AMD_CTR0 + 2 * u32::from(n), n, value)
+            }
+            CounterId::General(n) if legacy => (PMC0 + u32::from(n), n, value as i32 as u64),
+            CounterId::General(n) => (A_PMC0 + u32::from(n), n, value),
+        };
+        self.rig.write(msr, value);
+        self.rig.machine.store(RESET_VALUES + 8 * u64::from(slot), &[reset]);
+        let counter = &mut self.naive.counters[number];
+        *counter = Counter { value: kept & self.naive.mask, reset, ..*counter };
+    }
+
+    pub fn compare(&mut self) {
+        let Self { rig, naive, facts, general } = self;
+        assert_eq!(rig.pmis, naive.pmis);
+        for (counter, ecx) in naive.counters.iter().zip((0..*general).chain(0x4000_0000..)) {
+            assert_eq!(rig.counter(ecx), counter.value, "{counter:x?}");
+        }
+        if naive.model == Model::Zen2 {
+            return;
+        }
+        let registers = [GLOBAL_STATUS, GLOBAL_CTRL, DEBUGCTL].map(|msr| rig.read(msr));
+        assert_eq!(registers, [naive.status, naive.global_control, naive.debugctl]);
+        for (expected, area, size, fields) in [
+            (&naive.bts.records, BTS_FIELDS, 24, [Some(0), Some(1), None]),
+            (&naive.pebs.records, PEBS_FIELDS, facts.pebs_size, facts.pebs_fields),
+        ] {
+            let records = rig.machine.records(area, size);
+            assert_eq!(records.len(), expected.len());
+            for (record, expected) in records.iter().zip(expected) {
+                for (field, &expected) in fields.iter().zip(expected) {
+                    assert_eq!(field.map_or(expected, |field| record[field]), expected);
+                }
+            }
+        }
+        let depth = facts.lbr_depth;
+        assert_eq!(rig.read(0x1C9), naive.lbr_targets.len() as u64 % u64::from(depth));
+        for (n, &target) in naive.lbr_targets.iter().enumerate().rev().take(depth as usize) {
+            assert_eq!(rig.read(facts.lbr_to + (n as u32 + 1) % depth), target);
+        }
+    }
+}
