@@ -9,7 +9,7 @@ use softcpu::{DescriptorTable, Segment, State, cr0, cr4, efer, gpr, rflags, sreg
 use crate::program;
 
 /// All of it lies within a real-mode segment.
-pub const RAM_SIZE: usize = 0x1_0000;
+const RAM_SIZE: usize = 0x1_0000;
 const PAGE: u64 = 0x1000;
 const CODE: Range<u64> = 0x1000..0x3000;
 const STACKS: Range<u64> = 0x6000..0x9000;
@@ -23,7 +23,7 @@ const PAGE_TABLES: u64 = 0xC000;
 const SOUND_DESCRIPTORS: u64 = 9;
 const DESCRIPTORS: u64 = 32;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Paging {
     Off,
     Legacy,
@@ -31,19 +31,21 @@ enum Paging {
     Long,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Mode {
-    protected: bool,
+    pub protected: bool,
     paging: Paging,
-    bitness: u32,
+    pub bitness: u32,
 }
 
 impl Mode {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 12] = [
         Self { protected: false, paging: Paging::Off, bitness: 16 },
         Self::protected(Paging::Off, 16),
         Self::protected(Paging::Off, 32),
+        Self::protected(Paging::Legacy, 16),
         Self::protected(Paging::Legacy, 32),
+        Self::protected(Paging::Pae, 16),
         Self::protected(Paging::Pae, 32),
         Self::protected(Paging::Long, 16),
         Self::protected(Paging::Long, 32),
@@ -54,6 +56,22 @@ impl Mode {
 
     const fn protected(paging: Paging, bitness: u32) -> Self {
         Self { protected: true, paging, bitness }
+    }
+
+    pub fn of(State { system, .. }: &State) -> Self {
+        let paging = match () {
+            () if system.efer & efer::LMA != 0 => Paging::Long,
+            () if system.cr0 & cr0::PG == 0 => Paging::Off,
+            () if system.cr4 & cr4::PAE != 0 => Paging::Pae,
+            () => Paging::Legacy,
+        };
+        // The L and D bits.
+        let bitness = match system.segments[sreg::CS].attributes >> 13 & 3 {
+            1 if paging == Paging::Long => 64,
+            0 | 1 => 16,
+            _ => 32,
+        };
+        Self { protected: system.cr0 & cr0::PE != 0, paging, bitness }
     }
 
     fn is_long(self) -> bool {

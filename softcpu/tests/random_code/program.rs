@@ -43,15 +43,20 @@ fn rarity(instruction: &Instruction) -> u8 {
     }
 }
 
+pub fn instruction(bitness: u32, rng: &mut Rng) -> Vec<u8> {
+    loop {
+        let candidate = candidate(bitness, rng);
+        let instruction = Decoder::new(bitness, &candidate, DecoderOptions::NONE).decode();
+        if rng.u8(..rarity(&instruction)) == 0 {
+            return candidate[..instruction.len()].into();
+        }
+    }
+}
+
 pub fn fill(code: &mut [u8], bitness: u32, rng: &mut Rng) {
     let (mut bytes, mut starts) = (Vec::new(), vec![0]);
     while bytes.len() < code.len() {
-        let candidate = candidate(bitness, rng);
-        let instruction = Decoder::new(bitness, &candidate, DecoderOptions::NONE).decode();
-        if rng.u8(..rarity(&instruction)) != 0 {
-            continue;
-        }
-        bytes.extend(&candidate[..instruction.len()]);
+        bytes.extend(instruction(bitness, rng));
         if rng.u8(..16) == 0 {
             let target = starts[starts.len().saturating_sub(rng.usize(1..6))];
             let distance = target as isize - (bytes.len() + 2) as isize;

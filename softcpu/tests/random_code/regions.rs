@@ -10,7 +10,8 @@ use softcpu::{Cpu, Exit, Limits, Segment, State, Translation, cr0, cr4, efer, gp
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use crate::debugger::Debugger;
-use crate::{Step, Transcript, assert_same, machine, program};
+use crate::transcript::{Step, Transcript};
+use crate::{machine, program};
 
 const PAGE: u64 = 4096;
 const RAM_SIZE: usize = 16 * PAGE as usize;
@@ -19,7 +20,7 @@ const CODE_FRAME: u64 = 4;
 const DATA_FRAMES: std::ops::Range<u64> = 6..16;
 /// The code straddles two pages.
 const CODE: u64 = 0x7_FE00;
-const CODE_SIZE: usize = 0x400;
+pub const CODE_SIZE: usize = 0x400;
 const RUNS: usize = 24;
 
 /// Any linear address is mapped, so what must be kept in range is little.
@@ -42,7 +43,7 @@ fn is_tame(instruction: &Instruction, info: &mut InstructionInfoFactory) -> bool
         )
 }
 
-fn code(rng: &mut Rng) -> Vec<u8> {
+pub fn code(rng: &mut Rng) -> Vec<u8> {
     const ADDRESS_SIZE: u8 = 0x67;
     let mut info = InstructionInfoFactory::new();
     let mut pieces = Vec::<Vec<u8>>::new();
@@ -70,14 +71,11 @@ fn code(rng: &mut Rng) -> Vec<u8> {
             _ => bytes,
         });
     }
-    let mut code = pieces.concat();
-    let start = -(code.len() as i32 + 5);
-    code.push(0xE9);
-    code.extend(start.to_le_bytes());
-    code
+    pieces.concat()
 }
 
-fn image(rng: &mut Rng) -> Vec<u8> {
+/// The contents of RAM, less the code.
+pub fn image(rng: &mut Rng) -> Vec<u8> {
     const USER_READABLE: u64 = 5;
     const USER_WRITABLE: u64 = 7;
     let mut words: Vec<_> = (0..RAM_SIZE / 8).map(|_| machine::value(rng)).collect();
@@ -89,10 +87,7 @@ fn image(rng: &mut Rng) -> Vec<u8> {
             _ => rng.u64(DATA_FRAMES) * PAGE + USER_WRITABLE,
         };
     }
-    let mut image: Vec<_> = words.into_iter().flat_map(u64::to_le_bytes).collect();
-    let code = code(rng);
-    image[(CODE_FRAME * PAGE + CODE % PAGE) as usize..][..code.len()].copy_from_slice(&code);
-    image
+    words.into_iter().flat_map(u64::to_le_bytes).collect()
 }
 
 /// With no IDT, a fault ends the run.
@@ -113,10 +108,20 @@ fn state(rng: &mut Rng) -> State {
     state
 }
 
-fn play(seed: u64, translation: Translation, debugger: &mut Debugger) -> Transcript {
-    let rng = &mut Rng::with_seed(seed);
+/// Runs `code` in an endless loop.
+pub fn play(
+    image: &[u8],
+    code: &[u8],
+    mut rng: Rng,
+    translation: Translation,
+    debugger: &mut Debugger,
+) -> Transcript {
+    const JMP: u8 = 0xE9;
+    let rng = &mut rng;
     let memory = GuestMemoryMmap::<()>::from_ranges(&[(GuestAddress(0), RAM_SIZE)]).unwrap();
-    let mut image = image(rng);
+    let code = [code, &[JMP], &(-5 - code.len() as i32).to_le_bytes()].concat();
+    let mut image = image.to_vec();
+    image[(CODE_FRAME * PAGE + CODE % PAGE) as usize..][..code.len()].copy_from_slice(&code);
     memory.write_slice(&image, GuestAddress(0)).unwrap();
     let mut cpu = Cpu::new(memory.clone(), 1);
     cpu.set_translation(translation).unwrap();
@@ -126,7 +131,7 @@ fn play(seed: u64, translation: Translation, debugger: &mut Debugger) -> Transcr
     let mut runs = 0;
     while runs < RUNS && steps.len() < 20 * RUNS {
         let limits = Limits { trace_branches, trace_accesses, ..Limits::cycles(rng.u64(1..2000)) };
-        let step = Step::after(debugger.run(&mut cpu, &limits), &mut cpu);
+        let step = Step::after(debugger.run(&mut cpu, &limits), &limits, &mut cpu);
         let mut state = step.state.clone();
         if step.exit == Exit::Shutdown {
             // The instruction that faulted becomes NOPs, so the program grows tamer as it runs.
@@ -151,23 +156,4 @@ fn play(seed: u64, translation: Translation, debugger: &mut Debugger) -> Transcr
     }
     memory.read_slice(&mut image, GuestAddress(0)).unwrap();
     Transcript { steps, memory: image }
-}
-
-#[test]
-fn long_programs_do_the_same_when_translated_or_debugged() {
-    let (mut instructions, mut stops) = (0, [0; 3]);
-    for seed in crate::seeds() {
-        println!("seed {seed}");
-        let interpreted = play(seed, Translation::Off, &mut Debugger::default());
-        assert_same(&interpreted, &play(seed, Translation::Eager, &mut Debugger::default()));
-        assert_same(&interpreted, &play(seed, Translation::Hot, &mut Debugger::default()));
-        let mut debugger = Debugger::new(seed);
-        assert_same(&interpreted, &play(seed, Translation::Eager, &mut debugger));
-        stops = std::array::from_fn(|kind| stops[kind] + debugger.stops[kind]);
-        let retired = interpreted.steps.iter().flat_map(|step| step.retired.rings);
-        instructions += retired.map(|ring| ring.instructions).sum::<u64>();
-    }
-    assert!(instructions > 10_000 * crate::seeds().count() as u64, "the programs die too soon");
-    let seeds = crate::seeds().count() as u64;
-    assert!(seeds < 100 || stops.iter().all(|&stops| stops > seeds), "too few stops: {stops:?}");
 }
