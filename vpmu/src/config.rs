@@ -182,7 +182,7 @@ impl Config {
                 .with_pebs_format(perfmon.pebs.format as u8)
                 .with_smm_freeze(perfmon.smm_freeze)
                 .with_full_width_write(self.full_width_writes)
-                .with_pebs_baseline(perfmon.pebs.format == PebsFormat::Adaptive)
+                .with_pebs_baseline(self.has_adaptive_pebs())
                 .with_perf_metrics(perfmon.topdown)
                 .into_bits()
         })
@@ -195,6 +195,10 @@ impl Config {
     /// The perfmon version, which is 0 on AMD.
     pub(crate) fn version(&self) -> u8 {
         self.perfmon().map_or(0, |perfmon| perfmon.version)
+    }
+
+    pub(crate) fn has_adaptive_pebs(&self) -> bool {
+        self.perfmon().is_some_and(|perfmon| perfmon.pebs.format == PebsFormat::Adaptive)
     }
 
     pub(crate) fn fixed_counters(&self) -> u8 {

@@ -9,7 +9,8 @@ pub(crate) mod quantity;
 
 use std::fmt;
 
-use crate::model::{Model, OffcoreSpec};
+use crate::model::{Model, OffcoreSpec, Vendor};
+use crate::registers::EventSelect;
 use crate::signal::Signals;
 use quantity::Quantity;
 
@@ -81,6 +82,11 @@ impl Catalogue {
         self.tables.iter().copied().flatten()
     }
 
+    /// The event's own name, or else its family's.
+    pub fn name(&self, code: Code) -> Option<&'static str> {
+        self.events().find(|event| event.code == code).map(Event::name).or(self.family(code))
+    }
+
     pub fn family(&self, code: Code) -> Option<&'static str> {
         self.families.iter().find(|(event, _)| *event == code.event).map(|&(_, name)| name)
     }
@@ -91,6 +97,13 @@ impl Catalogue {
 pub(crate) struct Code {
     pub event: u16,
     pub umask: u8,
+}
+
+impl Code {
+    pub fn of(model: Model, select: EventSelect) -> Self {
+        let extension = if model.vendor() == Vendor::Amd { select.extension() } else { 0 };
+        Self { event: u16::from_le_bytes([select.event(), extension]), umask: select.umask() }
+    }
 }
 
 impl fmt::Display for Code {

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use crate::config::Config;
-use crate::counter::CounterId;
+use crate::counter::{CounterId, MAX_GENERAL};
 use crate::model::{LbrFormat, PebsFormat, Perfmon};
 
 const PMC0: u32 = 0xC1;
@@ -126,6 +126,31 @@ impl Register {
             if ours { MsrError::GeneralProtection } else { MsrError::NotOurs }
         })
     }
+}
+
+/// The MSR that reads as RDPMC does with this ECX, whose upper half is the counter's type.
+pub(crate) fn behind_rdpmc(config: &Config, ecx: u32) -> Option<u32> {
+    const GENERAL: u32 = 0;
+    const METRICS: u32 = 0x2000;
+    const FIXED: u32 = 0x4000;
+    let number = ecx & 0xFFFF;
+    match (ecx >> 16, config.perfmon()) {
+        (GENERAL, Some(_)) if number < config.counters() => Some(PMC0 + number),
+        (GENERAL, None) if number < config.counters() => Some(AMD_PERF_CTL0 + 2 * number + 1),
+        (FIXED, _) if number < config.fixed_counters().into() => Some(FIXED_CTR0 + number),
+        (METRICS, Some(perfmon)) if number == 0 && perfmon.topdown => Some(PERF_METRICS),
+        _ => None,
+    }
+}
+
+/// Whether `msr` is one of the addresses that AMD's first four counters and selects used to have.
+pub(crate) fn is_amd_legacy(msr: u32) -> bool {
+    index(msr, AMD_LEGACY_PERF_CTL0, 2 * AMD_LEGACY_COUNTERS).is_some()
+}
+
+/// Whether `msr` is a second address of its register.
+pub(crate) fn is_alias(msr: u32) -> bool {
+    is_amd_legacy(msr) || index(msr, A_PMC0, MAX_GENERAL as u8).is_some()
 }
 
 /// The place of `msr` in a bank of `count` MSRs.

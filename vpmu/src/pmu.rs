@@ -203,9 +203,7 @@ impl Pmu {
         }
         let model = self.config.model();
         let intel = model.vendor() == Vendor::Intel;
-        let extension = if intel { 0 } else { u16::from(select.extension()) };
-        let code =
-            Code { event: extension << 8 | u16::from(select.event()), umask: select.umask() };
+        let code = Code::of(model, select);
         let Some(signals) = events::signals(model, code, self.offcore_response) else {
             self.notices.unsupported(model, code);
             return None;

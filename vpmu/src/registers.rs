@@ -75,6 +75,8 @@ pub mod status {
     pub const OVF_UNCORE: u64 = 1 << 61;
     pub const OVF_BUF: u64 = 1 << 62;
     pub const COND_CHGD: u64 = 1 << 63;
+    /// The top bit of IA32_PERF_GLOBAL_INUSE.
+    pub const PMI_IN_USE: u64 = 1 << 63;
 }
 
 /// IA32_DEBUGCTL. AMD has the first six bits only.

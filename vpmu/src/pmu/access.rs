@@ -1,20 +1,10 @@
 //! RDMSR, WRMSR and RDPMC. The CPU checks privilege and CR4.PCE before it comes here.
 
 use super::{Pmu, SLOTS_COUNTER, counters_in};
-use crate::counter::{CounterId, FIRST_FIXED_BIT};
-use crate::model::{PebsFormat, Perfmon};
-use crate::msr::{LbrRegister, MsrError, Register};
-use crate::registers::{DebugCtl, EventSelect, FixedControl, PebsDataCfg, status};
-
-/// The counter types in the upper half of RDPMC's ECX.
-const RDPMC_GENERAL: u32 = 0;
-const RDPMC_FIXED: u32 = 0x4000;
-const RDPMC_METRICS: u32 = 0x2000;
-
-const LOAD_LATENCY_BITS: u64 = 0xFFFF;
-const FRONTEND_BITS: u64 = 0x7F_FF17;
-const OFFCORE_RESPONSE_BITS: u64 = 0x3F_FFFF_FFFF;
-const LINEAR_ADDRESS_BITS: u32 = 48;
+use crate::counter::CounterId;
+use crate::decode::Decoded;
+use crate::msr::{self, MSR_RANGES, MsrError, Register};
+use crate::registers::status::PMI_IN_USE;
 
 impl Pmu {
     /// RDMSR. Report the instructions before it first.
@@ -52,14 +42,14 @@ impl Pmu {
     /// WRMSR.
     pub fn write_msr(&mut self, msr: u32, value: u64) -> Result<(), MsrError> {
         let mask = self.config.counter_mask();
-        match self.writable(msr, value)? {
+        let register = self.writable(msr, value)?;
+        match register {
             Register::Counter(id) => self.counters[id.index()].value = value & mask,
             Register::LegacyCounter(id) => {
                 self.counters[id.index()].value = i64::from(value as i32) as u64 & mask;
             }
             Register::EventSelect(number) => {
-                let kept = self.config.perfmon().map_or(EventSelect::AMD_BITS, |_| u64::MAX);
-                self.selects[number] = (value & kept).into();
+                self.selects[number] = (value & register.implemented_bits(&self.config)).into();
                 self.program_general(number);
             }
             Register::FixedControl => {
@@ -95,79 +85,33 @@ impl Pmu {
     /// RDPMC. Report the instructions before it first. The only error is
     /// [`MsrError::GeneralProtection`].
     pub fn rdpmc(&self, ecx: u32) -> Result<u64, MsrError> {
-        let topdown = self.config.perfmon().is_some_and(|perfmon| perfmon.topdown);
-        let number = ecx & 0xFFFF;
-        let id = match ecx >> 16 {
-            RDPMC_GENERAL if number < self.config.counters() => CounterId::General(number as u8),
-            RDPMC_FIXED if number < self.config.fixed_counters().into() => {
-                CounterId::Fixed(number as u8)
+        self.read_msr(self.config.rdpmc_msr(ecx).ok_or(MsrError::GeneralProtection)?)
+    }
+
+    /// Every register of this PMU with its value, in the order of their MSRs. Aliases, and the
+    /// registers that only take commands, are left out.
+    pub fn registers(&self) -> impl Iterator<Item = Decoded> {
+        let shown = MSR_RANGES.iter().cloned().flatten().filter(|&msr| {
+            match Register::decode(&self.config, msr) {
+                Ok(Register::GlobalStatusReset | Register::GlobalStatusSet) | Err(_) => false,
+                Ok(_) => !msr::is_alias(msr),
             }
-            RDPMC_METRICS if number == 0 && topdown => return Ok(self.metrics.read()),
-            _ => return Err(MsrError::GeneralProtection),
-        };
-        Ok(self.counters[id.index()].value)
+        });
+        shown.filter_map(|msr| self.config.decode(msr, self.read_msr(msr).ok()?))
+    }
+
+    /// Every counter with its value.
+    pub fn counters(&self) -> impl Iterator<Item = (CounterId, u64)> {
+        counters_in(self.config.counter_bits()).map(|id| (id, self.counters[id.index()].value))
     }
 
     fn writable(&self, msr: u32, value: u64) -> Result<Register, MsrError> {
         let register = Register::decode(&self.config, msr)?;
-        let allowed = match (register, self.config.perfmon()) {
-            (Register::DebugCtl, None) => value & !DebugCtl::AMD_BITS == 0,
-            (_, None) => true,
-            (Register::DsArea, _) => is_canonical(value),
-            (_, Some(perfmon)) => {
-                self.writable_bits(perfmon, register).is_some_and(|bits| value & !bits == 0)
-            }
-        };
-        if allowed { Ok(register) } else { Err(MsrError::GeneralProtection) }
-    }
-
-    /// The bits of an Intel register that are not reserved, or `None` if it is read-only.
-    fn writable_bits(&self, perfmon: &Perfmon, register: Register) -> Option<u64> {
-        let only_if = |present: bool, bits: u64| if present { bits } else { 0 };
-        let adaptive = perfmon.pebs.format == PebsFormat::Adaptive;
-        let any_thread = perfmon.version >= 3;
-        let controls = self.config.counter_bits() | only_if(perfmon.topdown, status::PERF_METRICS);
-        let streamlined = status::TRACE_TOPA_PMI | status::LBR_FRZ | status::CTR_FRZ | status::ASCI;
-        let statuses = controls
-            | status::OVF_BUF
-            | only_if(perfmon.version >= 3, status::OVF_UNCORE)
-            | only_if(perfmon.version >= 4, streamlined);
-        Some(match register {
-            Register::GlobalStatus | Register::GlobalInUse | Register::Capabilities => return None,
-            Register::Counter(_) => self.config.counter_mask(),
-            Register::EventSelect(_) => {
-                EventSelect::from_bits(u32::MAX.into()).with_any_thread(any_thread).into_bits()
-                    | only_if(adaptive, EventSelect::ADAPTIVE_RECORD)
-            }
-            Register::FixedControl => {
-                let control = FixedControl::from_bits(0xF).with_any_thread(any_thread);
-                let one = u64::from(control.into_bits())
-                    | only_if(adaptive, FixedControl::ADAPTIVE_RECORD);
-                (0..perfmon.fixed_counters).map(|n| one << (n * FixedControl::BITS)).sum()
-            }
-            Register::GlobalControl => controls,
-            Register::GlobalStatusReset => statuses | status::COND_CHGD,
-            Register::GlobalStatusSet => statuses,
-            Register::Metrics => u32::MAX.into(),
-            Register::OffcoreResponse(_) => OFFCORE_RESPONSE_BITS,
-            Register::DebugCtl => DebugCtl::INTEL_BITS,
-            Register::PebsEnable => {
-                // Until the fixed counters took them, the upper bits enabled load latency.
-                let counters = perfmon.pebs.counters & self.config.counter_bits();
-                let latency = !adaptive && perfmon.pebs.format >= PebsFormat::LoadLatency;
-                counters | only_if(latency, counters << FIRST_FIXED_BIT)
-            }
-            Register::PebsDataCfg => PebsDataCfg::BITS,
-            Register::PebsLoadLatency => LOAD_LATENCY_BITS,
-            Register::PebsFrontend => FRONTEND_BITS,
-            Register::Lbr(LbrRegister::Select) => perfmon.lbr.select,
-            Register::LegacyCounter(_) | Register::DsArea | Register::Lbr(_) => u64::MAX,
-        })
+        register.accepts(&self.config, value).then_some(register).ok_or(MsrError::GeneralProtection)
     }
 
     /// IA32_PERF_GLOBAL_INUSE.
     fn in_use(&self) -> u64 {
-        const PMI_IN_USE: u64 = 1 << 63;
         let mut bits = if self.pebs_enable != 0 { PMI_IN_USE } else { 0 };
         for id in counters_in(self.config.counter_bits()) {
             let program = &self.counters[id.index()].program;
@@ -182,8 +126,4 @@ impl Pmu {
         }
         bits
     }
-}
-
-fn is_canonical(address: u64) -> bool {
-    matches!(address as i64 >> (LINEAR_ADDRESS_BITS - 1), 0 | -1)
 }

@@ -3,6 +3,7 @@
 
 mod bts;
 mod counting;
+mod decoding;
 mod events;
 mod lbr;
 mod modelled;

@@ -1,0 +1,171 @@
+//! Register values as people read them: by the manuals' names, and field by field.
+
+mod layouts;
+
+use std::fmt;
+
+use crate::config::Config;
+use crate::counter::CounterId;
+use crate::events::Code;
+use crate::model::{LbrFormat, Vendor};
+use crate::msr::{self, LbrRegister, Register};
+use layouts::Field;
+
+/// The one field of a counter.
+const COUNT: &str = "Count";
+
+/// A value in one of the PMU's registers, from [`Config::decode`].
+///
+/// It displays as one line: the name, the value, the fields that are not 0, and any event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Decoded {
+    config: Config,
+    register: Register,
+    msr: u32,
+    value: u64,
+}
+
+impl Config {
+    /// Decodes a value that is read from an MSR or written to it. `None` if this PMU lacks the MSR.
+    pub fn decode(&self, msr: u32, value: u64) -> Option<Decoded> {
+        let register = Register::decode(self, msr).ok()?;
+        Some(Decoded { config: *self, register, msr, value })
+    }
+
+    /// The MSR that reads as RDPMC does with this ECX. `None` if that RDPMC faults.
+    pub fn rdpmc_msr(&self, ecx: u32) -> Option<u32> {
+        msr::behind_rdpmc(self, ecx)
+    }
+}
+
+impl Decoded {
+    /// The MSR's number.
+    pub fn msr(&self) -> u32 {
+        self.msr
+    }
+
+    /// All 64 bits.
+    pub fn value(&self) -> u64 {
+        self.value
+    }
+
+    /// The register's name, such as `IA32_PERFEVTSEL0`.
+    pub fn name(&self) -> impl fmt::Display + use<> {
+        let Self { config, register, msr, .. } = *self;
+        let amd = config.model().vendor() == Vendor::Amd;
+        fmt::from_fn(move |f| match register {
+            Register::Counter(CounterId::Fixed(n))
+            | Register::LegacyCounter(CounterId::Fixed(n)) => write!(f, "IA32_FIXED_CTR{n}"),
+            Register::Counter(CounterId::General(n)) if amd => {
+                let legacy = if msr::is_amd_legacy(msr) { "LEGACY_" } else { "" };
+                write!(f, "PERF_{legacy}CTR{n}")
+            }
+            Register::EventSelect(n) if amd => {
+                let legacy = if msr::is_amd_legacy(msr) { "LEGACY_" } else { "" };
+                write!(f, "PERF_{legacy}CTL{n}")
+            }
+            Register::Counter(CounterId::General(n)) => write!(f, "IA32_A_PMC{n}"),
+            Register::LegacyCounter(CounterId::General(n)) => write!(f, "IA32_PMC{n}"),
+            Register::EventSelect(n) => write!(f, "IA32_PERFEVTSEL{n}"),
+            Register::OffcoreResponse(n) => write!(f, "MSR_OFFCORE_RSP_{n}"),
+            Register::Lbr(LbrRegister::From(n)) => write!(f, "MSR_LASTBRANCH_{n}_FROM_IP"),
+            Register::Lbr(LbrRegister::To(n)) => write!(f, "MSR_LASTBRANCH_{n}_TO_IP"),
+            Register::Lbr(LbrRegister::Info(n)) => write!(f, "MSR_LBR_INFO_{n}"),
+            Register::Lbr(LbrRegister::Select) => f.write_str("MSR_LBR_SELECT"),
+            Register::Lbr(LbrRegister::Tos) => f.write_str("MSR_LASTBRANCH_TOS"),
+            Register::Lbr(LbrRegister::ExceptionFrom) => f.write_str("MSR_LER_FROM_LIP"),
+            Register::Lbr(LbrRegister::ExceptionTo) => f.write_str("MSR_LER_TO_LIP"),
+            Register::FixedControl => f.write_str("IA32_FIXED_CTR_CTRL"),
+            Register::GlobalControl => f.write_str("IA32_PERF_GLOBAL_CTRL"),
+            Register::GlobalStatus => f.write_str("IA32_PERF_GLOBAL_STATUS"),
+            Register::GlobalStatusReset if config.version() < 4 => {
+                f.write_str("IA32_PERF_GLOBAL_OVF_CTRL")
+            }
+            Register::GlobalStatusReset => f.write_str("IA32_PERF_GLOBAL_STATUS_RESET"),
+            Register::GlobalStatusSet => f.write_str("IA32_PERF_GLOBAL_STATUS_SET"),
+            Register::GlobalInUse => f.write_str("IA32_PERF_GLOBAL_INUSE"),
+            Register::Capabilities => f.write_str("IA32_PERF_CAPABILITIES"),
+            Register::Metrics => f.write_str("IA32_PERF_METRICS"),
+            Register::DebugCtl if amd => f.write_str("DBG_CTL_MSR"),
+            Register::DebugCtl => f.write_str("IA32_DEBUGCTL"),
+            Register::DsArea => f.write_str("IA32_DS_AREA"),
+            Register::PebsEnable => f.write_str("IA32_PEBS_ENABLE"),
+            Register::PebsDataCfg => f.write_str("MSR_PEBS_DATA_CFG"),
+            Register::PebsLoadLatency => f.write_str("MSR_PEBS_LD_LAT"),
+            Register::PebsFrontend => f.write_str("MSR_PEBS_FRONTEND"),
+        })
+    }
+
+    /// The name and value of each field that this model has, from the lowest bit up. A register
+    /// that holds only an address has none.
+    pub fn fields(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+        let (value, implemented) = (self.value, self.register.implemented_bits(&self.config));
+        let is_counter = matches!(self.register, Register::Counter(_) | Register::LegacyCounter(_));
+        let count = is_counter.then_some((COUNT, value & self.config.counter_mask()));
+        let fields = self.layout().iter().copied().flatten();
+        let fields = fields.filter(move |field| field.of(implemented) != 0);
+        count.into_iter().chain(fields.map(move |field| (field.name, field.of(value))))
+    }
+
+    /// For an event select, the vendor's name for its event, or else for that event's family.
+    pub fn event(&self) -> Option<&'static str> {
+        let Register::EventSelect(_) = self.register else { return None };
+        let model = self.config.model();
+        model.spec().events.name(Code::of(model, self.value.into()))
+    }
+
+    fn layout(&self) -> &'static [&'static [Field]] {
+        use layouts::*;
+        let lbr_format = self.config.perfmon().map(|perfmon| perfmon.lbr.format);
+        match (self.register, self.config.model().vendor()) {
+            (Register::EventSelect(_), Vendor::Intel) => &[INTEL_SELECT],
+            (Register::EventSelect(_), Vendor::Amd) => &[AMD_SELECT],
+            (Register::FixedControl, _) => &[FIXED_CONTROL],
+            (Register::GlobalControl, _) => &[GENERAL, FIXED, METRICS_BIT],
+            (
+                Register::GlobalStatus | Register::GlobalStatusReset | Register::GlobalStatusSet,
+                _,
+            ) => &[GENERAL, FIXED, METRICS_BIT, STATUS],
+            (Register::GlobalInUse, _) => &[GENERAL, FIXED, PMI_IN_USE],
+            (Register::Capabilities, _) => &[CAPABILITIES],
+            (Register::Metrics, _) => &[METRICS],
+            (Register::OffcoreResponse(_), _) => &[OFFCORE_RESPONSE],
+            (Register::DebugCtl, _) => &[DEBUGCTL],
+            (Register::PebsEnable, _) if self.config.has_adaptive_pebs() => &[GENERAL, FIXED],
+            (Register::PebsEnable, _) => &[GENERAL, LOAD_LATENCY_ENABLE],
+            (Register::PebsDataCfg, _) => &[PEBS_DATA_CFG],
+            (Register::PebsLoadLatency, _) => &[LOAD_LATENCY],
+            (Register::PebsFrontend, _) => &[FRONTEND],
+            (Register::Lbr(LbrRegister::Select), _) => &[LBR_SELECT],
+            (Register::Lbr(LbrRegister::Tos), _) => &[LBR_TOS],
+            (Register::Lbr(LbrRegister::Info(_)), _) => &[LBR_CYCLES, LBR_TSX, LBR_MISPREDICTED],
+            (Register::Lbr(LbrRegister::From(_)), _) => match lbr_format {
+                Some(LbrFormat::MispredictInFrom) => &[LBR_MISPREDICTED],
+                Some(LbrFormat::MispredictAndTsxInFrom) => &[LBR_TSX, LBR_MISPREDICTED],
+                _ => &[],
+            },
+            (
+                Register::Counter(_)
+                | Register::LegacyCounter(_)
+                | Register::DsArea
+                | Register::Lbr(_),
+                _,
+            ) => &[],
+        }
+    }
+}
+
+impl fmt::Display for Decoded {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:29} {:#018x}", self.name().to_string(), self.value)?;
+        let is_flag = |name| self.layout().iter().copied().flatten().any(|f| f.is_flag(name));
+        for (name, value) in self.fields().filter(|&(_, value)| value != 0) {
+            match name {
+                COUNT => write!(f, " {name}={value}")?,
+                _ if is_flag(name) => write!(f, " {name}")?,
+                _ => write!(f, " {name}={value:#x}")?,
+            }
+        }
+        self.event().map_or(Ok(()), |event| write!(f, " ({event})"))
+    }
+}

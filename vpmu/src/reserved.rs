@@ -1,0 +1,78 @@
+//! Which bits of each register a model implements, and so which writes fault.
+
+use crate::config::Config;
+use crate::counter::FIRST_FIXED_BIT;
+use crate::model::{PebsFormat, Perfmon};
+use crate::msr::{LbrRegister, Register};
+use crate::registers::{DebugCtl, EventSelect, FixedControl, PebsDataCfg, status};
+
+const LOAD_LATENCY_BITS: u64 = 0xFFFF;
+const FRONTEND_BITS: u64 = 0x7F_FF17;
+const OFFCORE_RESPONSE_BITS: u64 = 0x3F_FFFF_FFFF;
+const LINEAR_ADDRESS_BITS: u32 = 48;
+
+impl Register {
+    /// Whether WRMSR takes `value` with no #GP.
+    pub fn accepts(self, config: &Config, value: u64) -> bool {
+        match self {
+            Self::GlobalStatus | Self::GlobalInUse | Self::Capabilities => false,
+            Self::DsArea => matches!(value as i64 >> (LINEAR_ADDRESS_BITS - 1), 0 | -1),
+            // AMD drops the other bits.
+            Self::Counter(_) | Self::EventSelect(_) if config.perfmon().is_none() => true,
+            _ => value & !self.implemented_bits(config) == 0,
+        }
+    }
+
+    /// The bits that are not reserved.
+    pub fn implemented_bits(self, config: &Config) -> u64 {
+        match (self, config.perfmon()) {
+            (_, Some(perfmon)) => self.intel_bits(config, perfmon),
+            (Self::DebugCtl, None) => DebugCtl::AMD_BITS,
+            (Self::EventSelect(_), None) => EventSelect::AMD_BITS,
+            (_, None) => config.counter_mask(),
+        }
+    }
+
+    fn intel_bits(self, config: &Config, perfmon: &Perfmon) -> u64 {
+        let only_if = |present: bool, bits: u64| if present { bits } else { 0 };
+        let adaptive = config.has_adaptive_pebs();
+        let any_thread = perfmon.version >= 3;
+        let controls = config.counter_bits() | only_if(perfmon.topdown, status::PERF_METRICS);
+        let streamlined = status::TRACE_TOPA_PMI | status::LBR_FRZ | status::CTR_FRZ | status::ASCI;
+        let statuses = controls
+            | status::OVF_BUF
+            | only_if(perfmon.version >= 3, status::OVF_UNCORE)
+            | only_if(perfmon.version >= 4, streamlined);
+        match self {
+            Self::Counter(_) => config.counter_mask(),
+            Self::EventSelect(_) => {
+                EventSelect::from_bits(u32::MAX.into()).with_any_thread(any_thread).into_bits()
+                    | only_if(adaptive, EventSelect::ADAPTIVE_RECORD)
+            }
+            Self::FixedControl => {
+                let control = FixedControl::from_bits(0xF).with_any_thread(any_thread);
+                let one = u64::from(control.into_bits())
+                    | only_if(adaptive, FixedControl::ADAPTIVE_RECORD);
+                (0..perfmon.fixed_counters).map(|n| one << (n * FixedControl::BITS)).sum()
+            }
+            Self::GlobalControl => controls,
+            Self::GlobalInUse => config.counter_bits() | status::PMI_IN_USE,
+            Self::GlobalStatus | Self::GlobalStatusReset => statuses | status::COND_CHGD,
+            Self::GlobalStatusSet => statuses,
+            Self::Metrics => u32::MAX.into(),
+            Self::OffcoreResponse(_) => OFFCORE_RESPONSE_BITS,
+            Self::DebugCtl => DebugCtl::INTEL_BITS,
+            Self::PebsEnable => {
+                // Until the fixed counters took them, the upper bits enabled load latency.
+                let counters = perfmon.pebs.counters & config.counter_bits();
+                let latency = !adaptive && perfmon.pebs.format >= PebsFormat::LoadLatency;
+                counters | only_if(latency, counters << FIRST_FIXED_BIT)
+            }
+            Self::PebsDataCfg => PebsDataCfg::BITS,
+            Self::PebsLoadLatency => LOAD_LATENCY_BITS,
+            Self::PebsFrontend => FRONTEND_BITS,
+            Self::Lbr(LbrRegister::Select) => perfmon.lbr.select,
+            Self::LegacyCounter(_) | Self::Capabilities | Self::DsArea | Self::Lbr(_) => u64::MAX,
+        }
+    }
+}
