@@ -12,3 +12,6 @@ pub static LINUX_INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"))
 
 /// The kernel argument that makes the self-test allow for counters that overcount and skid.
 pub const SELF_TEST_INEXACT: &str = "inexact";
+
+/// The key of the kernel argument `skid=LEAST..MOST`, which tells the self-test where PMIs land.
+pub const SELF_TEST_SKID: &str = "skid";

@@ -6,7 +6,7 @@ use std::ops::Range;
 use vm_memory::GuestMemoryMmap;
 
 use crate::blocks::Blocks;
-use crate::core::Core;
+use crate::core::{Core, RIP};
 use crate::exit::{Exit, Limits, Reply};
 use crate::memory::{Intent, PAGE_OFFSET, PAGE_SIZE, Ram};
 use crate::retired::{Retired, Trace};
@@ -61,6 +61,11 @@ impl Cpu {
 
     pub fn state(&self) -> State {
         self.core.state()
+    }
+
+    /// The same as in [`Self::state`], at far less cost.
+    pub fn rip(&self) -> u64 {
+        self.core.regs[RIP]
     }
 
     /// Replaces the state, and flushes the TLB.

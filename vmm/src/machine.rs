@@ -15,11 +15,12 @@ use crate::host::{self, Control};
 use crate::memory::{self, Ram};
 use crate::outcome::{self, Outcome};
 use crate::sandbox::{Needs, Sandbox};
+use crate::seed::{Seed, Stream};
+use crate::trace::{self, Subject, Trace};
 
 /// 2030-01-01, the date of every repeatable run. It is later than the files that a guest is given,
 /// since make and tar complain of files from the future.
 const FIXED_DATE: Duration = Duration::from_secs(1_893_456_000);
-const FIXED_ENTROPY: Entropy = *b"the same seed for every soft run";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -41,6 +42,8 @@ pub enum Error {
     Host(#[from] host::Error),
     #[error(transparent)]
     Memory(#[from] memory::Error),
+    #[error(transparent)]
+    Trace(#[from] trace::Error),
 }
 
 impl Error {
@@ -59,8 +62,14 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
     let kernel = options.kernel.as_deref().map_or_else(|| Ok(Kernel::self_test()), Kernel::open)?;
     let is_linux = kernel.is_linux();
     let initrd = options.initrd.as_deref().map(boot::read_initrd).transpose()?;
-    let engine = Engine::choose(options.engine)?;
+    let engine = Engine::choose(options.engine())?;
     let (clock_hz, repeatable) = (engine.clock_hz(), engine.is_repeatable());
+    let seed = options.seed.or(repeatable.then(Seed::default));
+    if seed.is_some() && !repeatable {
+        log::warn!(
+            "KVM runs on the host's time, so --seed will not replay this run; --engine soft does"
+        );
+    }
 
     let ram = Ram::new(options.memory)?;
     let Session { initrd, kernel_arguments, shares, console, witness } =
@@ -70,6 +79,14 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
     if options.kernel.is_none() && engine.uses_host_counters() {
         append.push(firmware::SELF_TEST_INEXACT.into());
     }
+    if options.kernel.is_none() {
+        append.push(format!(
+            "{}={}..{}",
+            firmware::SELF_TEST_SKID,
+            pmu.skid().start(),
+            pmu.skid().end()
+        ));
+    }
     let parameters = Parameters {
         cpus: options.cpus,
         pci_devices: pci_devices.len() as u8,
@@ -77,7 +94,7 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
         linux_arguments: &(boot::linux_arguments(clock_hz, &kernel_arguments)
             + engine.linux_arguments(options.cpu)),
         append: &append.join(" "),
-        entropy: if repeatable { FIXED_ENTROPY } else { host_entropy().map_err(Error::Entropy)? },
+        entropy: entropy(seed).map_err(Error::Entropy)?,
     };
     let entry = kernel.load(&ram, &parameters)?;
     drop(initrd);
@@ -104,12 +121,20 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
         out: !options.command.out.is_empty(),
     };
     let sandbox = if options.no_sandbox { Sandbox::OFF } else { Sandbox::new(needs) };
-    let machine = Machine { memory, board, entry, pmu, cpus: options.cpus, control, sandbox };
+    let (cpus, first_tick) = (options.cpus, engine.first_tick());
+    let subject = Subject { pmu, cpus, engine: engine.name(), seed, clock_hz, first_tick };
+    let create = |path| Trace::create(path, &subject, &control);
+    let trace = options.pmu_trace.as_deref().map(create).transpose()?;
+    let (seed, timeline) = (seed.unwrap_or_default(), trace.as_ref().map(Trace::timeline));
+    let machine = Machine { memory, board, entry, pmu, cpus, control, sandbox, seed, timeline };
     let outcome = match engine.run(machine, options.stats) {
         Outcome::TripleFault { .. } if is_linux && boot::asked_to_reboot(&ram) => Outcome::Reboot,
         outcome => outcome,
     };
-    Ok(witness.conclude(outcome))
+    let traced = trace.map_or(Ok(()), Trace::finish);
+    let outcome = witness.conclude(outcome);
+    traced?;
+    Ok(outcome)
 }
 
 fn serve(shares: &[Share]) -> Result<Vec<VirtioFs>, Error> {
@@ -123,8 +148,11 @@ fn serve(shares: &[Share]) -> Result<Vec<VirtioFs>, Error> {
     shares.iter().map(device).collect()
 }
 
-fn host_entropy() -> io::Result<Entropy> {
+fn entropy(seed: Option<Seed>) -> io::Result<Entropy> {
     let mut entropy = Entropy::default();
-    File::open("/dev/urandom")?.read_exact(&mut entropy)?;
+    match seed {
+        Some(seed) => seed.stream(Stream::Entropy).fill(&mut entropy),
+        None => File::open("/dev/urandom")?.read_exact(&mut entropy)?,
+    }
     Ok(entropy)
 }

@@ -12,6 +12,8 @@ mod machine;
 mod memory;
 mod outcome;
 mod sandbox;
+mod seed;
+mod trace;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -8,6 +8,8 @@ use crate::registers::{PerfCapabilities, low_bits};
 
 /// Linux probes a counter with a 16-bit pattern, and cannot form a mask of 64 bits.
 const WIDTHS: RangeInclusive<u32> = 16..=63;
+/// Far more than any processor's. Interrupts wait for a skidding PMI, so it cannot be endless.
+const LONGEST_SKID: u32 = 1_000_000;
 
 /// A [`Model`], and how its PMU departs from the real one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +18,8 @@ pub struct Config {
     width: u8,
     counters: u8,
     full_width_writes: bool,
+    /// The least and the most.
+    skid: [u32; 2],
 }
 
 /// A departure that the model's registers cannot express.
@@ -31,6 +35,12 @@ pub enum ConfigError {
     /// The model has only one way to write a counter.
     #[error("{0} always writes its counters at full width")]
     AlwaysFullWidth(Model),
+    /// The skid is too long.
+    #[error("a PMI can skid by at most {LONGEST_SKID} instructions, not {0}")]
+    LongSkid(u32),
+    /// The skid's range is empty.
+    #[error("the range of a skid goes from low to high: {1}..{0}, not {0}..{1}")]
+    EmptySkid(u32, u32),
 }
 
 fn most_counters(model: Model) -> u8 {
@@ -55,6 +65,7 @@ impl Config {
             width: spec.width,
             counters: spec.counters,
             full_width_writes: spec.full_width_writes,
+            skid: [0; 2],
         }
     }
 
@@ -82,6 +93,17 @@ impl Config {
         Ok(Self { full_width_writes: offered, ..self })
     }
 
+    /// Lets some instructions, of any ring, retire between an overflow and its PMI. The number is
+    /// drawn afresh each time; see [`Pmu::seed`](crate::Pmu::seed). PEBS records, and the PMIs of
+    /// the debug store's thresholds, do not skid.
+    pub fn with_skid(self, instructions: RangeInclusive<u32>) -> Result<Self, ConfigError> {
+        match instructions.into_inner() {
+            (least, most) if least > most => Err(ConfigError::EmptySkid(least, most)),
+            (_, most) if most > LONGEST_SKID => Err(ConfigError::LongSkid(most)),
+            (least, most) => Ok(Self { skid: [least, most], ..self }),
+        }
+    }
+
     /// The model.
     pub fn model(&self) -> Model {
         self.model
@@ -102,9 +124,14 @@ impl Config {
         self.full_width_writes
     }
 
+    /// How many instructions may retire between an overflow and its PMI.
+    pub fn skid(&self) -> RangeInclusive<u32> {
+        self.skid[0]..=self.skid[1]
+    }
+
     /// One sentence for each way in which Linux is known to go wrong under these settings.
     pub fn warnings(&self) -> Vec<String> {
-        let Self { model, width, counters, full_width_writes } = *self;
+        let Self { model, width, counters, full_width_writes, skid: [_, skid] } = *self;
         let spec = model.spec();
         let intel = model.vendor() == Vendor::Intel;
         let mut warnings = Vec::new();
@@ -112,6 +139,12 @@ impl Config {
             warnings.push(format!(
                 "Linux will lose counts: without full-width writes it programs periods of up to \
                  2^31 - 1, and misses the whole laps of a {width}-bit counter"
+            ));
+        }
+        if u64::from(skid) >= 1 << (width - 1) {
+            warnings.push(format!(
+                "Linux will lose counts: it allows half a lap between an overflow and its PMI, and \
+                 {skid} instructions can take a {width}-bit counter further"
             ));
         }
         if !intel && width != spec.width {

@@ -34,6 +34,14 @@ impl CounterId {
         }
     }
 
+    /// `PMC0` or `FIXED_CTR0`, as in the fields of the global registers.
+    pub fn short_name(self) -> impl fmt::Display {
+        fmt::from_fn(move |f| match self {
+            Self::General(number) => write!(f, "PMC{number}"),
+            Self::Fixed(number) => write!(f, "FIXED_CTR{number}"),
+        })
+    }
+
     /// The counter that has bit number `bit` in the global registers.
     pub(crate) fn from_bit(bit: usize) -> Self {
         match bit.checked_sub(FIRST_FIXED_BIT) {

@@ -29,6 +29,7 @@
 #![forbid(unsafe_code)]
 #![deny(missing_docs)]
 
+mod activity;
 mod config;
 mod counter;
 mod cpu;
@@ -43,9 +44,11 @@ mod pmu;
 mod registers;
 mod reserved;
 mod signal;
+mod skid;
 mod topdown;
 mod uarch;
 
+pub use activity::{Activity, Records};
 pub use config::{Config, ConfigError};
 pub use counter::CounterId;
 pub use cpu::{Access, AccessKind, Branch, BranchKind, Counts, Demand, Guest, Registers, Unmapped};

@@ -9,6 +9,7 @@ mod run;
 
 pub use host::{Armed, Meaning};
 
+use crate::activity::{Activity, Log};
 use crate::config::Config;
 use crate::counter::{Counter, CounterId, Filter, MAX_GENERAL, Program};
 use crate::ds::bts::Bts;
@@ -18,6 +19,7 @@ use crate::model::Vendor;
 use crate::notice::{Notice, Notices};
 use crate::registers::{DebugCtl, EventSelect, FixedControl, PebsDataCfg, set_bits, status};
 use crate::signal::{Signals, Tally};
+use crate::skid::Skid;
 use crate::topdown::Metrics;
 use crate::uarch::{DataSide, FetchSide, Predictor};
 
@@ -52,8 +54,10 @@ pub struct Pmu {
     fetch_side: Option<FetchSide>,
     data_side: Option<DataSide>,
 
+    skid: Skid,
     pmi: bool,
     notices: Notices,
+    log: Log,
 }
 
 /// What the registers have switched on, worked out whenever they change.
@@ -101,14 +105,21 @@ impl Pmu {
             predictor: None,
             fetch_side: None,
             data_side: None,
+            skid: Skid::new(0),
             pmi: false,
             notices: Notices::default(),
+            log: Log::default(),
         }
     }
 
     /// The configuration that it was made with.
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    /// Chooses the sequence from which skids are drawn.
+    pub fn seed(&mut self, seed: u64) {
+        self.skid.seed(seed);
     }
 
     /// Whether a performance-monitoring interrupt has been raised since the last call.
@@ -126,6 +137,31 @@ impl Pmu {
         self.notices.take()
     }
 
+    /// Starts to keep what happens for [`take_activity`](Self::take_activity), which must then be
+    /// drained after each run.
+    pub fn log_activity(&mut self) {
+        self.log.start();
+    }
+
+    /// The next overflow or batch of records, oldest first.
+    pub fn take_activity(&mut self) -> Option<Activity> {
+        self.log.take()
+    }
+
+    /// Whether an overflow's PMI is still on its way. Hold maskable interrupts back until it has
+    /// come, or it will land in their handlers.
+    #[inline]
+    pub fn is_skidding(&self) -> bool {
+        self.skid.left().is_some()
+    }
+
+    /// Reports that the CPU has halted, which ends any skid. Report the run that led to it first.
+    pub fn halt(&mut self) {
+        if self.is_skidding() {
+            self.raise_pmi();
+        }
+    }
+
     /// Reports that the CPU has delivered a #DB, which clears DEBUGCTL.LBR and DEBUGCTL.BTF.
     /// Report the run that led to it first.
     pub fn debug_exception(&mut self) {
@@ -135,6 +171,7 @@ impl Pmu {
 
     fn raise_pmi(&mut self) {
         self.pmi = true;
+        self.skid.cancel();
         // Version 4 freezes by status bits, which leaves the guest's control registers alone.
         let streamlined = self.config.version() >= 4;
         match (self.debugctl.freeze_lbrs_on_pmi(), streamlined) {
@@ -148,6 +185,12 @@ impl Pmu {
             (false, _) => {}
         }
         self.refresh();
+    }
+
+    /// Notes an overflow after which the counter went on for `excess` events.
+    fn overflow(&mut self, counter: CounterId, excess: u64) {
+        self.global_status |= counter.bit();
+        self.log.note(Activity::Overflow { counter, times: 1 + (excess >> self.config.width()) });
     }
 
     /// Brings `active` up to date.

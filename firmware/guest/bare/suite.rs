@@ -132,6 +132,7 @@ pub fn expect<T: Value>(label: impl Display, expected: T, found: T) {
 pub fn expect_within(label: impl Display, expected: RangeInclusive<u64>, found: u64) {
     let passed = expected.contains(&found);
     match expected.into_inner() {
+        (least, most) if least == most => record(passed, &label, &least, &found),
         (least, u64::MAX) => record(passed, &label, &format_args!("{least} or more"), &found),
         (least, most) => record(passed, &label, &format_args!("{least} to {most}"), &found),
     }

@@ -7,7 +7,7 @@ use bare::cpu::{RFLAGS_IF, read_msr, write_msr};
 use bare::interrupts::{self, Frame, NMI};
 use bare::pmu::*;
 use bare::{Ending, Hex, Mode, Snippet};
-use bare::{expect, expect_count, expect_within, is_exact, skip, snippet};
+use bare::{arguments, expect, expect_count, expect_within, is_exact, skip, snippet};
 
 use crate::{EXACT_ONLY, INTEL_ONLY};
 
@@ -16,7 +16,7 @@ bare::tests![
     status_and_acknowledge,
     one_overflow_is_one_nmi,
     a_vector_waits_for_interrupts,
-    the_pmi_does_not_skid,
+    the_pmi_lands_on_its_instruction,
     the_mask_bit,
     a_fixed_counter_interrupts,
     folding_loses_nothing,
@@ -29,9 +29,16 @@ fn countdown(instructions: u64) -> Snippet {
     snippet!("2: dec rcx", "jnz 2b").mode(Mode::User).with(|r| r.rcx = instructions / 2)
 }
 
+/// The fewest and the most instructions between an overflow and its PMI, as `--pmu skid` has it.
+fn skid() -> (u64, u64) {
+    let range = arguments().find_map(|word| word.strip_prefix("skid=")?.split_once(".."));
+    let number = |text: &str| text.parse().expect("skid= takes two numbers");
+    range.map_or((0, 0), |(least, most)| (number(least), number(most)))
+}
+
 /// A loop that runs past `instructions` and, where counters skid, well past that.
 fn beyond(instructions: u64) -> Snippet {
-    countdown(if is_exact() { instructions } else { 2_000_000 })
+    countdown(if is_exact() { instructions + skid().1 } else { 2_000_000 })
 }
 
 /// Arms counter 0 to overflow on the `instructions`-th instruction in ring 3.
@@ -43,10 +50,10 @@ fn arm(instructions: i32, flags: u64) {
 
 /// Runs `code` and counts the NMIs. The handler stops counter 0 if laps of it could go by.
 fn nmis_during(code: Snippet, unmask: bool) -> u64 {
-    let (pmu, exact, nmis) = (Pmu::detect(), is_exact(), AtomicU64::new(0));
+    let (pmu, long, nmis) = (Pmu::detect(), !is_exact() || skid().1 != 0, AtomicU64::new(0));
     let handler = |_: &mut Frame| {
         nmis.fetch_add(1, Relaxed);
-        if !exact {
+        if long {
             pmu.select(0, 0);
         }
         if unmask {
@@ -100,19 +107,21 @@ fn a_vector_waits_for_interrupts() {
     apic::end_of_interrupt();
 }
 
-fn the_pmi_does_not_skid() {
+fn the_pmi_lands_on_its_instruction() {
     if !is_exact() {
         return skip(EXACT_ONLY);
     }
-    const LENGTH: u64 = 100_000;
+    let (least, most) = skid();
+    let length = 100_000 + 2 * most;
     for (label, entry, period) in [("an NMI", DELIVER_NMI, 1), ("a vector", VECTOR.into(), 20_001)]
     {
         apic::write(LVT_PERFORMANCE, entry);
         arm(period, INT);
-        let stopped = countdown(LENGTH).with(|r| r.rflags |= RFLAGS_IF).run();
+        let stopped = countdown(length).with(|r| r.rflags |= RFLAGS_IF).run();
         let before_jnz = stopped.rip != stopped.start;
-        let retired = LENGTH - 2 * stopped.rcx - u64::from(before_jnz);
-        expect(format_args!("instructions before {label}"), period as u64, retired);
+        let retired = length - 2 * stopped.rcx - u64::from(before_jnz);
+        let expected = period as u64 + least..=period as u64 + most;
+        expect_within(format_args!("instructions before {label}"), expected, retired);
         Pmu::detect().acknowledge();
     }
     apic::end_of_interrupt();
@@ -150,7 +159,9 @@ fn folding_loses_nothing() {
     const LAPS: u64 = 200_000;
     const PERIOD: i32 = 30_000;
     let pmu = Pmu::detect();
-    if !is_exact() && pmu.mask() < known_loop_instructions(LAPS) {
+    let (least, most) = skid();
+    let longest = if is_exact() { PERIOD as u64 + most } else { known_loop_instructions(LAPS) };
+    if pmu.mask() < longest {
         return skip("a late PMI could miss whole laps of so narrow a counter");
     }
     let (total, pmis) = (AtomicU64::new(0), AtomicU64::new(0));
@@ -169,15 +180,15 @@ fn folding_loses_nothing() {
     interrupts::with_handler(NMI, handler, || {
         known_loop(LAPS).finish();
         pmu.select(0, 0);
+        // A PMI may still be on its way.
+        countdown(2 + most).finish();
     });
     fold();
 
     let instructions = known_loop_instructions(LAPS);
     expect_count("instructions, folded every 30000", instructions, total.into_inner());
-    let periods = instructions / PERIOD as u64;
-    if is_exact() {
-        expect("PMIs", periods, pmis.into_inner());
-    } else {
-        expect_within("PMIs", 1..=periods + 1, pmis.into_inner());
-    }
+    // The last period need not wait out its skid.
+    let periods = |skid| (instructions + skid) / (PERIOD as u64 + skid);
+    let expected = if is_exact() { periods(most)..=periods(least) } else { 1..=periods(0) + 1 };
+    expect_within("PMIs", expected, pmis.into_inner());
 }

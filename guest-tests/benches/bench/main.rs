@@ -27,6 +27,7 @@ const SECTIONS: &[Section] = &[
     ("plain", "The workloads with nothing counting, beside QEMU and the host", speed::plain),
     ("stat", "The workloads under perf stat", speed::under_perf_stat),
     ("record", "The workloads under perf record", speed::under_perf_record),
+    ("trace", "The same with --pmu-trace", speed::with_a_trace),
     ("lbr", "The workloads with LBR recording", speed::with_lbr),
     ("bts", "Tracing with BTS, beside single-stepping with ptrace", bts::beside_ptrace),
     ("models", "The workloads with the cache and predictor models on", speed::with_models),

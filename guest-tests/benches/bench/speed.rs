@@ -5,6 +5,8 @@ use guest_tests::Result;
 use crate::measure::{Bench, Target, geometric_mean, optional, report};
 use crate::workloads::{Place, chosen};
 
+const RECORD: &str = "record -o /tmp/perf.data";
+
 pub fn plain(bench: &Bench) -> Result {
     let mut ratios = Vec::new();
     for work in chosen(bench) {
@@ -41,7 +43,17 @@ pub fn under_perf_stat(bench: &Bench) -> Result {
 }
 
 pub fn under_perf_record(bench: &Bench) -> Result {
-    cost_of(bench, "record -o /tmp/perf.data", 1.25)
+    cost_of(bench, RECORD, 1.25)
+}
+
+pub fn with_a_trace(bench: &Bench) -> Result {
+    for work in chosen(bench) {
+        let untraced = work.seconds(bench, Place::Perf(RECORD), 1)?;
+        let traced = work.seconds(bench, Place::Traced(RECORD), 1)?;
+        let label = format!("{}: {traced:.2} s / untraced {untraced:.2} s", work.name);
+        report(&label, traced / untraced, "", Target::AtMost(1.2));
+    }
+    Ok(())
 }
 
 pub fn with_lbr(bench: &Bench) -> Result {

@@ -55,6 +55,8 @@ pub enum Place {
     Vmm,
     /// vmm in command mode, under perf with these arguments.
     Perf(&'static str),
+    /// The same, with `--pmu-trace` to a file.
+    Traced(&'static str),
 }
 
 impl Workload {
@@ -92,8 +94,11 @@ impl Workload {
                 let vmm = Vmm::linux(KERNEL)?.file("--initrd", initramfs()?);
                 command = vmm.options("--append quiet").command()?;
             }
-            Place::Perf(arguments) => {
-                let vmm = Vmm::linux(KERNEL)?.env("LD_LIBRARY_PATH", files::tool_libraries()?);
+            Place::Perf(arguments) | Place::Traced(arguments) => {
+                let mut vmm = Vmm::linux(KERNEL)?.env("LD_LIBRARY_PATH", files::tool_libraries()?);
+                if let Place::Traced(_) = place {
+                    vmm = vmm.options("--pmu-trace trace.json");
+                }
                 let vmm = vmm.file("--with", &busybox.0).file("--", Program::perf()?.0);
                 command = vmm.options(arguments).args(shell).command()?;
             }

@@ -9,6 +9,7 @@ mod misbehaving;
 mod oracle;
 mod perf;
 mod records;
+mod research;
 mod sandbox;
 mod self_test;
 mod translator;
@@ -24,6 +25,7 @@ fn main() -> std::process::ExitCode {
         oracle::register(suite);
         perf::register(suite);
         records::register(suite);
+        research::register(suite);
         sandbox::register(suite);
         self_test::register(suite);
         translator::register(suite);

@@ -25,6 +25,9 @@ pub fn register(suite: &mut Suite) {
         "counters=2",
         "counters=8",
         "full-width-writes=off",
+        "skid=3",
+        "skid=0..5000",
+        "width=16,skid=100001",
     ];
     for options in models.into_iter().chain(shapes.map(|shape| format!("--pmu {shape}"))) {
         for engine in Engine::BOTH {

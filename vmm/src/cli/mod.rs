@@ -11,6 +11,7 @@ use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, Parser, Subcommand};
 use vpmu::{Config, ConfigError, Model};
 
+use crate::seed::Seed;
 use crate::{command, engine};
 use pmu::Departure;
 
@@ -82,16 +83,24 @@ pub struct Options {
 
     /// What runs the guest
     #[arg(long, value_name = "ENGINE", default_value = "auto", ignore_case = true)]
-    pub engine: engine::Choice,
+    engine: engine::Choice,
 
     /// The processor whose identity and PMU the guest sees
     #[arg(long, value_name = "MODEL", default_value_t, ignore_case = true, value_parser = models())]
     pub cpu: Model,
 
-    /// Departures from that PMU: width=BITS, counters=N, full-width-writes=on|off
+    /// Departures from that PMU: width=BITS, counters=N, full-width-writes=on|off, skid=N or A..B
     #[arg(long, value_name = "KEY=VALUE,...", value_delimiter = ',')]
     #[arg(value_parser = Departure::parse)]
     pmu: Vec<Departure>,
+
+    /// Write what each PMU does to FILE, as JSON for Perfetto and jq
+    #[arg(long, value_name = "FILE")]
+    pub pmu_trace: Option<PathBuf>,
+
+    /// Choose the guest's entropy, its CPUs' interleaving and its skids. One seed replays a run
+    #[arg(long, value_name = "N", value_parser = values::seed, allow_negative_numbers = true)]
+    pub seed: Option<Seed>,
 
     /// Stop the guest after this much host time, such as 90s or 10m
     #[arg(long, value_name = "DURATION", value_parser = values::timeout)]
@@ -111,6 +120,14 @@ pub struct Options {
 }
 
 impl Options {
+    /// Only the software CPU can replay a run.
+    pub fn engine(&self) -> engine::Choice {
+        match self.engine {
+            engine::Choice::Auto if self.seed.is_some() => engine::Choice::Soft,
+            choice => choice,
+        }
+    }
+
     /// The PMU that `--cpu` and `--pmu` describe together.
     pub fn pmu(&self) -> Result<Config, ConfigError> {
         self.pmu.iter().try_fold(Config::new(self.cpu), |config, departure| departure.apply(config))

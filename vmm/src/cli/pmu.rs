@@ -2,7 +2,7 @@
 
 use vpmu::{Config, ConfigError};
 
-const KEYS: [&str; 3] = ["width", "counters", "full-width-writes"];
+const KEYS: [&str; 4] = ["width", "counters", "full-width-writes", "skid"];
 
 /// One `KEY=VALUE`: a way in which the PMU departs from the model's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -10,6 +10,7 @@ pub enum Departure {
     Width(u32),
     Counters(u32),
     FullWidthWrites(bool),
+    Skid { least: u32, most: u32 },
 }
 
 impl Departure {
@@ -26,6 +27,14 @@ impl Departure {
                 "off" | "no" | "false" | "0" => Ok(Self::FullWidthWrites(false)),
                 _ => Err(format!("expected {key}=on or {key}=off")),
             },
+            "skid" => {
+                let range = value.split_once("..=").or(value.split_once(".."));
+                let (least, most) = range.unwrap_or((value, value));
+                match (least.trim().parse(), most.trim().parse()) {
+                    (Ok(least), Ok(most)) => Ok(Self::Skid { least, most }),
+                    _ => Err("expected skid=NUMBER or skid=LEAST..MOST, in instructions".into()),
+                }
+            }
             _ => Err(unknown_key(key)),
         }
     }
@@ -35,6 +44,7 @@ impl Departure {
             Self::Width(bits) => config.with_width(bits),
             Self::Counters(count) => config.with_counters(count),
             Self::FullWidthWrites(offered) => config.with_full_width_writes(offered),
+            Self::Skid { least, most } => config.with_skid(least..=most),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::devices::MAX_CPUS;
 use crate::layout::{MIB, PAGE_SIZE};
 use crate::memory::{MAX_SIZE, MIN_SIZE, Size};
+use crate::seed::Seed;
 
 /// Every unit is a power of 1024, and a bare number is MiB, as in QEMU.
 pub fn memory(text: &str) -> Result<u64, String> {
@@ -23,6 +24,13 @@ pub fn memory(text: &str) -> Result<u64, String> {
 pub fn cpus(text: &str) -> Result<usize, String> {
     let count = text.trim().parse().ok().filter(|count| (1..=MAX_CPUS).contains(count));
     count.ok_or_else(|| format!("a guest can have 1 to {MAX_CPUS} CPUs"))
+}
+
+pub fn seed(text: &str) -> Result<Seed, String> {
+    let text = text.trim().to_lowercase();
+    let (digits, radix) = text.strip_prefix("0x").map_or((&*text, 10), |digits| (digits, 16));
+    let seed = u64::from_str_radix(digits, radix).map(Seed);
+    seed.map_err(|_| "expected a number from 0 to 2^64 - 1, such as 7 or 0xbeef".into())
 }
 
 /// A bare number is seconds, as for timeout(1).

@@ -21,7 +21,7 @@ use std::time::SystemTime;
 
 use vm_memory::GuestMemoryMmap;
 
-pub use apic::{LocalApic, MAX_CPUS};
+pub use apic::{LocalApic, Lvtpc, MAX_CPUS, PmiFate};
 pub use pci::MAX_DEVICES as MAX_PCI_DEVICES;
 pub use virtio_fs::VirtioFs;
 

@@ -23,6 +23,8 @@ use crate::devices::Board;
 use crate::host::{self, Control};
 use crate::outcome::Outcome;
 use crate::sandbox::Sandbox;
+use crate::seed::{Seed, Stream};
+use crate::trace::{Timeline, Tracer};
 use counters::Source;
 use cpuid::Identity;
 use journal::Journal;
@@ -56,6 +58,8 @@ pub struct Machine {
     pub cpus: usize,
     pub control: Control,
     pub sandbox: Sandbox,
+    pub seed: Seed,
+    pub timeline: Option<Timeline>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -95,12 +99,24 @@ impl Engine {
         }
     }
 
-    /// What the machine clock reads at the start.
-    pub fn clock_at_start(&self) -> Duration {
+    pub fn name(&self) -> &'static str {
         match self {
-            Self::Soft => Duration::ZERO,
-            Self::Kvm(host) => host.rate.duration(host.first_tick()),
+            Self::Soft => "soft",
+            Self::Kvm(_) => "kvm",
         }
+    }
+
+    /// What the machine clock reads at the start.
+    pub fn first_tick(&self) -> u64 {
+        match self {
+            Self::Soft => 0,
+            Self::Kvm(host) => host.first_tick(),
+        }
+    }
+
+    /// The same, as a time.
+    pub fn clock_at_start(&self) -> Duration {
+        Rate { hz: self.clock_hz() }.duration(self.first_tick())
     }
 
     /// Whether the same inputs give the same run.
@@ -123,7 +139,7 @@ impl Engine {
 
     /// Runs the machine to its end. With `report`, tells the user how that went.
     pub fn run(self, machine: Machine, report: bool) -> Outcome {
-        let Machine { pmu, cpus, .. } = machine;
+        let Machine { pmu, cpus, seed, .. } = machine;
         let immunity = match self {
             Self::Soft => Immunity::of_software_cpu(),
             Self::Kvm(_) => Immunity::of_host(),
@@ -133,7 +149,14 @@ impl Engine {
         }
         let identity = Identity { pmu, cpus, clock_hz: self.clock_hz(), immunity };
         let journal = Arc::new(Journal::default());
-        let processor = |number| Processor::new(&identity, number, journal.clone());
+        let processor = |number| {
+            let mut processor = Processor::new(&identity, number, journal.clone());
+            processor.pmu.seed(seed.stream(Stream::Skid(number)).u64(..));
+            if let Some(timeline) = &machine.timeline {
+                processor.start_tracing(Tracer::new(timeline.clone(), number));
+            }
+            processor
+        };
         let mut processors: Vec<_> = (0..cpus).map(processor).collect();
         let mut stats = Stats::default();
         let outcome = match self {
@@ -159,13 +182,13 @@ fn failure(error: kvm::Error) -> Outcome {
 
 /// `--engine soft`. Sources are noted only in a `journal` that will be read.
 fn run_soft(
-    Machine { memory, mut board, entry, cpus, control, sandbox, .. }: Machine,
+    Machine { memory, mut board, entry, cpus, control, sandbox, seed, .. }: Machine,
     processors: &mut [Processor],
     journal: Option<&Journal>,
     stats: &mut Stats,
 ) -> Outcome {
     let start = Instant::now();
-    let mut soft = Soft::new(memory.clone(), cpus, control, SOFT_RATE, false);
+    let mut soft = Soft::new(memory.clone(), cpus, control, SOFT_RATE, false, seed);
     soft.set_state(0, &entry);
     if let Err(outcome) = sandbox.enter() {
         return outcome;

@@ -8,7 +8,8 @@ use vpmu::{MsrError, Pmu};
 use super::cpuid::{Cpuid, Identity};
 use super::journal::Journal;
 use super::msr::{GeneralProtection, PlainMsrs};
-use crate::devices::LocalApic;
+use crate::devices::{LocalApic, Lvtpc};
+use crate::trace::{Access, Tracer};
 
 const IA32_TIME_STAMP_COUNTER: u32 = 0x10;
 const IA32_APIC_BASE: u32 = 0x1B;
@@ -26,6 +27,7 @@ pub struct Processor {
     /// It has read or written a register of its PMU.
     pub uses_pmu: bool,
     pub pmis: u64,
+    pub tracer: Option<Box<Tracer>>,
     plain: PlainMsrs,
     journal: Arc<Journal>,
 }
@@ -47,9 +49,15 @@ impl Processor {
             tsc_adjust: 0,
             uses_pmu: false,
             pmis: 0,
+            tracer: None,
             plain: PlainMsrs::new(identity),
             journal,
         }
+    }
+
+    pub fn start_tracing(&mut self, tracer: Tracer) {
+        self.pmu.log_activity();
+        self.tracer = Some(Box::new(tracer));
     }
 
     pub fn tsc(&self, now: u64) -> u64 {
@@ -74,6 +82,7 @@ impl Processor {
                 Err(MsrError::NotOurs) => self.plain.read(msr),
                 result => {
                     self.uses_pmu |= result.is_ok();
+                    self.trace(Access::Rdmsr { msr, value: result.ok() });
                     result.map_err(|_| GeneralProtection)
                 }
             },
@@ -97,9 +106,12 @@ impl Processor {
                 apic.set_tsc_deadline(now, deadline.max(1));
             }
             _ => match self.pmu.check_write(msr, value) {
-                Ok(()) => return Ok(Some(PmuWrite { msr, value })),
                 Err(MsrError::NotOurs) => self.plain.write(msr, value)?,
-                Err(MsrError::GeneralProtection) => return Err(GeneralProtection),
+                checked => {
+                    self.trace(Access::Wrmsr { msr, value, faulted: checked.is_err() });
+                    checked.map_err(|_| GeneralProtection)?;
+                    return Ok(Some(PmuWrite { msr, value }));
+                }
             },
         }
         Ok(None)
@@ -113,7 +125,28 @@ impl Processor {
         {
             apic.withdraw_pmi();
         }
+        if let Some(tracer) = &mut self.tracer {
+            tracer.draw_counters(&self.pmu);
+        }
         self.pass_on(apic);
+    }
+
+    /// The CPU has checked the privilege. `None` is a #GP.
+    pub fn rdpmc(&mut self, ecx: u32) -> Option<u64> {
+        let value = self.pmu.rdpmc(ecx).ok();
+        self.trace(Access::Rdpmc { ecx, value });
+        value
+    }
+
+    /// Reports an access that the board has served, which may have been to LVTPC.
+    #[inline]
+    pub fn accessed_mmio(&mut self, address: u64, write: bool, value: u64, apic: &mut LocalApic) {
+        if let Some(tracer) = &self.tracer
+            && apic.is_lvtpc(address)
+        {
+            tracer.lvtpc(write, Lvtpc(value as u32));
+            tracer.pmi(apic);
+        }
     }
 
     /// Passes on what the PMU has for the APIC and for the user.
@@ -123,8 +156,18 @@ impl Processor {
             self.pmis += 1;
             apic.raise_pmi();
         }
+        if let Some(tracer) = &mut self.tracer {
+            tracer.activity(&mut self.pmu);
+            tracer.pmi(apic);
+        }
         while let Some(notice) = self.pmu.take_notice() {
             self.journal.tell(notice);
+        }
+    }
+
+    fn trace(&mut self, access: Access) {
+        if let Some(tracer) = &mut self.tracer {
+            tracer.access(access, &self.pmu);
         }
     }
 }

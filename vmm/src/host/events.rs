@@ -17,7 +17,7 @@ use crate::outcome::Outcome;
 /// How long a signalled command has to end, and then how long the guest has to hand back its files.
 const COMMAND_GRACE: Duration = Duration::from_secs(5);
 /// How long the engine has to stop. It only fails to when it is writing to a full pipe.
-const ENGINE_GRACE: Duration = Duration::from_secs(2);
+pub const ENGINE_GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -11,7 +11,7 @@ mod terminal;
 use std::ops::Range;
 
 pub use control::Control;
-pub use events::{Error, start};
+pub use events::{ENGINE_GRACE, Error, start};
 pub use stdio::{Input, Output};
 pub use terminal::{ERASE_LINE, RawMode, tell, window_size};
 

@@ -12,6 +12,7 @@ fn any_ordinary_spelling_is_accepted() {
         "--memory 512m --timeout 90s --cpu Skylake",
         "--memory=2GiB --timeout=90 --cpu=ZEN2 --engine Soft",
         "--pmu Width=32,counters=2 --pmu full-width-writes=off",
+        "--pmu skid=2 --pmu Skid=0..5,skid=1..=3 --seed 0xBEEF --seed 18446744073709551615",
         "--append -x --append y --cpus 2 --cpus 64",
     ] {
         assert_exits(&desk.run(&format!("--kernel k {options}")), STATUS);
@@ -50,6 +51,10 @@ fn a_bad_value_is_told_what_is_allowed() {
         ("--pmu width=15", "16 to 63 bits"),
         ("--pmu counters=9", "1 to 8"),
         ("--pmu full-width-writes=maybe", "full-width-writes=on"),
+        ("--pmu skid=2-5", "skid=LEAST..MOST"),
+        ("--pmu skid=5..2", "2..5, not 5..2"),
+        ("--pmu skid=1000001", "at most 1000000"),
+        ("--seed -1", "from 0 to 2^64 - 1"),
     ] {
         desk.refuses(options, reason);
     }
@@ -83,6 +88,14 @@ fn a_closed_pipe_is_a_quiet_stop_and_a_full_disk_an_error() {
         let full = File::create("/dev/full").unwrap();
         assert_refused(&vmm.stdout(full).output().unwrap(), "No space left");
     }
+}
+
+#[test]
+fn a_trace_that_cannot_be_written_is_refused() {
+    let desk = Desk::with_kernel(&multiboot(EXIT));
+    desk.refuses("--kernel k --pmu-trace missing/trace.json", "missing/trace.json: No such file");
+    desk.refuses("--kernel k --pmu-trace .", "Is a directory");
+    desk.refuses("--kernel k --pmu-trace /dev/full", "No space left");
 }
 
 #[test]

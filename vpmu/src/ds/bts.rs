@@ -5,6 +5,7 @@
 //! the PMI, which is itself recorded, would raise another.
 
 use super::{Buffer, Descriptor, Loss};
+use crate::activity::Records;
 use crate::cpu::{Branch, Guest};
 
 /// Source, target and flags.
@@ -26,7 +27,7 @@ pub struct Bts {
 /// What came of writing a run's records.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Flushed {
-    pub reached_threshold: bool,
+    pub records: Records,
     pub loss: Option<Loss>,
 }
 
@@ -43,7 +44,8 @@ impl Bts {
     pub fn flush(&mut self, guest: &mut impl Guest, area: u64, circular: bool) -> Flushed {
         let mut flushed = Flushed::default();
         if !self.gathered.is_empty() {
-            flushed.loss = self.write(guest, area, circular, &mut flushed.reached_threshold).err();
+            flushed.loss = self.write(guest, area, circular, &mut flushed.records).err();
+            flushed.records.lost = self.gathered.len() as u64 - flushed.records.written;
             self.gathered.clear();
         }
         flushed
@@ -54,7 +56,7 @@ impl Bts {
         guest: &mut impl Guest,
         area: u64,
         circular: bool,
-        reached_threshold: &mut bool,
+        records: &mut Records,
     ) -> Result<(), Loss> {
         let mut buffer = Descriptor::read(guest, area, Buffer::Bts)?;
         let mut rest = self.gathered.as_slice();
@@ -73,7 +75,8 @@ impl Bts {
             let below_threshold = below_threshold(&buffer);
             match buffer.append(guest, rest[..count].as_flattened().as_flattened()) {
                 Ok(reached) => {
-                    *reached_threshold |= reached && below_threshold;
+                    records.written += count as u64;
+                    records.reached_threshold |= reached && below_threshold;
                     rest = &rest[count..];
                 }
                 // The records that come before the hole still belong in the buffer.

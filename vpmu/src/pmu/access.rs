@@ -57,7 +57,13 @@ impl Pmu {
                 (0..self.config.fixed_counters()).for_each(|number| self.program_fixed(number));
             }
             Register::GlobalControl => self.global_control = value,
-            Register::GlobalStatusReset => self.global_status &= !value,
+            Register::GlobalStatusReset => {
+                self.global_status &= !value;
+                // The guest has seen to the overflow, and would take a late PMI for a stray NMI.
+                if self.global_status == 0 {
+                    self.skid.cancel();
+                }
+            }
             Register::GlobalStatusSet => self.global_status |= value,
             Register::Metrics => {
                 self.metrics.write(value, self.counters[SLOTS_COUNTER.index()].value);

@@ -57,16 +57,18 @@ impl Pmu {
     }
 
     /// Whether something is on that [`add`](Self::add) cannot serve: PEBS, BTS, the LBR, branch
-    /// single-stepping, or an event with no [`Meaning`].
+    /// single-stepping, an event with no [`Meaning`], or an interrupt that must skid.
     pub fn needs_every_instruction(&self) -> bool {
+        let skids = *self.config.skid().end() != 0;
         self.active.lbr
             || self.active.bts != [false; 2]
             || self.debugctl.btf()
-            || self.armed().any(|armed| armed.meaning.is_none())
+            || self.is_skidding()
+            || self.armed().any(|armed| armed.meaning.is_none() || armed.interrupt && skids)
     }
 
-    /// Adds events to a counter, with the overflow and PMI that follow but no PEBS record. The
-    /// counter need not still be armed, since a PMI may have frozen it while the events occurred.
+    /// Adds events to a counter, with the overflow and PMI that follow but no PEBS record or
+    /// skid. The counter need not still be armed, since a PMI may have frozen it meanwhile.
     ///
     /// # Panics
     ///
@@ -74,9 +76,10 @@ impl Pmu {
     pub fn add(&mut self, id: CounterId, events: u64) {
         assert!(counters_in(self.config.counter_bits()).any(|ours| ours == id), "there is no {id}");
         let counter = &mut self.counters[id.index()];
-        if counter.add(events, self.config.counter_mask()).is_some() {
-            self.global_status |= id.bit();
-            if counter.program.interrupt {
+        let interrupt = counter.program.interrupt;
+        if let Some(excess) = counter.add(events, self.config.counter_mask()) {
+            self.overflow(id, excess);
+            if interrupt {
                 self.raise_pmi();
             }
         }

@@ -1,6 +1,7 @@
 //! Watching a CPU that reports what it retires.
 
 use super::{Active, Pmu, SLOTS_COUNTER, counters_in};
+use crate::activity::{Activity, Records};
 use crate::counter::CounterId;
 use crate::cpu::{Access, Branch, BranchKind, Counts, Demand, Guest};
 use crate::ds::pebs::{MemoryInfo, Sample};
@@ -16,7 +17,8 @@ impl Pmu {
     /// What the next run must do. Ask again after every run and every register write.
     pub fn demand(&self, guest: &mut impl Guest) -> Demand {
         let mut demand = Demand {
-            counting: self.active.counters != 0 || self.active.branches,
+            counting: self.active.counters != 0 || self.active.branches || self.is_skidding(),
+            cycles: self.skid.left().unwrap_or(u64::MAX),
             branches: self.active.branches,
             accesses: self.active.accesses,
             branch_step: self.debugctl.btf(),
@@ -126,20 +128,23 @@ impl Pmu {
         }
 
         let mut pmi = self.flush_bts(guest);
+        pmi |= self.skid.pass(rings[0].instructions + rings[1].instructions);
+        let mut overflow_interrupts = false;
         for id in counters_in(self.active.counters) {
             let counter = &mut self.counters[id.index()];
             let events = counter.increment(&self.tallies);
             let Some(excess) = counter.add(events, self.config.counter_mask()) else { continue };
-            pmi |= counter.program.interrupt;
-            self.global_status |= id.bit();
+            overflow_interrupts |= counter.program.interrupt;
             if self.active.pebs & id.bit() != 0 {
                 pmi |= self.sample(id, excess, last_ip, guest);
+            } else {
+                self.overflow(id, excess);
             }
         }
         if self.active.branches || self.active.accesses {
             self.tallies = Default::default();
         }
-        if pmi {
+        if pmi || overflow_interrupts && self.skid.start(self.config.skid()) {
             self.raise_pmi();
         }
     }
@@ -159,7 +164,10 @@ impl Pmu {
         if let Some(loss) = flushed.loss {
             self.notices.lost(Buffer::Bts, loss);
         }
-        flushed.reached_threshold
+        if flushed.records != Records::default() {
+            self.log.note(Activity::Bts(flushed.records));
+        }
+        flushed.records.reached_threshold
     }
 
     /// Writes the PEBS record of a counter that overflowed `excess` events ago, and reloads it.
@@ -184,15 +192,18 @@ impl Pmu {
                 .map_or_else(MemoryInfo::default, |data| memory_info(data, signals)),
             lbr: &self.lbr,
         };
-        let mut reached_threshold = false;
+        let mut records = Records::default();
+        self.global_status |= id.bit();
         loop {
             match sample.write(guest, self.ds_area) {
                 Ok(written) => {
-                    reached_threshold |= written.reached_threshold;
+                    records.written += 1;
+                    records.reached_threshold |= written.reached_threshold;
                     counter.value = written.reset & mask;
                 }
                 Err(loss) => {
                     self.notices.lost(Buffer::Pebs, loss);
+                    records.lost = 1 + (excess >> self.config.width());
                     break;
                 }
             }
@@ -202,10 +213,12 @@ impl Pmu {
             };
             excess = rest;
         }
-        if reached_threshold {
+        self.log.note(Activity::Overflow { counter: id, times: records.written + records.lost });
+        self.log.note(Activity::Pebs { counter: id, records });
+        if records.reached_threshold {
             self.global_status |= status::OVF_BUF;
         }
-        reached_threshold
+        records.reached_threshold
     }
 }
 

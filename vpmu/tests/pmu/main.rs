@@ -1,6 +1,7 @@
 //! Tests of the PMU through its public interface. They spell out MSR numbers and encodings from
 //! the manuals, and share no constant with the code under test.
 
+mod activity;
 mod bts;
 mod counting;
 mod decoding;
@@ -13,3 +14,4 @@ mod property;
 mod reference;
 mod registers;
 mod rig;
+mod skid;

@@ -38,7 +38,7 @@ fn vmm() -> Result<Vmm> {
     Vmm::linux(Kernel::V6_12)
 }
 
-trait Shell {
+pub trait Shell {
     /// Ends the command line with `-- sh -c SCRIPT`.
     fn sh(self, script: &str) -> Self;
 }
@@ -50,14 +50,14 @@ impl Shell for Vmm {
 }
 
 /// Starts a command, and waits for its first line of output. The pipe stays open.
-fn start_until_line(mut command: Command) -> Result<Child> {
+pub fn start_until_line(mut command: Command) -> Result<Child> {
     let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
     let stdout = child.stdout.as_mut().expect("it is piped");
     BufReader::with_capacity(1, stdout).read_line(&mut String::new())?;
     Ok(child)
 }
 
-fn signal(child: &Child, signal: i32) {
+pub fn signal(child: &Child, signal: i32) {
     // SAFETY: kill takes no pointers.
     assert_eq!(unsafe { libc::kill(child.id() as i32, signal) }, 0);
 }

@@ -6,7 +6,7 @@ mod lbr;
 mod maze;
 mod memory;
 mod pebs;
-mod recording;
+pub mod recording;
 
 use guest_tests::{Check, Engine, Guest, Kernel, MODELS, Result, Setup, Suite, Vmm};
 

@@ -6,6 +6,7 @@
 use std::mem;
 
 use super::REGISTER_STRIDE;
+use super::lvtpc::PmiFate;
 use super::message::{Delivery, Destination, MASKED, Message};
 use super::timer::Timer;
 use crate::layout::LOCAL_APIC;
@@ -106,6 +107,7 @@ pub struct LocalApic {
     /// LVTPC is masked because a PMI was delivered, and not because software asked.
     pmi_in_service: bool,
     pmi_held: bool,
+    pmi_fate: Option<PmiFate>,
     nmi: bool,
     waits_for_start_up: bool,
     start_up: Option<u8>,
@@ -184,10 +186,12 @@ impl LocalApic {
     /// gap is held until then: were it dropped, its event would never be sampled again.
     pub fn raise_pmi(&mut self) {
         if self.lvt[LVT_PMI] & MASKED != 0 {
-            self.pmi_held |= self.pmi_in_service;
+            let hold = self.pmi_in_service && !self.pmi_held;
+            self.pmi_held |= hold;
+            self.pmi_fate = Some(if hold { PmiFate::Held } else { PmiFate::Dropped });
             return;
         }
-        self.raise(LVT_PMI);
+        self.pmi_fate = Some(if self.raise(LVT_PMI) { PmiFate::Sent } else { PmiFate::Dropped });
         if self.pmi_masks_lvt {
             self.lvt[LVT_PMI] |= MASKED;
             self.pmi_in_service = true;
@@ -196,7 +200,18 @@ impl LocalApic {
 
     /// Drops a held PMI, because the guest has acknowledged its cause.
     pub fn withdraw_pmi(&mut self) {
-        self.pmi_held = false;
+        if mem::take(&mut self.pmi_held) {
+            self.pmi_fate = Some(PmiFate::Dropped);
+        }
+    }
+
+    /// What last became of a PMI, once.
+    pub fn take_pmi_fate(&mut self) -> Option<PmiFate> {
+        self.pmi_fate.take()
+    }
+
+    pub fn is_lvtpc(&self, address: u64) -> bool {
+        self.page().is_some_and(|page| address == page + LVT + LVT_PMI as u64 * REGISTER_STRIDE)
     }
 
     /// When the timer next interrupts.
@@ -379,13 +394,15 @@ impl LocalApic {
         }
     }
 
-    fn raise(&mut self, entry: usize) {
+    /// Says whether the entry let the interrupt through.
+    fn raise(&mut self, entry: usize) -> bool {
         let message = Message::new(self.lvt[entry], Destination::Only(self.cpu));
-        if self.lvt[entry] & MASKED == 0
-            && matches!(message.delivery, Delivery::Fixed | Delivery::Nmi)
-        {
+        let open = self.lvt[entry] & MASKED == 0
+            && matches!(message.delivery, Delivery::Fixed | Delivery::Nmi);
+        if open {
             self.accept(message);
         }
+        open
     }
 
     /// Only a new error interrupts, which also ends the recursion of an illegal error vector.

@@ -4,10 +4,12 @@
 
 mod io;
 mod local;
+mod lvtpc;
 mod message;
 mod timer;
 
 pub use local::LocalApic;
+pub use lvtpc::{Lvtpc, PmiFate};
 
 use crate::layout::{IO_APIC, PAGE_SIZE};
 use io::IoApic;

@@ -32,6 +32,7 @@ use super::soft::{Parts, Soft};
 use super::stats::{KvmStats, Stats};
 use super::{Machine, failure};
 use crate::outcome::Outcome;
+use crate::trace::Timeline;
 use clock::Clock;
 use error::During;
 pub use error::Error;
@@ -59,7 +60,7 @@ impl Host {
 
     pub(super) fn run(
         &self,
-        Machine { memory, board, entry, cpus, control, sandbox, .. }: Machine,
+        Machine { memory, board, entry, cpus, control, sandbox, seed, timeline, .. }: Machine,
         processors: &mut Vec<Processor>,
         journal: Arc<Journal>,
         stats: &mut Stats,
@@ -72,7 +73,7 @@ impl Host {
         let kickers: Arc<[Kicker]> = (0..cpus).map(|_| Kicker::default()).collect();
         let for_events = kickers.clone();
         control.on_wake(move || for_events[0].kick());
-        let mut soft = Soft::new(memory.clone(), cpus, control.clone(), self.rate, true);
+        let mut soft = Soft::new(memory.clone(), cpus, control.clone(), self.rate, true, seed);
         soft.set_state(0, &entry);
         let shared = &Shared {
             devices: Mutex::new(Devices { board, now: 0 }),
@@ -100,6 +101,7 @@ impl Host {
                 processors,
                 backings: vec![self.backing.clone(); cpus],
                 forced,
+                timeline,
                 stats: KvmStats::default(),
                 soft_time: Duration::ZERO,
             };
@@ -162,6 +164,7 @@ struct Mover<'a> {
     /// What the host can still count for each processor.
     backings: Vec<Backing>,
     forced: ForcedMoves,
+    timeline: Option<Timeline>,
     stats: KvmStats,
     soft_time: Duration,
 }
@@ -186,6 +189,7 @@ impl Mover<'_> {
             self.soft_time += start.elapsed();
             if moved? {
                 self.stats.moves_to_kvm += 1;
+                self.trace_move("kvm");
             }
             if self.shared.support.shadow_mmu && self.soft.stores != stores {
                 let start = Instant::now();
@@ -253,6 +257,7 @@ impl Mover<'_> {
         }
 
         self.stats.moves_to_soft += 1;
+        self.trace_move("soft");
         self.stats.first_move.get_or_insert(self.stats.time);
         let journal = &self.shared.journal;
         let record =
@@ -281,6 +286,12 @@ impl Mover<'_> {
             self.forced.finish_round();
         }
         Ok(true)
+    }
+
+    fn trace_move(&self, engine: &str) {
+        if let Some(timeline) = &self.timeline {
+            timeline.moved(self.soft.now, engine);
+        }
     }
 
     fn needs_software_cpu(&mut self) -> bool {

@@ -102,8 +102,8 @@ pub struct Trap<'a> {
 pub struct Rdpmc {
     pub counter: u32,
     pub user: bool,
+    pub rip: u64,
     length: u64,
-    rip: u64,
     rsp: u64,
     rflags: u64,
     cs: kvm_segment,

@@ -9,6 +9,7 @@ mod translation;
 
 use std::time::{Duration, Instant};
 
+use fastrand::Rng;
 use softcpu::{Cpu, Exit, Limits, Reply, Request, State};
 use vm_memory::GuestMemoryMmap;
 use vpmu::{Demand, Pmu};
@@ -18,10 +19,11 @@ use super::rate::Rate;
 use crate::devices::Board;
 use crate::host::Control;
 use crate::outcome::Outcome;
+use crate::seed::{Seed, Stream};
 use report::View;
 
-/// The cycles of one turn, when another processor wants to run.
-const QUANTUM: u64 = 50_000;
+/// The most cycles in a turn, when another processor wants to run. The seed chooses how many.
+const LONGEST_TURN: u64 = 100_000;
 /// After this many timers in a row have woken nobody, the machine is taken to be halted for good.
 const FRUITLESS_TIMERS: u32 = 1000;
 /// How often such a machine is looked at again.
@@ -51,6 +53,7 @@ pub struct Soft {
     pub stores: u64,
     current: usize,
     turn_end: u64,
+    turns: Rng,
     /// A bit for each processor that may have something to do.
     awake: u64,
     fruitless_timers: u32,
@@ -63,6 +66,7 @@ impl Soft {
         control: Control,
         rate: Rate,
         real_idle: bool,
+        seed: Seed,
     ) -> Self {
         let mut cpu = Cpu::new(memory, cpus);
         translation::enable(&mut cpu);
@@ -76,6 +80,7 @@ impl Soft {
             stores: 0,
             current: 0,
             turn_end: 0,
+            turns: seed.stream(Stream::Turns),
             awake: 0,
             fruitless_timers: 0,
         }
@@ -104,7 +109,8 @@ impl Soft {
                 continue;
             }
             self.choose_processor();
-            let Some(interrupt_window) = self.deliver_events(parts.board) else {
+            let skidding = parts.processors[self.current].pmu.is_skidding();
+            let Some(interrupt_window) = self.deliver_events(parts.board, skidding) else {
                 self.awake &= !(1 << self.current);
                 continue;
             };
@@ -167,12 +173,12 @@ impl Soft {
         if next as usize != self.current {
             self.select(next as usize);
         }
-        self.turn_end = self.now.saturating_add(QUANTUM);
+        self.turn_end = self.now.saturating_add(self.turns.u64(1..=LONGEST_TURN));
     }
 
     /// Gives the processor what its APIC has for it. The result says whether an interrupt is still
     /// waiting, or is `None` if the processor has nothing to do.
-    fn deliver_events(&mut self, board: &mut Board) -> Option<bool> {
+    fn deliver_events(&mut self, board: &mut Board, skidding: bool) -> Option<bool> {
         let apic = board.apic(self.current);
         if apic.waits_for_start_up() {
             return None;
@@ -185,7 +191,7 @@ impl Soft {
             self.cpu.nmi();
         }
         // An NMI outranks an interrupt, which gets its chance after the next run.
-        let waiting = apic.has_interrupt();
+        let waiting = apic.has_interrupt() && !skidding;
         if waiting && self.cpu.interruptible() {
             if !nmi && let Some(vector) = apic.acknowledge() {
                 self.cpu.interrupt(vector);
@@ -219,6 +225,10 @@ impl Soft {
                 (parts.watch)(self.current, &processor.pmu);
             }
         }
+        if processor.pmu.is_skidding() && self.cpu.halted() {
+            processor.pmu.halt();
+            processor.pass_on(parts.board.apic(self.current));
+        }
         match exit {
             Exit::Yield | Exit::Halted | Exit::Request(_) | Exit::Stopped => {}
             Exit::Pause => self.turn_end = 0,
@@ -244,8 +254,12 @@ impl Soft {
         let retired = self.cpu.take_retired();
         let [kernel, user] = &retired.rings;
         self.now = self.now.saturating_add(kernel.cycles + user.cycles);
-        self.instructions += kernel.instructions + user.instructions;
+        let instructions = kernel.instructions + user.instructions;
+        self.instructions += instructions;
         self.stores += kernel.stores + user.stores;
+        if let Some(tracer) = &mut processor.tracer {
+            tracer.retired(instructions, self.now, self.cpu.rip());
+        }
         if demand.counting {
             let view = View { cpu: &mut self.cpu, tsc: processor.tsc(self.now) };
             view.report(&retired, &mut processor.pmu);
@@ -272,10 +286,13 @@ impl Soft {
                 Reply::Done
             }
             Request::MmioRead { address, size } => {
-                Reply::Value(board.mmio_read(cpu, now, address, size))
+                let value = board.mmio_read(cpu, now, address, size);
+                processor.accessed_mmio(address, false, value, board.apic(cpu));
+                Reply::Value(value)
             }
             Request::MmioWrite { address, size, value } => {
                 board.mmio_write(cpu, now, address, size, value);
+                processor.accessed_mmio(address, true, value, board.apic(cpu));
                 Reply::Done
             }
             Request::ReadMsr { msr } => {
@@ -287,7 +304,7 @@ impl Soft {
                     Err(_) => Reply::GeneralProtection,
                 }
             }
-            Request::Rdpmc { counter } => value_or_fault(processor.pmu.rdpmc(counter).ok()),
+            Request::Rdpmc { counter } => value_or_fault(processor.rdpmc(counter)),
             Request::Cpuid { leaf, subleaf } => Reply::Cpuid(processor.cpuid.query(leaf, subleaf)),
             Request::ReadCr8 => Reply::Value(board.apic(cpu).cr8().into()),
             Request::WriteCr8 { value } => {

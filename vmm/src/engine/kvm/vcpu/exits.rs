@@ -84,11 +84,14 @@ impl Vcpu<'_> {
                 ExitKind::Port
             }
             Exit::MmioRead { address, size } => {
-                self.fd.reply_to_mmio(board.mmio_read(cpu, now, address, size));
+                let value = board.mmio_read(cpu, now, address, size);
+                processor.accessed_mmio(address, false, value, board.apic(cpu));
+                self.fd.reply_to_mmio(value);
                 ExitKind::Mmio
             }
             Exit::MmioWrite { address, size, value } => {
                 board.mmio_write(cpu, now, address, size, value);
+                processor.accessed_mmio(address, true, value, board.apic(cpu));
                 ExitKind::Mmio
             }
             _ => unreachable!("{exit:?} is not for a device"),
@@ -169,19 +172,23 @@ impl Vcpu<'_> {
     /// The guest has come to its #GP handler.
     fn trapped(&mut self, handler: u64, processor: &mut Processor) {
         let rdpmc = self.trap.cause(&mut self.fd);
+        if let Some(rdpmc) = &rdpmc {
+            self.locate(processor, rdpmc.rip);
+        }
         self.collect(processor);
-        match rdpmc.and_then(|rdpmc| Some((processor.pmu.rdpmc(rdpmc.counter).ok()?, rdpmc))) {
-            Some((value, rdpmc)) => {
+        match rdpmc {
+            Some(rdpmc) if rdpmc.is_single_stepped() => {
                 rdpmc.unwind(&mut self.fd);
-                if rdpmc.is_single_stepped() {
-                    self.ask_to_step();
-                } else {
-                    rdpmc.finish(&mut self.fd, value);
-                    self.add_back_in(rdpmc.user, processor);
-                }
+                self.interruptible = false;
+                self.ask_to_step();
+            }
+            Some(rdpmc) if let Some(value) = processor.rdpmc(rdpmc.counter) => {
+                rdpmc.unwind(&mut self.fd);
+                rdpmc.finish(&mut self.fd, value);
+                self.add_back_in(rdpmc.user, processor);
                 self.interruptible = self.fd.registers().regs.rflags & rflags::IF != 0;
             }
-            None => {
+            _ => {
                 self.fd.registers().regs.rip = handler;
                 self.fd.kvm.set_sync_dirty_reg(SyncReg::Register);
                 self.ask_to_step();

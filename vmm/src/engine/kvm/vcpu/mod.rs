@@ -149,6 +149,7 @@ impl<'a> Vcpu<'a> {
         self.alarm.clear();
         self.alarm_at = u64::MAX;
         self.load(state)?;
+        self.locate(processor, state.rip);
         self.follow_pmu(processor);
         self.set_trap(processor);
         Ok(())
@@ -308,7 +309,16 @@ impl<'a> Vcpu<'a> {
         if page.cr8 != u64::from(self.cr8) {
             self.shared.devices().board.apic(self.number).set_cr8(page.cr8 as u8);
         }
+        let rip = self.fd.registers().regs.rip;
+        self.locate(processor, rip);
         self.answer(exit, processor)
+    }
+
+    /// Says where the next events of the trace happen.
+    fn locate(&self, processor: &mut Processor, rip: u64) {
+        if let Some(tracer) = &mut processor.tracer {
+            tracer.exited(self.shared.devices().now, rip);
+        }
     }
 
     /// The signal does not say who sent it, so look at everything.
