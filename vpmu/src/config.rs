@@ -137,13 +137,13 @@ impl Config {
         let mut warnings = Vec::new();
         if intel && width < 32 && !full_width_writes {
             warnings.push(format!(
-                "Linux will lose counts: without full-width writes it programs periods of up to \
+                "Linux can lose counts: without full-width writes it programs periods of up to \
                  2^31 - 1, and misses the whole laps of a {width}-bit counter"
             ));
         }
         if u64::from(skid) >= 1 << (width - 1) {
             warnings.push(format!(
-                "Linux will lose counts: it allows half a lap between an overflow and its PMI, and \
+                "Linux can lose counts: it allows half a lap between an overflow and its PMI, and \
                  {skid} instructions can take a {width}-bit counter further"
             ));
         }
