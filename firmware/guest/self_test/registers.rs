@@ -131,4 +131,6 @@ fn each_processor_has_its_own_pmu() {
     };
     smp::run_on(1, on_second, || ());
     expect("counter 0 of processor 0", 1111, pmu.read(0));
+    // INIT leaves counters alone, and the test may be repeated.
+    smp::run_on(1, || pmu.preset(0, 0), || ());
 }
