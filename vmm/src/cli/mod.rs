@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::error::{ContextKind, ErrorKind};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use vpmu::{Config, ConfigError, Model};
 
 use crate::seed::Seed;
@@ -142,15 +142,26 @@ pub fn explain(mut error: clap::Error) -> String {
     let stray =
         error.get(ContextKind::InvalidArg).filter(|_| error.kind() == ErrorKind::UnknownArgument);
     match stray.or(error.get(ContextKind::InvalidSubcommand)).map(ToString::to_string) {
-        Some(word)
-            if !word.starts_with('-') && error.get(ContextKind::SuggestedSubcommand).is_none() =>
-        {
-            format!(
-                "unexpected argument '{word}'; \
-                 name a kernel with --kernel, and put -- before a command"
-            )
+        Some(word) if !word.starts_with("--") => {
+            format!("unexpected argument '{word}'; {}", advice(&word))
         }
         _ => error.to_string().trim_start_matches("error: ").trim_end().into(),
+    }
+}
+
+/// For a word that is neither an option nor a value.
+fn advice(word: &str) -> String {
+    let command = Cli::command();
+    let names = command.get_subcommands().map(clap::Command::get_name);
+    match names.chain(["--help", "--version"]).find(|name| {
+        strsim::damerau_levenshtein(word, name.trim_start_matches('-')) == 1
+            || name.strip_prefix("--") == Some(word)
+    }) {
+        Some(name) => format!("did you mean 'vmm {name}'?"),
+        None if word.starts_with('-') => {
+            "options have two dashes, as in --kernel, and a command's own go after --".into()
+        }
+        None => "name a kernel with --kernel, and put -- before a command".into(),
     }
 }
 

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
 use std::time::Duration;
 
 use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
@@ -16,8 +17,10 @@ use crate::outcome::Outcome;
 
 /// How long a signalled command has to end, and then how long the guest has to hand back its files.
 const COMMAND_GRACE: Duration = Duration::from_secs(5);
-/// How long the engine has to stop. It only fails to when it is writing to a full pipe.
+/// How long the engine has to stop. It only fails to when it is waiting on a pipe.
 pub const ENGINE_GRACE: Duration = Duration::from_secs(2);
+/// How long standard error, which may be that pipe, then has to take the last message.
+const MESSAGE_GRACE: Duration = Duration::from_millis(200);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -31,6 +34,9 @@ pub enum Error {
 ///
 /// Call it before any other thread exists, since they must all inherit its signal mask.
 pub fn start(control: &Control, timeout: Option<Duration>) -> Result<(), Error> {
+    // Past `ulimit -f`, a write then fails as on a full disk.
+    // SAFETY: ignoring a signal runs no code.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     let mut watcher = Watcher {
         control: control.clone(),
         signals: signal_fd(&[SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGWINCH])?,
@@ -43,7 +49,7 @@ pub fn start(control: &Control, timeout: Option<Duration>) -> Result<(), Error> 
     }
     let mut manager = EventManager::new()?;
     manager.add_subscriber(watcher);
-    std::thread::Builder::new().name("events".into()).spawn(move || {
+    thread::Builder::new().name("events".into()).spawn(move || {
         loop {
             manager.run().expect("the epoll descriptor is ours");
         }
@@ -118,6 +124,10 @@ impl Watcher {
             }
             (Phase::EngineStopping, cause) => {
                 terminal::restore();
+                if let Some(message) = cause.message() {
+                    drop(thread::Builder::new().spawn(move || terminal::tell(&message)));
+                    thread::sleep(MESSAGE_GRACE);
+                }
                 // SAFETY: `_exit` has no preconditions. Unlike `exit`, it takes no stream's lock.
                 unsafe { libc::_exit(cause.status().into()) }
             }

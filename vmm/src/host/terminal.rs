@@ -14,7 +14,7 @@ use super::events::is_ignored;
 pub const ERASE_LINE: &str = "\x1b[K";
 
 /// Signals that end the process and that the event thread does not take.
-const FATAL_SIGNALS: [c_int; 12] = [
+const FATAL_SIGNALS: [c_int; 11] = [
     libc::SIGABRT,
     libc::SIGALRM,
     libc::SIGBUS,
@@ -26,7 +26,6 @@ const FATAL_SIGNALS: [c_int; 12] = [
     libc::SIGUSR1,
     libc::SIGUSR2,
     libc::SIGXCPU,
-    libc::SIGXFSZ,
 ];
 
 /// The settings to go back to. Global, since a signal handler needs them.

@@ -1,9 +1,16 @@
 //! Options as people type them, and vmm's own output.
 
 use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::process::Stdio;
+
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::images::{EXIT, STATUS, multiboot, vmlinux};
 use crate::{Desk, assert_exits, assert_refused};
+
+/// mov dx, 0x3F8; again: out dx, al; jmp again
+const FLOOD: &[u8] = &[0x66, 0xBA, 0xF8, 0x03, 0xEE, 0xEB, 0xFD];
 
 #[test]
 fn any_ordinary_spelling_is_accepted() {
@@ -29,6 +36,9 @@ fn a_slip_suggests_what_was_meant() {
     desk.refuses("--pmu x=1", "the keys are width, counters");
     desk.refuses("--initrd i", "--kernel <FILE>");
     desk.refuses("--kernel k perf stat", "put -- before a command");
+    desk.refuses("-kernel k", "two dashes");
+    assert_refused(&desk.vmm("prob").output().unwrap(), "did you mean 'vmm probe'");
+    assert_refused(&desk.vmm("help").output().unwrap(), "did you mean 'vmm --help'");
     assert_refused(&desk.vmm("vmlinuz").output().unwrap(), "--kernel");
 }
 
@@ -75,12 +85,12 @@ fn help_version_and_completions_go_to_standard_output() {
 
 #[test]
 fn a_closed_pipe_is_a_quiet_stop_and_a_full_disk_an_error() {
-    // mov dx, 0x3F8; again: out dx, al; jmp again
-    let desk = Desk::with_kernel(&multiboot(&[0x66, 0xBA, 0xF8, 0x03, 0xEE, 0xEB, 0xFD]));
+    let desk = Desk::with_kernel(&multiboot(FLOOD));
     let as_if_by_sigpipe = 128 + libc::SIGPIPE as u8;
     for (mut vmm, status) in [
         (desk.vmm("--help"), 0),
         (desk.vmm("completions zsh"), 0),
+        (desk.vmm("probe"), 0),
         (desk.machine("--kernel k"), as_if_by_sigpipe),
     ] {
         let (_, closed) = std::io::pipe().map(|(reader, writer)| (drop(reader), writer)).unwrap();
@@ -96,6 +106,37 @@ fn a_trace_that_cannot_be_written_is_refused() {
     desk.refuses("--kernel k --pmu-trace missing/trace.json", "missing/trace.json: No such file");
     desk.refuses("--kernel k --pmu-trace .", "Is a directory");
     desk.refuses("--kernel k --pmu-trace /dev/full", "No space left");
+}
+
+#[test]
+fn a_console_log_that_cannot_grow_is_an_error() {
+    let desk = Desk::with_kernel(&multiboot(FLOOD));
+    let mut full = desk.machine("--kernel k --console-log /dev/full");
+    assert_refused(&full.stdout(Stdio::null()).output().unwrap(), "log: No space left");
+
+    let mut limited = desk.machine("--kernel k --console-log log");
+    let limit = Rlimit { current: Some(4096), maximum: Some(4096) };
+    // SAFETY: the closure makes one system call, and allocates nothing.
+    unsafe { limited.pre_exec(move || Ok(setrlimit(Resource::Fsize, limit)?)) };
+    assert_refused(&limited.stdout(Stdio::null()).output().unwrap(), "log: File too large");
+}
+
+#[test]
+fn a_full_standard_error_changes_no_status() {
+    let desk = Desk::with_kernel(&multiboot(EXIT));
+    for (options, status) in [("--kernel k --stats", STATUS), ("--kernel nowhere", 125)] {
+        let full = File::create("/dev/full").unwrap();
+        assert_exits(&desk.machine(options).stderr(full).output().unwrap(), status);
+    }
+}
+
+#[test]
+fn the_timeout_covers_a_kernel_that_never_arrives() {
+    let (silent, _writer) = std::io::pipe().unwrap();
+    let desk = Desk::new();
+    let output = desk.machine("--kernel /dev/stdin --timeout 10ms").stdin(silent).output().unwrap();
+    assert_eq!(output.status.code(), Some(124));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("--timeout ran out"));
 }
 
 #[test]

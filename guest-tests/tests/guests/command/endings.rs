@@ -1,9 +1,11 @@
 //! The ways in which a command can fail, or be stopped.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
+use std::process::Stdio;
 use std::time::Instant;
 
-use guest_tests::{Kernel, Result, Suite, Vmm, files};
+use guest_tests::{Kernel, Result, Suite, Vmm, files, run};
 
 use super::{Shell, TIMEOUT, signal, start_until_line, tests, vmm};
 
@@ -14,6 +16,8 @@ pub fn register(suite: &mut Suite) {
         sigterm_reaches_the_command,
         a_command_that_ignores_sigterm_is_killed_and_its_files_are_saved,
         sigterm_works_while_nobody_reads_the_output,
+        output_to_a_full_disk_is_an_error,
+        files_that_do_not_fit_are_errors_and_leave_no_part,
         bad_commands_and_files_are_refused_before_the_boot,
         a_program_missing_from_the_guest_suggests_with,
         a_kernel_without_virtio_fs_is_told_the_option,
@@ -70,6 +74,34 @@ fn sigterm_works_while_nobody_reads_the_output() -> Result {
     let mut child = start_until_line(vmm()?.options(TIMEOUT).args(["--", "yes"]).command()?)?;
     signal(&child, libc::SIGTERM);
     assert_eq!(child.wait()?.code(), Some(128 + libc::SIGTERM));
+    Ok(())
+}
+
+fn output_to_a_full_disk_is_an_error() -> Result {
+    let mut command = vmm()?.options(TIMEOUT).options("-- echo x").command()?;
+    let output = command.stdin(Stdio::null()).stdout(fs::File::create("/dev/full")?).output()?;
+    assert_eq!(output.status.code(), Some(125));
+    assert!(String::from_utf8(output.stderr)?.contains("standard output: No space left"));
+    Ok(())
+}
+
+/// A limit on the size of files stands in for a full disk. The code cache is such a file too.
+fn files_that_do_not_fit_are_errors_and_leave_no_part() -> Result {
+    const LIMIT: u64 = 64 << 20;
+    let folder = files::new_folder()?;
+    let (share, out) = (files::new_folder()?, folder.join("résultats finaux"));
+    let write = format!("dd if=/dev/zero bs=1 count=1 seek={LIMIT}");
+    let script = format!("{write} of={}/f; {write} of='résultats finaux/f'", share.display());
+    let vmm = vmm()?.options(TIMEOUT).file("--share", &share).file("--out", &out);
+    let mut command = vmm.sh(&script).command()?;
+    let limit = libc::rlimit { rlim_cur: LIMIT, rlim_max: LIMIT };
+    // SAFETY: the closure makes one system call, with a pointer to its own live value.
+    unsafe { command.pre_exec(move || Ok(_ = libc::setrlimit(libc::RLIMIT_FSIZE, &limit))) };
+    let output = run(command.current_dir(&folder))?.expect_status(125)?;
+    let errors = output.stderr();
+    assert!(errors.lines().any(|line| line.starts_with("dd:") && line.contains("too large")));
+    assert!(errors.contains("résultats finaux/f: File too large"), "{output}");
+    assert_eq!(fs::read_dir(out)?.count(), 0);
     Ok(())
 }
 

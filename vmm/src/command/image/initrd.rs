@@ -27,7 +27,9 @@ pub fn list(initrd: &[u8]) -> Result<Listing, Error> {
     let mut listing = Listing::new();
     let rest = list_plain(initrd, &mut listing)?;
     if !rest.is_empty() {
-        let inner = crate::boot::decompress(rest).map_err(|e| Error::Initrd(e.to_string()))?;
+        let inner = crate::boot::decompress(rest).map_err(|error| {
+            Error::Initrd(format!("it is no plain cpio archive, and cannot be unpacked: {error}"))
+        })?;
         if !list_plain(&inner, &mut listing)?.is_empty() {
             return Err(Error::Initrd("it does not hold a cpio archive in the newc format".into()));
         }
