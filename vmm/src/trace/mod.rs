@@ -18,7 +18,9 @@ pub use tracer::{Access, Tracer};
 
 /// Goes up when a reader of the last version could misread the new one.
 const VERSION: u32 = 1;
-const END: &str = r#"{"name":"end","ph":"M","pid":1,"tid":0,"args":{}}"#;
+/// Each CPU is a process of one thread, from this ID up. Perfetto takes thread 0 for no thread.
+const FIRST_ID: usize = 1000;
+const END: &str = r#"{"name":"end","ph":"M","pid":1000,"tid":1000,"args":{}}"#;
 
 /// The machine that is traced.
 pub struct Subject {
@@ -47,8 +49,9 @@ impl Trace {
         let &Subject { pmu, cpus, engine, seed, clock_hz, first_tick } = subject;
         let file = ArrayFile::create(path, END, control)?;
         let metadata = |name, cpu, args: fmt::Arguments| {
+            let id = FIRST_ID + cpu;
             file.push(format_args!(
-                r#"{{"name":"{name}","ph":"M","pid":1,"tid":{cpu},"args":{{{args}}}}}"#
+                r#"{{"name":"{name}","ph":"M","pid":{id},"tid":{id},"args":{{{args}}}}}"#
             ));
         };
         let (model, width, counters) = (pmu.model(), pmu.width(), pmu.counters());
@@ -76,9 +79,9 @@ impl Trace {
                 most
             ),
         );
-        metadata("process_name", 0, format_args!(r#""name":"{model} PMU""#));
         for cpu in 0..cpus {
-            metadata("thread_name", cpu, format_args!(r#""name":"CPU {cpu}""#));
+            metadata("process_name", cpu, format_args!(r#""name":"CPU {cpu}""#));
+            metadata("thread_name", cpu, format_args!(r#""name":"PMU""#));
         }
         Ok(Self(Timeline { file, clock_hz, first_tick }))
     }
@@ -114,9 +117,9 @@ impl Timeline {
     fn event(&self, head: impl Display, now: u64, cpu: usize, args: impl Display) {
         let ticks = u128::from(now.saturating_sub(self.first_tick));
         let nanos = (ticks * 1_000_000_000 / u128::from(self.clock_hz)) as u64;
-        let (micros, nanos) = (nanos / 1000, nanos % 1000);
+        let (micros, nanos, id) = (nanos / 1000, nanos % 1000, FIRST_ID + cpu);
         self.file.push(format_args!(
-            r#"{{{head},"ts":{micros}.{nanos:03},"pid":1,"tid":{cpu},"args":{{{args}}}}}"#
+            r#"{{{head},"ts":{micros}.{nanos:03},"pid":{id},"tid":{id},"args":{{{args}}}}}"#
         ));
     }
 }

@@ -142,7 +142,7 @@ impl Tracer {
         for (counter, value) in pmu.counters() {
             if std::mem::replace(&mut self.drawn[counter.index()], value) != value {
                 let name = counter.short_name();
-                let head = format_args!(r#""name":"CPU {cpu} {name}","cat":"counter","ph":"C""#);
+                let head = format_args!(r#""name":"{name}","cat":"counter","ph":"C""#);
                 self.timeline.event(head, now, cpu, format_args!(r#""value":{value}"#));
             }
         }

@@ -85,7 +85,7 @@ fn accesses_are_decoded(engine: Engine) -> Result {
     assert!(reads.iter().any(|read| read["ecx"] == "0x0" && read["fields"]["Count"].is_u64()));
     assert!(reads.iter().any(|read| read["fault"] == true && read["value"].is_null()));
     assert_eq!(reads.iter().any(|read| read["instructions"].is_null()), engine == Engine::Kvm);
-    assert!(events.iter().any(|event| event["ph"] == "C" && event["name"] == "CPU 0 PMC0"));
+    assert!(events.iter().any(|event| event["ph"] == "C" && event["name"] == "PMC0"));
     Ok(())
 }
 
