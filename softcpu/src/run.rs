@@ -74,7 +74,8 @@ impl Cpu {
             if core.sys.halted {
                 return Exit::Halted;
             }
-            let budget = deadline.budget(core);
+            // That NMI may have been the last delivery that this run is allowed.
+            let budget = if core.deliveries < MAX_DELIVERIES { deadline.budget(core) } else { 0 };
             if budget > 0 && core.debugger.stop.is_some() {
                 return Exit::Stopped;
             }

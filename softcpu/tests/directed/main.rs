@@ -12,6 +12,7 @@ macro_rules! code {
 }
 
 mod code_cache;
+mod deliveries;
 mod machine;
 mod strings;
 mod traps;
