@@ -11,6 +11,7 @@ use crate::command::{self, Session, Share};
 use crate::devices::{Board, BoardConfig, MAX_PCI_DEVICES, VirtioFs};
 use crate::engine::{self, Engine, Machine};
 use crate::fuse;
+use crate::gdb;
 use crate::host::{self, Control};
 use crate::memory::{self, Ram};
 use crate::outcome::{self, Outcome};
@@ -39,6 +40,8 @@ pub enum Error {
     #[error(transparent)]
     Engine(#[from] engine::Error),
     #[error(transparent)]
+    Gdb(#[from] gdb::Error),
+    #[error(transparent)]
     Host(#[from] host::Error),
     #[error(transparent)]
     Memory(#[from] memory::Error),
@@ -62,6 +65,9 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
     let kernel = options.kernel.as_deref().map_or_else(|| Ok(Kernel::self_test()), Kernel::open)?;
     let is_linux = kernel.is_linux();
     let initrd = options.initrd.as_deref().map(boot::read_initrd).transpose()?;
+    if options.gdb.is_some() && options.engine() == engine::Choice::Kvm {
+        return Err(gdb::Error::Kvm.into());
+    }
     let engine = Engine::choose(options.engine())?;
     let (clock_hz, repeatable) = (engine.clock_hz(), engine.is_repeatable());
     let seed = options.seed.or(repeatable.then(Seed::default));
@@ -114,11 +120,14 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
     };
     let board = Board::new(&config, ram.memory().clone(), console, pci_devices);
     let memory = ram.memory().clone();
+    let open = |path| gdb::Server::open(path, &control);
+    let mut gdb = options.gdb.as_deref().map(open).transpose()?;
     let needs = Needs {
         kvm: matches!(engine, Engine::Kvm(_)),
         shares: !shares.is_empty(),
         writable_shares: shares.iter().any(|share| share.writable),
         out: !options.command.out.is_empty(),
+        gdb: gdb.is_some(),
     };
     let sandbox = if options.no_sandbox { Sandbox::OFF } else { Sandbox::new(needs) };
     let (cpus, first_tick) = (options.cpus, engine.first_tick());
@@ -127,12 +136,15 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
     let trace = options.pmu_trace.as_deref().map(create).transpose()?;
     let (seed, timeline) = (seed.unwrap_or_default(), trace.as_ref().map(Trace::timeline));
     let machine = Machine { memory, board, entry, pmu, cpus, control, sandbox, seed, timeline };
-    let outcome = match engine.run(machine, options.stats) {
+    let outcome = match engine.run(machine, options.stats, gdb.as_mut()) {
         Outcome::TripleFault { .. } if is_linux && boot::asked_to_reboot(&ram) => Outcome::Reboot,
         outcome => outcome,
     };
     let traced = trace.map_or(Ok(()), Trace::finish);
     let outcome = witness.conclude(outcome);
+    if let Some(gdb) = gdb {
+        gdb.finish(if traced.is_ok() { outcome.status() } else { outcome::FAILED });
+    }
     traced?;
     Ok(outcome)
 }

@@ -6,6 +6,7 @@ mod command;
 mod devices;
 mod engine;
 mod fuse;
+mod gdb;
 mod host;
 mod layout;
 mod machine;

@@ -4,6 +4,7 @@ mod boot;
 mod command;
 mod cpu;
 mod engines;
+mod gdb;
 mod machine;
 mod misbehaving;
 mod oracle;
@@ -20,6 +21,7 @@ fn main() -> std::process::ExitCode {
         cpu::register(suite);
         command::register(suite);
         engines::register(suite);
+        gdb::register(suite);
         machine::register(suite);
         misbehaving::register(suite);
         oracle::register(suite);

@@ -107,6 +107,10 @@ pub struct Options {
     #[arg(allow_negative_numbers = true)]
     pub timeout: Option<Duration>,
 
+    /// Wait for gdb on this Unix socket, and let it debug the guest
+    #[arg(long, value_name = "SOCKET")]
+    pub gdb: Option<PathBuf>,
+
     /// At the end, report time on each engine, moves, exits, PMIs and each counter's source
     #[arg(long)]
     pub stats: bool,
@@ -120,10 +124,12 @@ pub struct Options {
 }
 
 impl Options {
-    /// Only the software CPU can replay a run.
+    /// Only the software CPU can replay a run, or be debugged.
     pub fn engine(&self) -> engine::Choice {
         match self.engine {
-            engine::Choice::Auto if self.seed.is_some() => engine::Choice::Soft,
+            engine::Choice::Auto if self.seed.is_some() || self.gdb.is_some() => {
+                engine::Choice::Soft
+            }
             choice => choice,
         }
     }

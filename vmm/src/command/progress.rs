@@ -1,11 +1,12 @@
 //! A line that shows a slow boot to be alive, for a person at a terminal.
 
 use std::io::{IsTerminal, Write, stderr};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use crate::host::{ERASE_LINE, Output};
+use crate::host::{Control, ERASE_LINE, Output};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -13,10 +14,11 @@ const INTERVAL: Duration = Duration::from_secs(1);
 pub struct Progress(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 
 impl Progress {
-    pub fn start() -> Self {
+    pub fn start(control: &Control) -> Self {
         Self(stderr().is_terminal().then(|| {
             let (sender, receiver) = mpsc::channel();
-            (sender, thread::spawn(move || show(&receiver)))
+            let control = control.clone();
+            (sender, thread::spawn(move || show(&receiver, &control)))
         }))
     }
 }
@@ -30,10 +32,12 @@ impl Drop for Progress {
     }
 }
 
-fn show(done: &mpsc::Receiver<()>) {
+fn show(done: &mpsc::Receiver<()>, control: &Control) {
     let start = Instant::now();
     let mut erase = "";
-    while done.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
+    while done.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout)
+        && !control.news().debugged.load(SeqCst)
+    {
         // The cursor goes back, so that a notice takes the line's place.
         let line = format!("vmm: booting, {} s\r", start.elapsed().as_secs());
         let _ = Output::stderr().write_all(line.as_bytes());

@@ -137,6 +137,10 @@ impl Board {
         self.pci.mmio_write(address, size, value, &mut self.bus);
     }
 
+    pub fn waits_for_start_up(&self, cpu: usize) -> bool {
+        self.bus.interrupts.local[cpu].waits_for_start_up()
+    }
+
     pub fn apic(&mut self, cpu: usize) -> &mut LocalApic {
         &mut self.bus.interrupts.local[cpu]
     }

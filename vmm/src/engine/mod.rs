@@ -20,6 +20,7 @@ use vm_memory::GuestMemoryMmap;
 use vpmu::Pmu;
 
 use crate::devices::Board;
+use crate::gdb;
 use crate::host::{self, Control};
 use crate::outcome::Outcome;
 use crate::sandbox::Sandbox;
@@ -30,6 +31,7 @@ use cpuid::Identity;
 use journal::Journal;
 use processor::Processor;
 use rate::Rate;
+pub use soft::Debuggee;
 use soft::{Parts, Soft};
 use speculation::Immunity;
 use stats::Stats;
@@ -138,7 +140,7 @@ impl Engine {
     }
 
     /// Runs the machine to its end. With `report`, tells the user how that went.
-    pub fn run(self, machine: Machine, report: bool) -> Outcome {
+    pub fn run(self, machine: Machine, report: bool, gdb: Option<&mut gdb::Server>) -> Outcome {
         let Machine { pmu, cpus, seed, .. } = machine;
         let immunity = match self {
             Self::Soft => Immunity::of_software_cpu(),
@@ -161,7 +163,7 @@ impl Engine {
         let mut stats = Stats::default();
         let outcome = match self {
             Self::Soft => {
-                run_soft(machine, &mut processors, report.then_some(&journal), &mut stats)
+                run_soft(machine, &mut processors, report.then_some(&journal), gdb, &mut stats)
             }
             Self::Kvm(host) => host
                 .run(machine, &mut processors, journal.clone(), &mut stats)
@@ -185,6 +187,7 @@ fn run_soft(
     Machine { memory, mut board, entry, cpus, control, sandbox, seed, .. }: Machine,
     processors: &mut [Processor],
     journal: Option<&Journal>,
+    gdb: Option<&mut gdb::Server>,
     stats: &mut Stats,
 ) -> Outcome {
     let start = Instant::now();
@@ -198,7 +201,11 @@ fn run_soft(
             pmu.armed().for_each(|armed| journal.record(&armed, Source::SoftwareCpu));
         }
     };
-    let ended = soft.run(&mut Parts { board: &mut board, processors, watch }, u64::MAX);
+    let mut parts = Parts { board: &mut board, processors, watch };
+    let ended = match gdb {
+        Some(gdb) => gdb.debug(&mut Debuggee { soft: &mut soft, parts }).map(drop),
+        None => soft.run(&mut parts, u64::MAX),
+    };
     (stats.soft_time, stats.soft_instructions) = (start.elapsed(), soft.instructions);
     soft.tell_digest(&memory, cpus);
     ended.expect_err("the clock does not run out")

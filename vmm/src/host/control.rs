@@ -15,6 +15,7 @@ struct Shared {
     outcome: Mutex<Option<Outcome>>,
     stopping: AtomicBool,
     input: AtomicBool,
+    nudged: AtomicBool,
     paced: AtomicBool,
     woken: Condvar,
     kick: Mutex<Option<Box<dyn Fn() + Send>>>,
@@ -34,6 +35,8 @@ pub struct News {
     pub command_running: AtomicBool,
     /// The guest holds files that it would lose if it were stopped without warning.
     pub files_to_save: AtomicBool,
+    /// A debugger may keep the guest still for any time.
+    pub debugged: AtomicBool,
     /// Why vmm has killed the command. It stands in place of the command's status.
     pub verdict: OnceLock<Outcome>,
 }
@@ -69,14 +72,23 @@ impl Control {
         self.0.input.load(SeqCst) && self.0.input.swap(false, SeqCst)
     }
 
-    /// Sleeps until there is input or a stop, or for `limit`. It consumes neither.
+    /// Sleeps until there is input, a stop or a nudge, or for `limit`. It consumes only the nudge.
     pub fn wait(&self, limit: Option<Duration>) {
         let guard = self.0.outcome.lock().unwrap();
-        let idle = |_: &mut _| !self.stopping() && !self.0.input.load(SeqCst);
+        let idle = |_: &mut _| {
+            !self.stopping() && !self.0.input.load(SeqCst) && !self.0.nudged.swap(false, SeqCst)
+        };
         match limit {
             Some(limit) => drop(self.0.woken.wait_timeout_while(guard, limit, idle)),
             None => drop(self.0.woken.wait_while(guard, idle)),
         }
+    }
+
+    /// Ends a `wait`, with no news for the guest.
+    pub fn nudge(&self) {
+        let _guard = self.0.outcome.lock().unwrap();
+        self.0.nudged.store(true, SeqCst);
+        self.0.woken.notify_all();
     }
 
     /// Has `kick` called after each stop or input, for threads that sleep outside `wait`.

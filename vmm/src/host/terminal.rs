@@ -61,6 +61,28 @@ impl Drop for RawMode {
     }
 }
 
+/// While it lives, any raw mode is off, so that Ctrl-C is vmm's.
+pub struct CookedMode {
+    was_raw: bool,
+}
+
+impl CookedMode {
+    pub fn enter() -> Self {
+        let was_raw = IS_RAW.load(SeqCst);
+        restore();
+        Self { was_raw }
+    }
+}
+
+impl Drop for CookedMode {
+    fn drop(&mut self) {
+        if self.was_raw {
+            // The first `RawMode` is still there to undo it.
+            std::mem::forget(RawMode::enter());
+        }
+    }
+}
+
 /// Undoes raw mode, if it is on. Safe in a signal handler.
 pub(super) fn restore() {
     if let Some(original) = ORIGINAL.get().filter(|_| IS_RAW.swap(false, SeqCst)) {

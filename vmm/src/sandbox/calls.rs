@@ -54,6 +54,12 @@ const WRITABLE_SHARES: &[c_long] = &[
     SYS_linkat,
 ];
 
+#[rustfmt::skip]
+const GDB: &[c_long] = &[
+    SYS_accept4, SYS_recvfrom, SYS_sendto, SYS_shutdown,
+    SYS_lstat, SYS_newfstatat, SYS_statx, SYS_unlink,
+];
+
 const KVM_REQUESTS: [Ioctl; 16] = [
     _IOW::<kvm_userspace_memory_region>(KVMIO, 0x46), // KVM_SET_USER_MEMORY_REGION
     _IO(KVMIO, 0x80),                                 // KVM_RUN
@@ -73,10 +79,13 @@ const KVM_REQUESTS: [Ioctl; 16] = [
     _IOW::<kvm_device_attr>(KVMIO, 0xE1),             // KVM_SET_DEVICE_ATTR
 ];
 
-pub fn allowed(Needs { kvm, shares, writable_shares, out }: Needs) -> Vec<Call> {
+pub fn allowed(Needs { kvm, shares, writable_shares, out, gdb }: Needs) -> Vec<Call> {
     let mut calls = always();
     if kvm {
         calls.extend(for_kvm());
+    }
+    if gdb {
+        calls.extend(any(GDB));
     }
     if shares {
         let writing = O_ACCMODE | O_CREAT | O_TRUNC;

@@ -24,6 +24,8 @@ pub struct Needs {
     pub writable_shares: bool,
     /// Filling the folders of `--out`.
     pub out: bool,
+    /// Talking on the socket of `--gdb`, and removing it.
+    pub gdb: bool,
 }
 
 /// A filter that is not yet in force, or none.

@@ -7,8 +7,9 @@ use libc::*;
 
 use super::{Needs, compile};
 
-const NONE: Needs = Needs { kvm: false, shares: false, writable_shares: false, out: false };
-const ALL: Needs = Needs { kvm: true, shares: true, writable_shares: true, out: true };
+const NONE: Needs =
+    Needs { kvm: false, shares: false, writable_shares: false, out: false, gdb: false };
+const ALL: Needs = Needs { kvm: true, shares: true, writable_shares: true, out: true, gdb: true };
 
 const BAD: c_long = -1;
 const NULL: c_long = 0;
@@ -68,6 +69,7 @@ fn a_call_is_allowed_only_to_the_runs_that_need_it() {
         (open("truncating", O_TRUNC), reading, out),
         (("open", SYS_open, [NULL, O_RDWR.into(), 0]), out, ALL),
         (("unlinkat", SYS_unlinkat, [BAD, NULL, 0]), reading, out),
+        (("accept4", SYS_accept4, [BAD, NULL, NULL]), out, ALL),
         (("fchmod", SYS_fchmod, [BAD, 0, 0]), out, ALL),
         (("KVM_RUN", SYS_ioctl, [BAD, KVM_RUN, 0]), not_kvm, ALL),
         (("its own counter", SYS_perf_event_open, [NULL, 0, BAD]), not_kvm, ALL),

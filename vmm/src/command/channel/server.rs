@@ -58,7 +58,7 @@ impl Server {
             feed,
             on_terminal,
             is_console,
-            progress: (!is_console).then(Progress::start),
+            progress: (!is_console).then(|| Progress::start(control)),
             started: false,
             awaits_input: false,
             called: false,

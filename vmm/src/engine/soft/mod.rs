@@ -4,6 +4,7 @@
 //! runs, so no processor sees it go back. Every decision here depends on that clock and never on
 //! the host's, so only input that arrives live can alter a run.
 
+mod debuggee;
 mod report;
 mod translation;
 
@@ -20,6 +21,7 @@ use crate::devices::Board;
 use crate::host::Control;
 use crate::outcome::Outcome;
 use crate::seed::{Seed, Stream};
+pub use debuggee::Debuggee;
 use report::View;
 
 /// The most cycles in a turn, when another processor wants to run. The seed chooses how many.
@@ -57,6 +59,8 @@ pub struct Soft {
     /// A bit for each processor that may have something to do.
     awake: u64,
     fruitless_timers: u32,
+    /// The demand of a run that a debugger has stopped.
+    suspended: Option<Demand>,
 }
 
 impl Soft {
@@ -83,6 +87,7 @@ impl Soft {
             turns: seed.stream(Stream::Turns),
             awake: 0,
             fruitless_timers: 0,
+            suspended: None,
         }
     }
 
@@ -99,28 +104,34 @@ impl Soft {
 
     /// Runs until the machine clock reaches `until`. The error is the end of the machine.
     pub fn run(&mut self, parts: &mut Parts, until: u64) -> Result<(), Outcome> {
-        loop {
-            let deadline = self.attend(parts.board)?;
-            if self.now >= until {
-                return Ok(());
-            }
-            if self.awake == 0 {
-                self.idle(parts.board, deadline, until);
-                continue;
-            }
-            self.choose_processor();
-            let skidding = parts.processors[self.current].pmu.is_skidding();
-            let Some(interrupt_window) = self.deliver_events(parts.board, skidding) else {
-                self.awake &= !(1 << self.current);
-                continue;
-            };
-            self.fruitless_timers = 0;
-            let others = self.awake != 1 << self.current;
-            let turn_end = if others { self.turn_end } else { u64::MAX };
-            let end = deadline.unwrap_or(u64::MAX).min(until).min(turn_end);
-            let cycles = Limits::cycles(end.saturating_sub(self.now).max(1));
-            self.execute(parts, Limits { interrupt_window, yield_on_pause: others, ..cycles })?;
+        while self.advance(parts, until)? {}
+        Ok(())
+    }
+
+    /// One run of one processor, or one idle spell. False once the clock has reached `until`.
+    #[inline(always)]
+    fn advance(&mut self, parts: &mut Parts, until: u64) -> Result<bool, Outcome> {
+        let deadline = self.attend(parts.board)?;
+        if self.now >= until {
+            return Ok(false);
         }
+        if self.awake == 0 {
+            self.idle(parts.board, deadline, until);
+            return Ok(true);
+        }
+        self.choose_processor();
+        let skidding = parts.processors[self.current].pmu.is_skidding();
+        let Some(interrupt_window) = self.deliver_events(parts.board, skidding) else {
+            self.awake &= !(1 << self.current);
+            return Ok(true);
+        };
+        self.fruitless_timers = 0;
+        let others = self.awake != 1 << self.current;
+        let turn_end = if others { self.turn_end } else { u64::MAX };
+        let end = deadline.unwrap_or(u64::MAX).min(until).min(turn_end);
+        let cycles = Limits::cycles(end.saturating_sub(self.now).max(1));
+        self.execute(parts, Limits { interrupt_window, yield_on_pause: others, ..cycles })?;
+        Ok(true)
     }
 
     fn select(&mut self, number: usize) {
@@ -207,7 +218,7 @@ impl Soft {
         let tsc = processor.tsc(self.now);
         self.cpu.set_tsc(tsc);
         let demand = processor.pmu.demand(&mut View { cpu: &mut self.cpu, tsc });
-        let mut exit = self.cpu.run(&Limits {
+        let exit = self.cpu.run(&Limits {
             cycles: limits.cycles.min(demand.cycles),
             ring_cycles: demand.ring_cycles,
             trace_branches: demand.branches,
@@ -215,11 +226,27 @@ impl Soft {
             branch_step: demand.branch_step,
             ..limits
         });
-        self.account(processor, parts.board, &demand);
+        self.conclude(parts, exit, &demand)
+    }
+
+    /// Accounts for a run, and does what its exit asks.
+    #[inline(always)]
+    fn conclude(
+        &mut self,
+        parts: &mut Parts,
+        mut exit: Exit,
+        demand: &Demand,
+    ) -> Result<(), Outcome> {
+        if matches!(exit, Exit::Stopped) {
+            self.suspended = Some(*demand);
+            return Ok(());
+        }
+        let processor = &mut parts.processors[self.current];
+        self.account(processor, parts.board, demand);
         while let Exit::Request(request) = exit {
             let (reply, write) = self.answer(request, processor, parts.board);
             exit = self.cpu.reply(reply);
-            self.account(processor, parts.board, &demand);
+            self.account(processor, parts.board, demand);
             if let Some(write) = write {
                 processor.finish_write(write, parts.board.apic(self.current));
                 (parts.watch)(self.current, &processor.pmu);

@@ -1,6 +1,6 @@
 //! Telling the PMU what the software CPU did. The two crates do not know each other's types.
 
-use softcpu::{Cpu, Retired, efer, sreg};
+use softcpu::{Cpu, Retired, Trace, efer, sreg};
 use vpmu::{Guest, Pmu, Registers, Unmapped};
 
 /// The L bit of a code segment's attributes.
@@ -16,9 +16,8 @@ impl View<'_> {
     /// Gives the PMU the run's trace, and then its totals.
     pub fn report(mut self, retired: &Retired, pmu: &mut Pmu) {
         let trace = self.cpu.trace();
-        pmu.branches(trace.branches.iter().map(branch));
+        pass_trace(trace, pmu);
         trace.branches.clear();
-        pmu.accesses(trace.accesses.iter().map(access));
         trace.accesses.clear();
         pmu.retire(&retired.rings.map(counts), retired.last_ip, &mut self);
     }
@@ -47,7 +46,13 @@ impl Guest for View<'_> {
     }
 }
 
-fn counts(counts: softcpu::Counts) -> vpmu::Counts {
+#[inline]
+pub fn pass_trace(trace: &Trace, pmu: &mut Pmu) {
+    pmu.branches(trace.branches.iter().map(branch));
+    pmu.accesses(trace.accesses.iter().map(access));
+}
+
+pub fn counts(counts: softcpu::Counts) -> vpmu::Counts {
     let softcpu::Counts { cycles, instructions, branches, conditional_branches, loads, stores } =
         counts;
     vpmu::Counts { cycles, instructions, branches, conditional_branches, loads, stores }
