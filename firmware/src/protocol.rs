@@ -141,6 +141,8 @@ codes! {
         LoadModule,
         /// Brings the loopback interface up.
         Loopback,
+        /// Fails if the kernel has no futexes.
+        Futex,
         /// Path.
         ChangeDirectory,
         /// The path of the command's program.

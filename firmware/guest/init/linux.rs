@@ -62,6 +62,7 @@ mod number {
     pub const MOUNT: usize = 165;
     pub const UMOUNT2: usize = 166;
     pub const INIT_MODULE: usize = 175;
+    pub const FUTEX: usize = 202;
     pub const GETDENTS64: usize = 217;
     pub const OPENAT: usize = 257;
     pub const NEWFSTATAT: usize = 262;
@@ -388,6 +389,11 @@ pub fn exit(status: usize) -> ! {
 
 pub fn sync() {
     let _ = syscall!(SYNC);
+}
+
+pub fn wake_nobody() -> Result<()> {
+    const FUTEX_WAKE_PRIVATE: usize = 129;
+    syscall!(FUTEX, from_ref(&0u32), FUTEX_WAKE_PRIVATE, 1).map(drop)
 }
 
 pub fn mount(source: &CStr, target: &CStr, kind: &CStr, flags: usize, data: &CStr) -> Result<()> {

@@ -64,6 +64,7 @@ fn perform(step: Step, [first, second, third, fourth]: Operands) -> linux::Resul
         Step::Write => Fd::open(first, O_WRONLY)?.write(second.to_bytes()).map(drop),
         Step::LoadModule => linux::load_module(Fd::open(first, O_RDONLY)?.map()?),
         Step::Loopback => raise_loopback(),
+        Step::Futex => linux::wake_nobody(),
         Step::ChangeDirectory => linux::change_directory(first),
         Step::Program | Step::Argument | Step::Variable | Step::Streams | Step::Collect => Ok(()),
     }

@@ -12,7 +12,7 @@ use vm_memory::{Bytes, GuestAddress};
 
 use super::error::Flaw;
 use super::segments::{self, Elf};
-use super::{HEAD, Parameters, entry, read_up_to};
+use super::{HEAD, Parameters, arguments, entry, read_up_to};
 use crate::layout::{ACPI_TABLES, BOOT_INFO, BOOT_LISTS, COMMAND_LINE, MIB, PAGE_SIZE, RESET_FLAG};
 use crate::memory::{Ram, Size};
 
@@ -80,6 +80,7 @@ pub fn start(ram: &Ram, image: Image, parameters: &Parameters) -> Result<State, 
     };
     let limit = hdr.cmdline_size as usize;
     entry::put_command_line(ram, parameters.linux_arguments, parameters.append, limit)?;
+    arguments::warn_of_hangs(parameters.append);
 
     let (next, length) = (0u64, size_of::<Entropy>() as u32);
     let seed: [&[u8]; _] = [

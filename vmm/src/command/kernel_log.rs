@@ -25,6 +25,9 @@ const CAUSES: [&str; 7] = [
     "Failed to execute",
 ];
 
+/// What a kernel says before it halts for good, as one without ACPI does in place of powering off.
+const HALTS: [&str; 2] = ["reboot: System halted", "reboot: Power off not available"];
+
 /// What a kernel says when it cannot start our init, and what that means.
 const START_FAILURES: [(&str, &str); 6] = [
     ("Initramfs unpacking failed: write error", "the guest's files do not fit: raise --memory"),
@@ -50,12 +53,15 @@ pub struct KernelLog {
     line: Vec<u8>,
     lines: VecDeque<String>,
     panicked: bool,
+    halted: bool,
+    /// Programs write through our init, so that all this is the kernel's own.
+    has_init: bool,
     /// The kernel is to start our init, which has not spoken yet.
     pub awaits_init: bool,
 }
 
 impl KernelLog {
-    pub fn new(control: &Control, shown: bool, file: Option<File>, awaits_init: bool) -> Self {
+    pub fn new(control: &Control, shown: bool, file: Option<File>, has_init: bool) -> Self {
         Self {
             control: control.clone(),
             shown,
@@ -63,7 +69,9 @@ impl KernelLog {
             line: Vec::new(),
             lines: VecDeque::new(),
             panicked: false,
-            awaits_init,
+            halted: false,
+            has_init,
+            awaits_init: has_init,
         }
     }
 
@@ -98,6 +106,9 @@ impl KernelLog {
         {
             self.control.stop(Outcome::Failure(format!("{meaning}. It said:\n{line}")));
         }
+        if HALTS.iter().any(|halt| line.contains(halt)) {
+            self.halt();
+        }
         let is_last = self.panicked && PANIC_ENDS.iter().any(|end| line.contains(end));
         self.panicked |= line.contains(PANIC);
         if self.lines.len() == LINES_KEPT {
@@ -106,6 +117,18 @@ impl KernelLog {
         self.lines.push_back(line);
         if is_last {
             self.control.stop(Outcome::Crash(self.panic_text()));
+        }
+    }
+
+    fn halt(&mut self) {
+        if self.has_init {
+            self.control.stop(Outcome::PowerOff);
+        } else if !std::mem::replace(&mut self.halted, true) {
+            // A program may only be showing another machine's log.
+            log::warn!(
+                "the guest seems to have halted, and vmm will wait until it is stopped. \
+                 A guest ends the run by `reboot -f`, or with CONFIG_ACPI by `poweroff -f`"
+            );
         }
     }
 
@@ -174,6 +197,13 @@ mod tests {
         let (_, control) = log_of("Failed to execute /.vmm/init (error -8)\n", true);
         assert!(names(control.take_outcome().unwrap(), "CONFIG_BINFMT_ELF"));
         assert!(names(log_of("", true).0.conclude(Outcome::Reboot), "CONFIG_SERIAL_8250"));
+    }
+
+    #[test]
+    fn a_halt_ends_the_run_only_where_no_program_could_have_printed_it() {
+        let line = "reboot: Power off not available: System halted instead\r\n";
+        assert_eq!(log_of(line, true).1.take_outcome(), Some(Outcome::PowerOff));
+        assert!(!log_of(line, false).1.stopping());
     }
 
     #[test]

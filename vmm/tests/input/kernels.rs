@@ -163,6 +163,14 @@ fn a_command_line_that_the_kernel_would_cut_is_refused() {
 }
 
 #[test]
+fn an_argument_that_would_hang_linux_is_named() {
+    let desk = linux(&vmlinux(EXIT));
+    let output = desk.run(&format!("{LINUX} --append quiet --append noapic"));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("with noapic the kernel gets no"));
+    assert_exits(&desk.run(&format!("{LINUX} --append noapictimer")), STATUS);
+}
+
+#[test]
 fn the_initrd_is_where_the_kernel_is_told() {
     // mov eax, [rsi + ramdisk_image]; mov al, [rax]; out 0xF4, al
     let for_linux = vmlinux(&[0x8B, 0x86, 0x18, 0x02, 0, 0, 0x8A, 0x00, 0xE6, 0xF4]);

@@ -5,13 +5,14 @@ use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 use std::time::Instant;
 
-use guest_tests::{Kernel, Result, Suite, Vmm, files, run};
+use guest_tests::{Kernel, Program, Result, Suite, Vmm, files, run};
 
 use super::{Shell, TIMEOUT, signal, start_until_line, tests, vmm};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite, "endings":
         a_panic_gives_123_and_its_text,
+        a_halt_ends_the_run,
         an_endless_loop_times_out_with_124,
         sigterm_reaches_the_command,
         a_command_that_ignores_sigterm_is_killed_and_its_files_are_saved,
@@ -37,6 +38,10 @@ fn a_panic_gives_123_and_its_text() -> Result {
     let log = fs::read_to_string(log)?;
     assert!(log.contains("Linux version") && log.contains(panic), "{log}");
     Ok(())
+}
+
+fn a_halt_ends_the_run() -> Result {
+    vmm()?.file("--", Program::busybox()?.0).options("halt -f").run()?.success().map(drop)
 }
 
 fn an_endless_loop_times_out_with_124() -> Result {

@@ -122,6 +122,9 @@ fn settings(plan: &mut Plan) {
         plan.step(Step::Write, &[&format!("/proc/sys/kernel/{name}"), &value]);
     }
     plan.step(Step::Loopback, &[]);
+    *plan.step(Step::Futex, &[]) = OnFailure::Warn(
+        "perf and any program with threads may abort in the guest: its kernel needs CONFIG_FUTEX",
+    );
 }
 
 /// Shows the root's `folder` in the guest: whole if it can, and otherwise entry by entry.
