@@ -1,6 +1,6 @@
 //! The PMU and the naive reference, given the same steps and compared after each.
 
-use vpmu::{Config, CounterId, Model};
+use vpmu::{Activity, Config, CounterId, Model};
 
 use crate::reference::{Buffer, Counter, Event, Reference};
 use crate::rig::*;
@@ -17,6 +17,7 @@ pub enum Step {
         counter: usize,
         events: u64,
     },
+    Halt,
     Select {
         counter: u32,
         event: usize,
@@ -97,8 +98,10 @@ impl Pair {
             .map(|(bit, event)| Counter { bit: 1 << bit, event, ..Counter::default() })
             .collect();
         let (mask, global_control) = ((1 << config.width()) - 1, (1 << general) - 1);
-        let naive = Reference { model, mask, counters, global_control, ..Default::default() };
+        let skid = *config.skid().end();
+        let naive = Reference { model, mask, counters, global_control, skid, ..Default::default() };
         let mut pair = Self { rig: Rig::with(config), naive, facts, general };
+        pair.rig.pmu.log_activity();
         pair.apply(&Step::Drain([20, 10, 20, 10]));
         pair
     }
@@ -119,7 +122,10 @@ impl Pair {
                 naive.add(number, events);
                 let id = self.id(number);
                 self.rig.pmu.add(id, events);
-                self.rig.pmis.extend(self.rig.pmu.take_pmi().then_some(self.rig.retired));
+            }
+            Step::Halt => {
+                rig.pmu.halt();
+                naive.halt();
             }
             Step::Select { counter, event, control } => {
                 let counter = counter % self.general;
@@ -149,6 +155,7 @@ impl Pair {
             Step::Acknowledge(bits) => {
                 rig.write(GLOBAL_STATUS_RESET, bits & naive.status);
                 naive.status &= !bits;
+                naive.pmi_due = naive.pmi_due.filter(|_| naive.status != 0);
             }
             Step::PebsEnable(bits) => {
                 naive.pebs_enable = bits & counter_bits & self.facts.pebs_counters;
@@ -162,7 +169,7 @@ impl Pair {
                 let mut drain = |fields, base: u64, record: u64, size, threshold| {
                     let offsets = [0, 0, size, threshold];
                     rig.machine.store(fields, &offsets.map(|n| base + record * n as u64));
-                    Buffer { size, threshold, records: Vec::new() }
+                    Buffer { size, threshold, ..Buffer::default() }
                 };
                 let record = self.facts.pebs_size;
                 naive.bts = drain(BTS_FIELDS, BTS_BUFFER, 24, bts_size, bts_threshold);
@@ -199,7 +206,25 @@ impl Pair {
 
     pub fn compare(&mut self) {
         let Self { rig, naive, facts, general } = self;
+        rig.pmis.extend(rig.pmu.take_pmi().then_some(rig.retired));
         assert_eq!(rig.pmis, naive.pmis);
+        assert_eq!(rig.pmu.is_skidding(), naive.pmi_due.is_some());
+        // The log must account for every overflow and record since the last comparison.
+        while let Some(activity) = rig.pmu.take_activity() {
+            let (buffer, records) = match activity {
+                Activity::Overflow { times, .. } => {
+                    naive.overflows -= times;
+                    continue;
+                }
+                Activity::Bts(records) => (&mut naive.bts, records),
+                Activity::Pebs { records, .. } => (&mut naive.pebs, records),
+                _ => continue,
+            };
+            buffer.written -= records.written;
+            buffer.lost -= records.lost;
+        }
+        let Reference { overflows, bts, pebs, .. } = naive;
+        assert_eq!([*overflows, bts.written, bts.lost, pebs.written, pebs.lost], [0; 5]);
         for (counter, ecx) in naive.counters.iter().zip((0..*general).chain(0x4000_0000..)) {
             assert_eq!(rig.counter(ecx), counter.value, "{counter:x?}");
         }

@@ -54,6 +54,7 @@ fn step() -> impl Strategy<Value = Step> {
             .prop_map(|(lap, laps)| Step::Run(lap.repeat(laps))),
         1 => (0_usize..56, prop_oneof![15 => 0_u64..60, 1 => 0_u64..140_000])
             .prop_map(|(counter, events)| Step::Add { counter, events }),
+        1 => Just(Step::Halt),
         4 => (0_u32..8, 0_usize..56, control)
             .prop_map(|(counter, event, control)| Step::Select { counter, event, control }),
         5 => (0_usize..56, counter_value(), counter_value(), any::<bool>()).prop_map(
@@ -70,9 +71,11 @@ fn step() -> impl Strategy<Value = Step> {
 
 fn config() -> impl Strategy<Value = Config> {
     let width = prop_oneof![Just(16), 16_u32..=63];
-    (select(&Model::ALL[..]), width, 1_u32..=8, any::<bool>()).prop_map(
-        |(model, width, counters, full_width)| {
+    let skid = prop_oneof![Just(0), 1_u32..30];
+    (select(&Model::ALL[..]), width, 1_u32..=8, any::<bool>(), skid).prop_map(
+        |(model, width, counters, full_width, skid)| {
             let config = Config::new(model).with_width(width).unwrap();
+            let config = config.with_skid(skid..=skid).unwrap();
             let config = config.with_counters(counters).unwrap_or(config);
             config.with_full_width_writes(full_width).unwrap_or(config)
         },

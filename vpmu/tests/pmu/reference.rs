@@ -88,12 +88,16 @@ pub struct Buffer {
     pub size: usize,
     pub threshold: usize,
     pub records: Vec<[u64; 3]>,
+    pub written: u64,
+    pub lost: u64,
 }
 
 impl Buffer {
     /// Returns whether the threshold is reached, or `None` if the record is lost.
     fn push(&mut self, record: [u64; 3]) -> Option<bool> {
-        (self.records.len() < self.size).then(|| {
+        let has_room = self.records.len() < self.size;
+        *if has_room { &mut self.written } else { &mut self.lost } += 1;
+        has_room.then(|| {
             self.records.push(record);
             self.records.len() >= self.threshold
         })
@@ -114,14 +118,20 @@ pub struct Reference {
     /// Records of the source and the target.
     pub bts: Buffer,
     pub lbr_targets: Vec<u64>,
+    pub skid: u32,
+    /// The value of `retired` at which a skidding PMI will arrive.
+    pub pmi_due: Option<u64>,
     pub retired: u64,
+    pub overflows: u64,
     pub pmis: Vec<u64>,
 }
 
 impl Reference {
     pub fn retire(&mut self, instruction: &Instruction) {
         self.retired += 1;
-        let mut pmi = self.record_branch(instruction);
+        if self.record_branch(instruction) {
+            self.pmi_due = Some(self.retired);
+        }
         let enabled = if self.status & CTR_FRZ == 0 { self.global_control } else { 0 };
         for number in 0..self.counters.len() {
             if enabled & self.counters[number].bit == 0 {
@@ -131,20 +141,22 @@ impl Reference {
                 for _ in
                     0..self.counters[number].increment(instruction, cycle == instruction.cycles)
                 {
-                    pmi |= self.count_one(number, Some(instruction));
+                    self.count_one(number, Some(instruction));
                 }
             }
         }
-        if pmi {
-            self.interrupt();
-        }
+        self.deliver_pmi();
     }
 
-    /// Events that came with no instruction, and so can have no record.
+    /// Events that came with no instruction, and so can have no record or skid.
     pub fn add(&mut self, number: usize, events: u64) {
-        if (0..events).fold(false, |pmi, _| pmi | self.count_one(number, None)) {
-            self.interrupt();
-        }
+        (0..events).for_each(|_| self.count_one(number, None));
+        self.deliver_pmi();
+    }
+
+    pub fn halt(&mut self) {
+        self.pmi_due = self.pmi_due.and(Some(self.retired));
+        self.deliver_pmi();
     }
 
     fn debugctl_bit(&self, bit: u32) -> bool {
@@ -176,14 +188,18 @@ impl Reference {
         }
     }
 
-    fn count_one(&mut self, number: usize, cause: Option<&Instruction>) -> bool {
+    fn count_one(&mut self, number: usize, cause: Option<&Instruction>) {
         let counter = &mut self.counters[number];
         counter.value = (counter.value + 1) & self.mask;
         if counter.value != 0 {
-            return false;
+            return;
         }
+        self.overflows += 1;
         self.status |= counter.bit;
-        let mut pmi = counter.control & INT != 0;
+        if counter.control & INT != 0 {
+            let due = self.retired + cause.map_or(0, |_| self.skid.into());
+            self.pmi_due = Some(self.pmi_due.map_or(due, |earlier| earlier.min(due)));
+        }
         if self.pebs_enable & counter.bit != 0
             && let Some(&Instruction { ip, branch, .. }) = cause
             && let next = branch.and_then(|branch| branch.to).unwrap_or(ip + u64::from(LENGTH))
@@ -191,14 +207,16 @@ impl Reference {
         {
             counter.value = counter.reset & self.mask;
             self.status &= !counter.bit;
-            self.status |= if reached_threshold { OVF_BUF } else { 0 };
-            pmi |= reached_threshold;
+            if reached_threshold {
+                self.status |= OVF_BUF;
+                self.pmi_due = Some(self.retired);
+            }
         }
-        pmi
     }
 
-    fn interrupt(&mut self) {
-        self.pmis.push(self.retired);
+    fn deliver_pmi(&mut self) {
+        let Some(now) = self.pmi_due.take_if(|due| *due == self.retired) else { return };
+        self.pmis.push(now);
         let (lbr, counters) = (self.debugctl_bit(11), self.debugctl_bit(12));
         if matches!(self.model, Model::Core2 | Model::Nehalem | Model::Haswell) {
             self.debugctl &= !u64::from(lbr);
