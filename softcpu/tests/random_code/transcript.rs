@@ -33,25 +33,26 @@ pub struct Transcript {
     pub memory: Vec<u8>,
 }
 
+impl Transcript {
+    pub fn assert_same(&self, other: &Self, way: &str) {
+        for (number, (a, b)) in self.steps.iter().zip(&other.steps).enumerate() {
+            assert!(a == b, "run {number} differs when {way}:\n{a:x?}\n{b:x?}");
+        }
+        if self.memory != other.memory {
+            let at = self.memory.iter().zip(&other.memory).position(|(a, b)| a != b);
+            panic!("memory differs at {at:x?} when {way}");
+        }
+    }
+}
+
 /// The interpreter's steps, which `play` must repeat when translated and under `debugger`.
 pub fn agreed(
     debugger: &mut Debugger,
     play: impl Fn(Translation, &mut Debugger) -> Transcript,
 ) -> Vec<Step> {
     let interpreted = play(Translation::Off, &mut Debugger::default());
-    for (way, translation, debugger) in [
-        ("translated at once", Translation::Eager, &mut Debugger::default()),
-        ("translated once hot", Translation::Hot, &mut Debugger::default()),
-        ("debugged", Translation::Eager, debugger),
-    ] {
-        let translated = play(translation, debugger);
-        for (number, (a, b)) in interpreted.steps.iter().zip(&translated.steps).enumerate() {
-            assert!(a == b, "run {number} differs when {way}:\n{a:x?}\n{b:x?}");
-        }
-        if interpreted.memory != translated.memory {
-            let at = interpreted.memory.iter().zip(&translated.memory).position(|(a, b)| a != b);
-            panic!("memory differs at {at:x?} when {way}");
-        }
-    }
+    interpreted.assert_same(&play(Translation::Eager, &mut Debugger::default()), "translated");
+    interpreted.assert_same(&play(Translation::Hot, &mut Debugger::default()), "translated late");
+    interpreted.assert_same(&play(Translation::Eager, debugger), "debugged");
     interpreted.steps
 }
