@@ -1,0 +1,258 @@
+//! The board's ports and registers, and the virtio queues of two read-only shares.
+
+#![no_main]
+
+use std::collections::VecDeque;
+use std::sync::LazyLock;
+use std::time::SystemTime;
+
+use arbitrary::Arbitrary;
+use fuzz::devices::{Board, BoardConfig, VirtioFs};
+use fuzz::host::Console;
+use fuzz::layout::{IO_APIC, LOCAL_APIC, PAGE_SIZE, PCI_ECAM, PCI_WINDOW};
+use fuzz::{Number, fuse};
+use libfuzzer_sys::fuzz_target;
+use tempfile::TempDir;
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use zerocopy::IntoBytes;
+
+const CPUS: usize = 3;
+const SHARES: u8 = 2;
+const RAM_SIZE: usize = 0x4000;
+/// Where `Op::StartQueue` puts the descriptors, the available ring and the used ring.
+const RINGS: [u64; 3] = [0, 0x2000, 0x2800];
+const NOTIFY: u64 = 0x100;
+
+static FOLDER: LazyLock<TempDir> = LazyLock::new(|| TempDir::new().unwrap());
+
+#[derive(Arbitrary, Debug)]
+enum Op<'a> {
+    In(Port, Size),
+    Out(Port, Size, Number),
+    Read(Address, Size),
+    Write(Address, Size, Number),
+    Store(u16, &'a [u8]),
+    Wait(Number),
+    WaitForTimer,
+    Cpu(u8),
+    TakeInterrupts,
+    ApicBase(Number),
+    TscDeadline(Number),
+    Cr8(u8),
+    Pmi,
+    WithdrawPmi,
+    /// The steps of a driver, each of several accesses.
+    Redirect(u8, u32),
+    StartQueue {
+        share: u8,
+        queue: bool,
+        size_log: u8,
+    },
+    Describe {
+        index: u8,
+        address: Number,
+        length: Number,
+        flags: u8,
+        next: u8,
+    },
+    Submit {
+        share: u8,
+        queue: bool,
+        head: u8,
+    },
+}
+
+#[derive(Arbitrary, Clone, Copy, Debug)]
+struct Size(u8);
+
+impl Size {
+    fn of_port(self) -> u8 {
+        1 << (self.0 % 3)
+    }
+
+    /// An access that crosses a page comes in parts of any size.
+    fn of_memory(self) -> u8 {
+        1 + self.0 % 8
+    }
+}
+
+#[derive(Arbitrary, Clone, Copy, Debug)]
+enum Port {
+    Low(u8),
+    Serial(u8),
+    Pci(u8),
+    Any(u16),
+}
+
+impl Port {
+    fn get(self) -> u16 {
+        match self {
+            Self::Low(port) => port.into(),
+            Self::Serial(offset) => 0x3F8 + u16::from(offset % 8),
+            Self::Pci(offset) => 0xCF8 + u16::from(offset % 8),
+            Self::Any(port) => port,
+        }
+    }
+}
+
+#[derive(Arbitrary, Clone, Copy, Debug)]
+enum Address {
+    ApicRegister(u8),
+    Apic(u16),
+    IoApic(u8),
+    Config { slot: u8, offset: u8 },
+    Bar { share: u8, structure: u8, offset: u8 },
+    Any(Number),
+}
+
+impl Address {
+    fn get(self) -> u64 {
+        match self {
+            Self::ApicRegister(number) => LOCAL_APIC + 16 * u64::from(number % 64),
+            Self::Apic(offset) => LOCAL_APIC + u64::from(offset) % PAGE_SIZE,
+            Self::IoApic(offset) => IO_APIC + u64::from(offset),
+            Self::Config { slot, offset } => {
+                PCI_ECAM.start + (u64::from(slot % 4) << 15) + u64::from(offset)
+            }
+            Self::Bar { share, structure, offset } => {
+                bar(share) + 0x100 * u64::from(structure % 4) + u64::from(offset % 64)
+            }
+            Self::Any(address) => address.get(),
+        }
+    }
+}
+
+fn bar(share: u8) -> u64 {
+    PCI_WINDOW.start + PAGE_SIZE * u64::from(1 + share % SHARES)
+}
+
+/// Sends each byte back twice, so that the FIFO fills.
+struct Echo(VecDeque<u8>);
+
+impl Console for Echo {
+    fn transmit(&mut self, byte: u8) {
+        self.0.extend([byte; 2]);
+    }
+
+    fn receive(&mut self) -> Option<u8> {
+        self.0.pop_front()
+    }
+}
+
+struct Guest {
+    board: Board,
+    memory: GuestMemoryMmap,
+    /// What RAM holds, by the guest's stores and what the devices say that they wrote.
+    known: Vec<u8>,
+    cpu: usize,
+    now: u64,
+}
+
+impl Guest {
+    fn new(pmi_masks_lvt: bool) -> Self {
+        let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), RAM_SIZE)]).unwrap();
+        let share = |_| VirtioFs::new("tag", fuse::Server::new(FOLDER.path(), false).unwrap());
+        let (clock_hz, date) = (3_000_000_000, SystemTime::UNIX_EPOCH);
+        let config = BoardConfig { cpus: CPUS, clock_hz, date, pmi_masks_lvt };
+        let (console, shares) = (Box::new(Echo(VecDeque::new())), (0..SHARES).map(share));
+        let board = Board::new(&config, memory.clone(), console, shares.collect());
+        Self { board, memory, known: vec![0; RAM_SIZE], cpu: 0, now: 0 }
+    }
+
+    fn store(&mut self, address: u64, bytes: &[u8]) {
+        let length = self.memory.write(bytes, GuestAddress(address)).unwrap_or(0);
+        self.known[address as usize..][..length].copy_from_slice(&bytes[..length]);
+    }
+
+    fn write(&mut self, address: u64, size: u8, value: u64) {
+        self.board.mmio_write(self.cpu, self.now, address, size, value);
+    }
+
+    fn perform(&mut self, op: Op) {
+        let Self { ref mut board, cpu, now, .. } = *self;
+        match op {
+            Op::In(port, size) => {
+                let value = board.port_read(now, port.get(), size.of_port());
+                assert_eq!(u64::from(value) >> (8 * size.of_port()), 0);
+            }
+            Op::Out(port, size, value) => {
+                board.port_write(now, port.get(), size.of_port(), value.get() as u32);
+            }
+            Op::Read(address, size) => {
+                let value = board.mmio_read(cpu, now, address.get(), size.of_memory());
+                assert_eq!(u128::from(value) >> (8 * size.of_memory()), 0);
+            }
+            Op::Write(address, size, value) => {
+                self.write(address.get(), size.of_memory(), value.get());
+            }
+            Op::Store(address, bytes) => self.store(u64::from(address) % RAM_SIZE as u64, bytes),
+            Op::Wait(ticks) => self.advance(now.saturating_add(ticks.get())),
+            Op::WaitForTimer => {
+                let deadline = board.next_deadline().unwrap_or(now);
+                self.advance(deadline.max(now));
+            }
+            Op::Cpu(number) => self.cpu = usize::from(number) % CPUS,
+            Op::TakeInterrupts => {
+                assert_eq!(board.take_woken() >> CPUS, 0);
+                let apic = board.apic(cpu);
+                let _ = (apic.take_nmi(), apic.take_start_up());
+                let (expected, vector) = (apic.has_interrupt(), apic.acknowledge());
+                assert_eq!(vector.is_some(), expected);
+                assert!(vector.is_none_or(|vector| vector >> 4 > apic.cr8()));
+            }
+            Op::ApicBase(value) => drop(board.apic(cpu).set_base(value.get())),
+            Op::TscDeadline(deadline) => {
+                board.apic(cpu).set_tsc_deadline(now, deadline.get());
+                assert!([0, deadline.get()].contains(&board.apic(cpu).tsc_deadline(now)));
+            }
+            Op::Cr8(value) => board.apic(cpu).set_cr8(value % 16),
+            Op::Pmi => board.apic(cpu).raise_pmi(),
+            Op::WithdrawPmi => board.apic(cpu).withdraw_pmi(),
+            Op::Redirect(pin, entry) => {
+                self.write(IO_APIC, 4, 0x10 + 2 * u64::from(pin % 24));
+                self.write(IO_APIC + 0x10, 4, entry.into());
+            }
+            Op::StartQueue { share, queue, size_log } => {
+                let [desc, driver, device] = RINGS;
+                let (select, size) = (queue.into(), 1 << (size_log % 10));
+                let queue = [(0x16, 2, select), (0x18, 2, size), (0x1C, 2, 1)];
+                let rings = [(0x20, 8, desc), (0x28, 8, driver), (0x30, 8, device)];
+                for (offset, size, value) in [&queue[..], &rings, &[(0x14, 1, 0xF)]].concat() {
+                    self.write(bar(share) + offset, size, value);
+                }
+            }
+            Op::Describe { index, address, length, flags, next } => {
+                let rest = u64::from(next) << 48 | u64::from(flags) << 32;
+                let descriptor = [address.get(), rest | length.get() & 0xFFFF_FFFF];
+                self.store(RINGS[0] + 16 * u64::from(index), descriptor.as_bytes());
+            }
+            Op::Submit { share, queue, head } => {
+                let index: u16 = self.memory.read_obj(GuestAddress(RINGS[1] + 2)).unwrap();
+                self.store(RINGS[1] + 4 + 2 * u64::from(index % 512), &[head, 0]);
+                self.store(RINGS[1] + 2, index.wrapping_add(1).as_bytes());
+                self.write(bar(share) + NOTIFY, 2, queue.into());
+            }
+        }
+        self.board.take_outcome();
+        for range in self.board.take_written() {
+            let [start, end] = [range.start, range.end].map(|at| at.min(RAM_SIZE as u64));
+            let _ = self.memory.read(&mut self.known[start as _..end as _], GuestAddress(start));
+        }
+    }
+
+    fn advance(&mut self, now: u64) {
+        self.now = now;
+        self.board.advance(now);
+        let is_due = self.board.next_deadline().is_some_and(|deadline| deadline <= now);
+        assert!(!is_due || now == u64::MAX, "an engine would spin on this timer");
+    }
+}
+
+fuzz_target!(|input: (bool, Vec<Op>)| {
+    let (pmi_masks_lvt, ops) = input;
+    let mut guest = Guest::new(pmi_masks_lvt);
+    ops.into_iter().for_each(|op| guest.perform(op));
+    let mut actual = vec![0; RAM_SIZE];
+    guest.memory.read_slice(&mut actual, GuestAddress(0)).unwrap();
+    assert!(actual == guest.known, "a device wrote RAM and did not say so");
+});
