@@ -93,6 +93,39 @@ fn a_watchpoint_sees_into_a_string_instruction() {
 }
 
 #[test]
+fn a_watchpoint_sees_the_embedder_s_writes_but_not_the_debugger_s() {
+    let mut machine = Machine::each().next().unwrap();
+    let watchpoint = Watchpoint { address: DATA + 1, length: 1, reads: false, writes: true };
+    set(&mut machine, Traps { watchpoints: vec![watchpoint], ..Traps::default() });
+    machine.cpu.poke(0, DATA, b"ab").unwrap();
+    assert_eq!(machine.cpu.take_stop(), None);
+    machine.cpu.write_linear(DATA, b"ab").unwrap();
+    assert_eq!(machine.cpu.take_stop(), Some(Stop::Watchpoint(watchpoint)));
+}
+
+#[test]
+fn a_step_or_a_watchpoint_ends_at_the_handler_of_an_interrupt() {
+    const HANDLER: u16 = 0x500;
+    const STACK: u64 = 0x800;
+    let watchpoint = Watchpoint { address: STACK - 2, length: 2, reads: false, writes: true };
+    for (traps, stop) in [
+        (Traps { step: true, ..Traps::default() }, Stop::Step),
+        (Traps { watchpoints: vec![watchpoint], ..Traps::default() }, Stop::Watchpoint(watchpoint)),
+    ] {
+        // In real mode, where the NMI's vector is at address 8.
+        let mut machine = Machine::each().next().unwrap();
+        machine.put(8, &HANDLER.to_le_bytes());
+        let mut state = softcpu::State::reset();
+        state.gpr[gpr::RSP] = STACK;
+        machine.cpu.set_state(&state);
+        set(&mut machine, traps);
+        machine.cpu.nmi();
+        assert_eq!(machine.run(), Exit::Stopped);
+        assert_eq!((machine.cpu.take_stop(), machine.cpu.rip()), (Some(stop), HANDLER.into()));
+    }
+}
+
+#[test]
 fn peeking_follows_the_tables_and_leaves_them_unmarked() {
     let mut machine = Machine::each().next().unwrap();
     const WRITABLE: u64 = 2;
