@@ -8,6 +8,10 @@ use std::str::FromStr;
 
 use crate::events::{Catalogue, Event};
 
+/// Where the LBR's registers begin, from Nehalem on.
+pub(crate) const LASTBRANCH_0_FROM_IP: u32 = 0x680;
+pub(crate) const LASTBRANCH_0_TO_IP: u32 = 0x6C0;
+
 /// A processor whose identity and PMU the guest sees.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]

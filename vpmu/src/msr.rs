@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use crate::config::Config;
 use crate::counter::{CounterId, MAX_GENERAL};
-use crate::model::{LbrFormat, PebsFormat, Perfmon};
+use crate::model::{LASTBRANCH_0_FROM_IP, LASTBRANCH_0_TO_IP, LbrFormat, PebsFormat, Perfmon};
 
 const PMC0: u32 = 0xC1;
 const PERFEVTSEL0: u32 = 0x186;
@@ -29,8 +29,6 @@ const PEBS_LD_LAT: u32 = 0x3F6;
 const PEBS_FRONTEND: u32 = 0x3F7;
 const A_PMC0: u32 = 0x4C1;
 const DS_AREA: u32 = 0x600;
-pub(crate) const LASTBRANCH_0_FROM_IP: u32 = 0x680;
-pub(crate) const LASTBRANCH_0_TO_IP: u32 = 0x6C0;
 const LBR_INFO_0: u32 = 0xDC0;
 const AMD_LEGACY_PERF_CTL0: u32 = 0xC001_0000;
 const AMD_LEGACY_PERF_CTR0: u32 = 0xC001_0004;

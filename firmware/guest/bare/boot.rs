@@ -3,7 +3,7 @@
 use core::ffi::CStr;
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use crate::{apic, cpu, interrupts, memory, segments, smp};
+use crate::{cpu, interrupts, memory, segments, smp};
 
 const EXIT_PORT: u16 = 0xF4;
 
@@ -47,14 +47,8 @@ extern "C" fn first_processor(info: &MultibootInfo) -> ! {
     }
     memory::init(u64::from(info.mem_upper) << 10, info.cmdline.into());
     interrupts::init();
-    init_processor();
+    smp::init_processor();
     bare_main()
-}
-
-pub(crate) fn init_processor() {
-    segments::load();
-    cpu::set_idt(interrupts::table());
-    apic::enable();
 }
 
 /// The words of the command line, after the kernel's own name.

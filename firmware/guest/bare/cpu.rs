@@ -2,8 +2,6 @@
 
 use core::arch::asm;
 
-use crate::{Ending, Hex, snippet};
-
 pub const IA32_EFER: u32 = 0xC000_0080;
 pub const IA32_STAR: u32 = 0xC000_0081;
 pub const IA32_LSTAR: u32 = 0xC000_0082;
@@ -49,16 +47,6 @@ pub fn read_msr(msr: u32) -> u64 {
 
 pub fn write_msr(msr: u32, value: u64) {
     privileged!("wrmsr", in("ecx") msr, in("eax") value as u32, in("edx") (value >> 32) as u32);
-}
-
-/// RDMSR, where it may fault.
-pub fn try_read_msr(msr: u32) -> Result<Hex, Ending> {
-    snippet!("rdmsr").with(|r| r.rcx = msr.into()).run().edx_eax()
-}
-
-/// WRMSR, where it may fault.
-pub fn try_write_msr(msr: u32, value: u64) -> Ending {
-    snippet!("wrmsr").with(|r| r.set_wrmsr_operands(msr, value)).run().ending()
 }
 
 pub fn read_port(port: u16) -> u8 {

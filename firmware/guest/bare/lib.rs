@@ -23,7 +23,7 @@ mod snippet;
 mod suite;
 
 pub use boot::{arguments, exit};
-pub use snippet::{Ending, Mode, Snippet};
+pub use snippet::{Ending, Mode, Snippet, try_read_msr, try_write_msr};
 pub use suite::{
     Group, Hex, Test, Value, expect, expect_count, expect_within, is_exact, run_suite, skip,
 };

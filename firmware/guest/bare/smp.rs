@@ -3,7 +3,7 @@
 use core::ptr;
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering::SeqCst};
 
-use crate::{apic, boot, cpu, memory};
+use crate::{apic, cpu, interrupts, memory, segments};
 
 const FW_CFG_SELECTOR_PORT: u16 = 0x510;
 const FW_CFG_DATA_PORT: u16 = 0x511;
@@ -57,8 +57,15 @@ pub fn spin_until(condition: impl Fn() -> bool) {
     }
 }
 
+/// What every processor does first, the boot processor too.
+pub(crate) fn init_processor() {
+    segments::load();
+    cpu::set_idt(interrupts::table());
+    apic::enable();
+}
+
 pub(crate) extern "C" fn other_processor() -> ! {
-    boot::init_processor();
+    init_processor();
     // SAFETY: `run_on` keeps the order, and all that it refers to, until `done` is set.
     let (work, done) = unsafe { *WORK.swap(ptr::null_mut(), SeqCst) };
     work();

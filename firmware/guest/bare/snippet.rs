@@ -170,3 +170,13 @@ impl fmt::Display for Ending {
         }
     }
 }
+
+/// RDMSR, where it may fault.
+pub fn try_read_msr(msr: u32) -> Result<Hex, Ending> {
+    snippet!("rdmsr").with(|r| r.rcx = msr.into()).run().edx_eax()
+}
+
+/// WRMSR, where it may fault.
+pub fn try_write_msr(msr: u32, value: u64) -> Ending {
+    snippet!("wrmsr").with(|r| r.set_wrmsr_operands(msr, value)).run().ending()
+}

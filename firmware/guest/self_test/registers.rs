@@ -1,8 +1,8 @@
 //! What the PMU's MSRs hold, and which accesses fault.
 
-use bare::cpu::{read_msr, try_read_msr, try_write_msr, write_msr};
+use bare::cpu::{read_msr, write_msr};
 use bare::pmu::*;
-use bare::{Ending, Hex, Mode, expect, skip, smp, snippet};
+use bare::{Ending, Hex, Mode, expect, skip, smp, snippet, try_read_msr, try_write_msr};
 
 use crate::INTEL_ONLY;
 

@@ -1,9 +1,9 @@
 //! Which exception an instruction raises, and that it then has no other effect.
 
-use bare::cpu::{self, IA32_EFER, IA32_LSTAR, try_write_msr};
+use bare::cpu::{self, IA32_EFER, IA32_LSTAR};
 use bare::interrupts::*;
 use bare::segments::{self, KERNEL_DATA, SPARE};
-use bare::{Ending, Hex, Mode, Snippet, expect, memory, snippet};
+use bare::{Ending, Hex, Mode, Snippet, expect, memory, snippet, try_write_msr};
 
 use crate::{HOT, NON_CANONICAL, expect_fault, with_cr0_flipped};
 
@@ -177,7 +177,7 @@ fn control_registers() {
     expect("a reserved bit of EFER", GP, try_write_msr(IA32_EFER, efer | 1 << 63));
     expect("clearing EFER.LME with paging on", GP, try_write_msr(IA32_EFER, efer & !EFER_LME));
     expect("a non-canonical LSTAR", GP, try_write_msr(IA32_LSTAR, 1 << 62));
-    expect("an MSR that does not exist", Err(GP), cpu::try_read_msr(0x0BAD_0BAD));
+    expect("an MSR that does not exist", Err(GP), bare::try_read_msr(0x0BAD_0BAD));
 }
 
 fn device_not_available() {

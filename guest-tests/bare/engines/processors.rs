@@ -37,7 +37,7 @@ fn one_moves_while_another_reads_its_counter() {
         more_reads();
         // A real #GP lifts the catch for one step.
         for _ in 0..20 {
-            cpu::try_read_msr(u32::MAX).ok();
+            bare::try_read_msr(u32::MAX).ok();
         }
         on_the_software_cpu(more_reads);
         stop.store(true, SeqCst);

@@ -2,7 +2,7 @@
 
 use bare::memory::{self, Level, OPEN};
 use bare::pmu::*;
-use bare::{Mode, apic, console, cpu, interrupts, snippet};
+use bare::{Mode, apic, console, interrupts, snippet};
 
 /// A physical address with neither RAM nor a device.
 pub const NOWHERE: u64 = 0xD000_0000;
@@ -72,8 +72,8 @@ pub fn every_pmu_register() {
     let sweep = || {
         for value in NONSENSE.into_iter().chain([0xFFFF_FFFF, 0xFFFF, 1]) {
             for msr in RANGES.into_iter().flat_map(|(start, end)| start..end) {
-                cpu::try_write_msr(msr, value);
-                _ = cpu::try_read_msr(msr);
+                bare::try_write_msr(msr, value);
+                _ = bare::try_read_msr(msr);
             }
         }
     };

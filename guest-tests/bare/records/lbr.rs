@@ -1,9 +1,9 @@
 //! The last branch records.
 
 use bare::apic::{self, DELIVER_NMI, LVT_PERFORMANCE};
-use bare::cpu::{read_msr, try_read_msr, write_msr};
+use bare::cpu::{read_msr, write_msr};
 use bare::pmu::*;
-use bare::{Ending, Hex, Mode, Snippet, expect, skip, snippet};
+use bare::{Ending, Hex, Mode, Snippet, expect, skip, snippet, try_read_msr};
 
 use crate::{IA32_DEBUGCTL, TAKEN, branches, lbr_format};
 

@@ -2,16 +2,16 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::Duration;
 
 use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
 use libc::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGWINCH, c_int};
-use vmm_sys_util::signal::create_sigset;
 use vmm_sys_util::timerfd::TimerFd;
 
+use super::signals::signal_fd;
 use super::{Control, terminal};
 use crate::outcome::Outcome;
 
@@ -55,30 +55,6 @@ pub fn start(control: &Control, timeout: Option<Duration>) -> Result<(), Error> 
         }
     })?;
     Ok(())
-}
-
-/// Blocks `signals` and returns a file that delivers them. One that vmm was started to ignore,
-/// as under nohup, stays ignored.
-fn signal_fd(signals: &[c_int]) -> io::Result<File> {
-    let wanted: Vec<_> = signals.iter().copied().filter(|&signal| !is_ignored(signal)).collect();
-    let set = create_sigset(&wanted)?;
-    // SAFETY: `set` is initialised, and a descriptor from signalfd has no other owner.
-    unsafe {
-        libc::pthread_sigmask(libc::SIG_BLOCK, &set, std::ptr::null_mut());
-        match libc::signalfd(-1, &set, libc::SFD_CLOEXEC) {
-            -1 => Err(io::Error::last_os_error()),
-            fd => Ok(File::from_raw_fd(fd)),
-        }
-    }
-}
-
-pub(super) fn is_ignored(signal: c_int) -> bool {
-    // SAFETY: zeroes are a valid `sigaction`, and with no new action the call only reads.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &mut action);
-        action.sa_sigaction == libc::SIG_IGN
-    }
 }
 
 /// The steps of an end that the guest did not ask for. A signal or the timer takes the next one.

@@ -5,6 +5,7 @@
 
 mod control;
 mod events;
+mod signals;
 mod stdio;
 mod terminal;
 

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use libc::{STDIN_FILENO, c_int};
 
 use super::Output;
-use super::events::is_ignored;
+use super::signals::is_ignored;
 
 /// Clears from the cursor to the end of its line.
 pub const ERASE_LINE: &str = "\x1b[K";

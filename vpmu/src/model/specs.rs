@@ -1,10 +1,10 @@
 //! One table for each model.
 
 use super::{
-    CacheGeometry, Caches, LbrFormat, LbrSpec, OffcoreSpec, PebsFormat, PebsSpec, Perfmon, Spec,
+    CacheGeometry, Caches, LASTBRANCH_0_FROM_IP, LASTBRANCH_0_TO_IP, LbrFormat, LbrSpec,
+    OffcoreSpec, PebsFormat, PebsSpec, Perfmon, Spec,
 };
 use crate::events;
-use crate::msr::{LASTBRANCH_0_FROM_IP, LASTBRANCH_0_TO_IP};
 
 const fn cache(kib: u32, ways: u32) -> CacheGeometry {
     CacheGeometry { sets: kib * 1024 / CacheGeometry::LINE / ways, ways }

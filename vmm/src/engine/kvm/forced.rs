@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::error::Error;
 use crate::engine::rate::Rate;
 
-pub const VARIABLE: &str = "VMM_FORCE_MOVES";
+const VARIABLE: &str = "VMM_FORCE_MOVES";
 const LONGEST_ON_KVM: Duration = Duration::from_micros(400);
 const MOST_CYCLES_ON_SOFTWARE: u64 = 4000;
 
@@ -22,8 +22,8 @@ impl ForcedMoves {
     /// From `VMM_FORCE_MOVES=COUNT,SEED`. There are none if it is not set.
     pub fn from_environment() -> Result<Self, Error> {
         let value = env::var(VARIABLE).unwrap_or("0,0".into());
-        let (count, seed) = value.split_once(',').ok_or(Error::ForcedMoves)?;
-        let number = |text: &str| text.parse().map_err(|_| Error::ForcedMoves);
+        let (count, seed) = value.split_once(',').ok_or(Error::ForcedMoves(VARIABLE))?;
+        let number = |text: &str| text.parse().map_err(|_| Error::ForcedMoves(VARIABLE));
         Ok(Self { count: number(count)?, seed: number(seed)?, done: 0 })
     }
 
