@@ -11,6 +11,7 @@ use super::nodes::Found;
 use super::protocol::{
     Attr, AttrOut, Dirent, EntryOut, FOPEN_KEEP_CACHE, Name, OpenOut, StatfsOut, TransferIn,
 };
+use super::write::clear_set_id;
 use super::{MAX_TRANSFER, Server, put};
 
 /// How long, in its own seconds, the guest may trust a name or attributes without asking again.
@@ -79,6 +80,9 @@ impl Server {
         }
         if flags != OFlags::RDONLY && !self.writable {
             return Err(Errno::ROFS);
+        }
+        if flags.contains(OFlags::TRUNC) {
+            clear_set_id(found)?;
         }
         fs::open(found.alias(), flags | OFlags::CLOEXEC, Mode::empty()).map(Arc::new)
     }

@@ -184,11 +184,22 @@ fn the_guest_leaves_no_set_id_file() {
     guest.set(node, fattr::MODE, 0o6755).unwrap();
     assert_eq!(mode(&guest), 0o755);
 
-    fs::set_permissions(guest.at("share/new"), fs::Permissions::from_mode(0o4755)).unwrap();
     let fh = guest.open(node, OFlags::WRONLY).unwrap();
-    let request = TransferIn { fh, size: 1, ..TransferIn::default() };
-    guest.ask(opcode::WRITE, node, &[request.as_bytes(), b"x"]).unwrap();
-    assert_eq!(mode(&guest), 0o755);
+    let write = TransferIn { fh, size: 1, ..TransferIn::default() };
+    let resize = |valid| SetattrIn { valid, fh, size: 9, ..SetattrIn::default() };
+    let truncate = (OFlags::WRONLY | OFlags::TRUNC).bits();
+    for (opcode, node, arguments) in [
+        (opcode::WRITE, node, &[write.as_bytes(), b"x"][..]),
+        (opcode::FALLOCATE, node, &[[fh, 0, 1, 0].as_bytes()]),
+        (opcode::SETATTR, node, &[resize(fattr::SIZE).as_bytes()]),
+        (opcode::SETATTR, node, &[resize(fattr::SIZE | fattr::FH).as_bytes()]),
+        (opcode::OPEN, node, &[truncate.as_bytes()]),
+        (opcode::CREATE, ROOT_ID, &[[truncate, 0, 0, 0].as_bytes(), b"new\0"]),
+    ] {
+        fs::set_permissions(guest.at("share/new"), fs::Permissions::from_mode(0o6755)).unwrap();
+        guest.ask(opcode, node, arguments).unwrap();
+        assert_eq!(mode(&guest), 0o755, "{opcode}");
+    }
 }
 
 #[test]

@@ -34,9 +34,11 @@ impl Writer<'_> {
             fs::chmod(found.alias(), permissions(new.mode, found.kind()))?;
         }
         if has(fattr::SIZE) && has(fattr::FH) {
-            fs::ftruncate(self.0.handle(new.fh)?, new.size)?;
+            fs::ftruncate(self.changed(new.fh)?, new.size)?;
         } else if has(fattr::SIZE) {
-            fs::ftruncate(self.0.open_file(&found, OFlags::WRONLY)?, new.size)?;
+            let file = self.0.open_file(&found, OFlags::WRONLY)?;
+            clear_set_id(&found)?;
+            fs::ftruncate(file, new.size)?;
         }
         if has(fattr::ATIME | fattr::MTIME) {
             let time = |given, now, tv_sec, nanoseconds: u32| match (has(given), has(now)) {
@@ -143,14 +145,10 @@ impl Writer<'_> {
         fs::fallocate(self.changed(request.fh)?, mode, request.offset, request.length)
     }
 
-    /// A file whose contents are about to change. It loses its set-ID bits, which the host's
-    /// kernel would leave if vmm were root.
+    /// A file whose contents are about to change.
     fn changed(&self, handle: u64) -> Result<impl std::os::fd::AsFd + use<>> {
         let file = Found::new(self.0.handle(handle)?.clone())?;
-        let mode = Mode::from_raw_mode(file.stat.st_mode);
-        if file.kind() == FileType::RegularFile && mode.intersects(SET_ID) {
-            fs::fchmod(&file.fd, mode - SET_ID)?;
-        }
+        clear_set_id(&file)?;
         Ok(file.fd)
     }
 
@@ -168,6 +166,16 @@ impl Writer<'_> {
         self.0.nodes.unlinked(found);
         Ok(())
     }
+}
+
+/// Comes before each change to a file's contents. The host's kernel would leave the bits if vmm
+/// were root.
+pub(super) fn clear_set_id(file: &Found) -> Result<()> {
+    let mode = Mode::from_raw_mode(fs::fstat(&file.fd)?.st_mode);
+    if file.kind() == FileType::RegularFile && mode.intersects(SET_ID) {
+        fs::chmod(file.alias(), mode - SET_ID)?;
+    }
+    Ok(())
 }
 
 /// On a folder the set-group-ID bit only chooses the group of new files.
