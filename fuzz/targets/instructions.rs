@@ -81,7 +81,7 @@ fn run(Input { seed, setting, code }: Input) {
     let Setting::System { image: number, registers, memory } = setting else {
         let image = LOOP_IMAGE.get_or_init(|| regions::image(&mut Rng::with_seed(0)));
         let code = assemble(&code, 64);
-        compare(seed, |way, debugger| regions::play(image, &code, rng.clone(), way, debugger));
+        compare(seed, |way, debugger| regions::play(image, &code, 2, rng.clone(), way, debugger));
         return;
     };
     let mode = Mode::ALL[usize::from(number) % Mode::ALL.len()];

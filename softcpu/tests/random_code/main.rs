@@ -23,6 +23,7 @@ use crate::machine::Mode;
 use crate::transcript::{Step, agreed};
 
 const STARTS: usize = 32;
+const RUNS: usize = 24;
 /// Far beyond what one seed takes on the busiest host.
 const HUNG: Duration = Duration::from_secs(120);
 
@@ -78,7 +79,7 @@ fn long_programs_do_the_same_when_translated_or_debugged() {
         let image = regions::image(&mut rng);
         let mut debugger = Debugger::new(seed);
         let steps = agreed(&mut debugger, |way, debugger| {
-            regions::play(&image, &code, rng.clone(), way, debugger)
+            regions::play(&image, &code, RUNS, rng.clone(), way, debugger)
         });
         stops = std::array::from_fn(|kind| stops[kind] + debugger.stops[kind]);
         instructions += steps.iter().map(Step::instructions).sum::<u64>();

@@ -21,7 +21,6 @@ const DATA_FRAMES: std::ops::Range<u64> = 6..16;
 /// The code straddles two pages.
 const CODE: u64 = 0x7_FE00;
 pub const CODE_SIZE: usize = 0x400;
-const RUNS: usize = 24;
 
 /// Any linear address is mapped, so what must be kept in range is little.
 fn is_tame(instruction: &Instruction, info: &mut InstructionInfoFactory) -> bool {
@@ -108,10 +107,11 @@ fn state(rng: &mut Rng) -> State {
     state
 }
 
-/// Runs `code` in an endless loop.
+/// Runs `code` in an endless loop, until that many runs have ended without a fault.
 pub fn play(
     image: &[u8],
     code: &[u8],
+    runs: usize,
     mut rng: Rng,
     translation: Translation,
     debugger: &mut Debugger,
@@ -128,8 +128,8 @@ pub fn play(
     cpu.set_state(&state(rng));
     let (trace_branches, trace_accesses) = (rng.u8(..3) == 0, rng.u8(..3) == 0);
     let mut steps = Vec::new();
-    let mut runs = 0;
-    while runs < RUNS && steps.len() < 20 * RUNS {
+    let mut done = 0;
+    while done < runs && steps.len() < 20 * runs {
         let limits = Limits { trace_branches, trace_accesses, ..Limits::cycles(rng.u64(1..2000)) };
         let step = Step::after(debugger.run(&mut cpu, &limits), &limits, &mut cpu);
         let mut state = step.state.clone();
@@ -149,7 +149,7 @@ pub fn play(
             state.rflags ^= rng.u64(..) & softcpu::rflags::STATUS;
             state.gpr[rng.usize(5..16)] = machine::value(rng);
             state.rip = if rng.bool() { CODE } else { state.rip };
-            runs += 1;
+            done += 1;
         }
         cpu.set_state(&state);
         steps.push(step);
