@@ -19,7 +19,9 @@ pub mod memory;
 pub mod outcome;
 
 mod number;
+mod script;
 mod site;
 
 pub use number::Number;
+pub use script::Script;
 pub use site::{Path, SECRET, Site};

@@ -15,7 +15,7 @@ use firmware::protocol::{CAPACITY, DATA_PAGES, PAGE, Request, signal};
 use fuzz::command::{Options, Session};
 use fuzz::host::{Console, Control};
 use fuzz::outcome::Outcome;
-use fuzz::{Number, Path, Site};
+use fuzz::{Number, Path, Script, Site};
 use libfuzzer_sys::fuzz_target;
 use tempfile::{NamedTempFile, TempPath};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
@@ -56,8 +56,8 @@ static STDIN: LazyLock<File> = LazyLock::new(|| {
 });
 
 #[derive(Arbitrary, Debug)]
-enum Op<'a> {
-    Print(Text<'a>, u8),
+enum Op {
+    Print(Text, u8),
     /// Says where the mailbox is.
     Open(Number),
     /// Changes one of the mailbox's data pages.
@@ -66,7 +66,7 @@ enum Op<'a> {
     Ask {
         kind: u8,
         values: [Number; 2],
-        data: Text<'a>,
+        data: Text,
         length: Option<Number>,
     },
     Collect,
@@ -80,15 +80,15 @@ enum Op<'a> {
 }
 
 #[derive(Arbitrary, Clone, Copy, Debug)]
-enum Text<'a> {
+enum Text {
     Phrase(u8),
-    Bytes(&'a [u8]),
+    Bytes([u8; 3]),
 }
 
-impl<'a> Text<'a> {
-    fn get(self) -> &'a [u8] {
+impl Text {
+    fn get(&self) -> &[u8] {
         match self {
-            Self::Phrase(number) => PHRASES[usize::from(number) % PHRASES.len()].as_bytes(),
+            Self::Phrase(number) => PHRASES[usize::from(*number) % PHRASES.len()].as_bytes(),
             Self::Bytes(bytes) => bytes,
         }
     }
@@ -192,7 +192,7 @@ fn play(site: &Site, opened: bool, ops: &[Op]) {
     assert!(outcome.message().unwrap_or_default().len() < 1 << 20);
 }
 
-fuzz_target!(|input: (bool, Vec<Op>)| {
+fuzz_target!(|input: (bool, Script<Op>)| {
     let site = Site::create();
     let (inside, outside) = (site.files_inside(), site.files_outside());
     let links = inside.iter().filter_map(|(path, _)| Some((path, path.read_link().ok()?)));

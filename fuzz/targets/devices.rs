@@ -9,8 +9,8 @@ use std::time::SystemTime;
 use arbitrary::Arbitrary;
 use fuzz::devices::{Board, BoardConfig, VirtioFs};
 use fuzz::host::Console;
-use fuzz::layout::{IO_APIC, LOCAL_APIC, PAGE_SIZE, PCI_ECAM, PCI_WINDOW};
-use fuzz::{Number, fuse};
+use fuzz::layout::{IO_APIC, LOCAL_APIC, PAGE_SIZE, PCI_ECAM, PCI_WINDOW, port};
+use fuzz::{Number, Script, fuse};
 use libfuzzer_sys::fuzz_target;
 use tempfile::TempDir;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
@@ -21,17 +21,22 @@ const SHARES: u8 = 2;
 const RAM_SIZE: usize = 0x4000;
 /// Where `Op::StartQueue` puts the descriptors, the available ring and the used ring.
 const RINGS: [u64; 3] = [0, 0x2000, 0x2800];
+const REQUEST: u64 = 0x3C00;
 const NOTIFY: u64 = 0x100;
+/// Of the local APIC, in units of 16 bytes.
+const WRITABLE_REGISTERS: [u64; 16] = [
+    0x02, 0x08, 0x0B, 0x0D, 0x0E, 0x0F, 0x28, 0x30, 0x31, 0x32, 0x33, 0x34, 0x35, 0x37, 0x38, 0x3E,
+];
 
 static FOLDER: LazyLock<TempDir> = LazyLock::new(|| TempDir::new().unwrap());
 
-#[derive(Arbitrary, Debug)]
-enum Op<'a> {
+#[derive(Arbitrary, Clone, Copy, Debug)]
+enum Op {
     In(Port, Size),
     Out(Port, Size, Number),
     Read(Address, Size),
     Write(Address, Size, Number),
-    Store(u16, &'a [u8]),
+    Store(u16, u16),
     Wait(Number),
     WaitForTimer,
     Cpu(u8),
@@ -43,6 +48,20 @@ enum Op<'a> {
     WithdrawPmi,
     /// The steps of a driver, each of several accesses.
     Redirect(u8, u32),
+    WriteApic(u8, u32),
+    Configure {
+        slot: u8,
+        register: u8,
+        value: Option<u32>,
+    },
+    ReadClock(u8),
+    /// A request in a sound chain of two buffers.
+    Request {
+        share: u8,
+        opcode: u8,
+        reply: Number,
+        room: u8,
+    },
     StartQueue {
         share: u8,
         queue: bool,
@@ -77,21 +96,28 @@ impl Size {
 }
 
 #[derive(Arbitrary, Clone, Copy, Debug)]
-enum Port {
-    Low(u8),
-    Serial(u8),
-    Pci(u8),
-    Any(u16),
-}
+struct Port(u8, u16);
 
 impl Port {
+    /// Mostly one that a device answers.
     fn get(self) -> u16 {
-        match self {
-            Self::Low(port) => port.into(),
-            Self::Serial(offset) => 0x3F8 + u16::from(offset % 8),
-            Self::Pci(offset) => 0xCF8 + u16::from(offset % 8),
-            Self::Any(port) => port,
-        }
+        use port::*;
+        let singles = [
+            PIC_MASTER_MASK,
+            PIT_COUNTER_2,
+            PIT_CONTROL,
+            NMI_STATUS,
+            KEYBOARD_COMMAND,
+            RTC_INDEX,
+            RTC_DATA,
+            PIC_SLAVE_MASK,
+            EXIT,
+            FW_CFG_SELECTOR,
+            FW_CFG_DATA,
+            SLEEP,
+        ];
+        let mut known = (SERIAL..=SERIAL_LAST).chain(PCI_ADDRESS..=PCI_DATA_LAST).chain(singles);
+        known.nth(usize::from(self.0 % 32)).unwrap_or(self.1)
     }
 }
 
@@ -185,7 +211,9 @@ impl Guest {
             Op::Write(address, size, value) => {
                 self.write(address.get(), size.of_memory(), value.get());
             }
-            Op::Store(address, bytes) => self.store(u64::from(address) % RAM_SIZE as u64, bytes),
+            Op::Store(address, word) => {
+                self.store(u64::from(address) % RAM_SIZE as u64, word.as_bytes())
+            }
             Op::Wait(ticks) => self.advance(now.saturating_add(ticks.get())),
             Op::WaitForTimer => {
                 let deadline = board.next_deadline().unwrap_or(now);
@@ -211,6 +239,28 @@ impl Guest {
             Op::Redirect(pin, entry) => {
                 self.write(IO_APIC, 4, 0x10 + 2 * u64::from(pin % 24));
                 self.write(IO_APIC + 0x10, 4, entry.into());
+            }
+            Op::WriteApic(number, value) => {
+                let register = WRITABLE_REGISTERS[usize::from(number) % WRITABLE_REGISTERS.len()];
+                self.write(LOCAL_APIC + 16 * register, 4, value.into());
+            }
+            Op::Configure { slot, register, value } => {
+                let address = 1 << 31 | u32::from(slot % 4) << 11 | u32::from(register);
+                board.port_write(now, port::PCI_ADDRESS, 4, address);
+                value.into_iter().for_each(|value| board.port_write(now, port::PCI_DATA, 4, value));
+                board.port_read(now, port::PCI_DATA, 4);
+            }
+            Op::ReadClock(register) => {
+                board.port_write(now, port::RTC_INDEX, 1, register.into());
+                board.port_read(now, port::RTC_DATA, 1);
+            }
+            Op::Request { share, opcode, reply, room } => {
+                const NEXT_IS_1: u64 = 0x0001_0001 << 32;
+                const WRITE: u64 = 2 << 32;
+                let chain = [REQUEST, NEXT_IS_1 | 80, reply.get(), WRITE | u64::from(room)];
+                self.store(RINGS[0], chain.as_bytes());
+                self.store(REQUEST, [u64::from(opcode % 64) << 32, 0, 1].as_bytes());
+                self.perform(Op::Submit { share, queue: true, head: 0 });
             }
             Op::StartQueue { share, queue, size_log } => {
                 let [desc, driver, device] = RINGS;
@@ -248,10 +298,11 @@ impl Guest {
     }
 }
 
-fuzz_target!(|input: (bool, Vec<Op>)| {
+fuzz_target!(|input: (bool, Script<Op>)| {
     let (pmi_masks_lvt, ops) = input;
     let mut guest = Guest::new(pmi_masks_lvt);
-    ops.into_iter().for_each(|op| guest.perform(op));
+    guest.perform(Op::StartQueue { share: 0, queue: true, size_log: 9 });
+    ops.iter().for_each(|&op| guest.perform(op));
     let mut actual = vec![0; RAM_SIZE];
     guest.memory.read_slice(&mut actual, GuestAddress(0)).unwrap();
     assert!(actual == guest.known, "a device wrote RAM and did not say so");

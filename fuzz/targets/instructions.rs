@@ -16,9 +16,9 @@ mod random_code {
 
 use std::sync::OnceLock;
 
-use arbitrary::Arbitrary;
+use arbitrary::{Arbitrary, Unstructured};
 use fastrand::Rng;
-use fuzz::Number;
+use fuzz::{Number, Script};
 use libfuzzer_sys::fuzz_target;
 use random_code::debugger::{self, Debugger};
 use random_code::machine::{self, Mode};
@@ -31,10 +31,10 @@ static IMAGES: [OnceLock<Vec<u8>>; 256] = [const { OnceLock::new() }; _];
 static LOOP_IMAGE: OnceLock<Vec<u8>> = OnceLock::new();
 
 #[derive(Arbitrary, Debug)]
-struct Input<'a> {
+struct Input {
     seed: u16,
     setting: Setting,
-    code: Vec<Piece<'a>>,
+    code: Script<Piece>,
 }
 
 #[derive(Arbitrary, Debug)]
@@ -45,25 +45,28 @@ enum Setting {
     Loop,
 }
 
-#[derive(Arbitrary, Debug)]
-enum Piece<'a> {
-    Bytes(&'a [u8]),
-    /// The instruction that the tests make from a seed.
-    Seeded(u16),
+/// Up to seven raw bytes, or the instruction that the tests make from a seed.
+#[derive(Debug)]
+enum Piece {
+    Bytes(Vec<u8>),
+    Seeded(u32),
+}
+
+impl Arbitrary<'_> for Piece {
+    fn arbitrary(input: &mut Unstructured) -> arbitrary::Result<Self> {
+        Ok(match usize::from(input.arbitrary::<u8>()? % 32) {
+            length @ 1..8 => Self::Bytes(input.bytes(length.min(input.len()))?.into()),
+            _ => Self::Seeded(input.arbitrary()?),
+        })
+    }
 }
 
 fn assemble(pieces: &[Piece], bitness: u32) -> Vec<u8> {
-    let mut code = Vec::new();
-    for piece in pieces {
-        match *piece {
-            Piece::Bytes(bytes) => code.extend(bytes),
-            Piece::Seeded(seed) => {
-                code.extend(program::instruction(bitness, &mut Rng::with_seed(seed.into())));
-            }
-        }
-    }
-    code.truncate(regions::CODE_SIZE);
-    code
+    let bytes = pieces.iter().flat_map(|piece| match piece {
+        Piece::Bytes(bytes) => bytes.clone(),
+        Piece::Seeded(seed) => program::instruction(bitness, &mut Rng::with_seed((*seed).into())),
+    });
+    bytes.take(regions::CODE_SIZE).collect()
 }
 
 /// Compares the interpreter with one other way of running, since each takes milliseconds.

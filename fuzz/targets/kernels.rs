@@ -17,14 +17,20 @@ use fuzz::memory::Ram;
 use libfuzzer_sys::fuzz_target;
 use tempfile::NamedTempFile;
 use vm_memory::{Bytes, GuestAddress};
+use zerocopy::IntoBytes;
 
 /// Where a bzImage's setup header begins.
 const SETUP_HEADER: usize = 0x1F1;
 /// Of `boot_params`.
 const RAMDISK_IMAGE: u64 = 0x218;
 
-/// Enough of a vmlinux to give the compressors something to do.
-static VMLINUX: LazyLock<Vec<u8>> = LazyLock::new(|| images::vmlinux(images::EXIT)[..600].into());
+/// A short vmlinux of two segments.
+static VMLINUX: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    const E_PHNUM: usize = 56;
+    // The first segment's contents follow its program header, and so serve as the second's.
+    let second: [u64; 7] = [1, 300, 0, 17 * MIB, 200, 4096, 1];
+    images::patched(images::vmlinux(second.as_bytes())[..600].into(), E_PHNUM, &[2])
+});
 static PAYLOADS: LazyLock<[Vec<u8>; 4]> = LazyLock::new(|| images::payloads(&VMLINUX));
 static FILE: LazyLock<NamedTempFile> = LazyLock::new(|| NamedTempFile::new().unwrap());
 
@@ -32,7 +38,7 @@ static FILE: LazyLock<NamedTempFile> = LazyLock::new(|| NamedTempFile::new().unw
 struct Input<'a> {
     memory: Memory,
     initrd: Option<u16>,
-    command_line: u16,
+    command_line: Option<u16>,
     kernel: Kernel<'a>,
 }
 
@@ -141,7 +147,7 @@ fn load(input: &Input) -> Result<(), boot::Error> {
         pci_devices: 0,
         initrd: initrd.as_deref(),
         linux_arguments: "console=ttyS0",
-        append: &"x".repeat(input.command_line.into()),
+        append: &"x".repeat(input.command_line.unwrap_or(0).into()),
         entropy: Default::default(),
     };
     let ram = Ram::new(input.memory as u64).unwrap();

@@ -10,10 +10,14 @@ use std::collections::HashSet;
 use std::hint::black_box;
 
 use arbitrary::Arbitrary;
-use fuzz::Number;
+use fuzz::{Number, Script};
 use libfuzzer_sys::fuzz_target;
 use rig::*;
 use vpmu::{BranchKind, Config, Decoded, MSR_RANGES, Model};
+
+const LBR_SELECT: u32 = 0x1C8;
+const PEBS_DATA_CFG: u32 = 0x3F2;
+const ADAPTIVE_RECORD: u64 = 1 << 34;
 
 const WORDS: usize = (MEMORY_END - AREA) as usize / 8;
 /// Both buffers' fields, and the counters' reset values.
@@ -26,10 +30,16 @@ struct Input {
     counters: u8,
     full_width_writes: bool,
     skid: [u8; 2],
-    ops: Vec<Op>,
+    /// What is on from the start, since a record needs several registers to agree.
+    debugctl: u16,
+    pebs_enable: u8,
+    pebs_data_cfg: u32,
+    lbr_select: u16,
+    events: [u16; 2],
+    ops: Script<Op>,
 }
 
-#[derive(Arbitrary, Debug)]
+#[derive(Arbitrary, Clone, Copy, Debug)]
 enum Op {
     Write(Msr, Value),
     /// Writes those of the bits that the register takes.
@@ -41,6 +51,8 @@ enum Op {
         flags: u8,
         cmask: u8,
     },
+    /// Sets a counter this many events before its overflow.
+    Preset(u8, u8),
     Read(Msr),
     Rdpmc(Number),
     StoreInArea(u8, Value),
@@ -133,6 +145,12 @@ fn write(rig: &mut Rig, msr: u32, value: u64) {
     assert!(verdict.is_ok() || rig.pmu.read_msr(msr) == before, "a write that faulted took effect");
 }
 
+fn write_allowed(rig: &mut Rig, msr: u32, value: u64) {
+    let bits = (0..64).map(|bit| value & 1 << bit).filter(|&bit| bit != 0);
+    let allowed = bits.filter(|&bit| rig.pmu.check_write(msr, bit).is_ok()).sum();
+    write(rig, msr, allowed);
+}
+
 /// Runs `program`, which may change only the buffers and their indices.
 fn run(rig: &mut Rig, program: impl Iterator<Item = Instruction>) {
     let before = rig.machine.load(AREA, WORDS);
@@ -154,17 +172,21 @@ fn perform(rig: &mut Rig, op: Op) {
     let config = *rig.pmu.config();
     match op {
         Op::Write(msr, value) => write(rig, msr.get(), value.get()),
-        Op::WriteAllowed(msr, value) => {
-            let bits = (0..64).map(|bit| value.get() & 1 << bit).filter(|&bit| bit != 0);
-            let allowed = bits.filter(|&bit| rig.pmu.check_write(msr.get(), bit).is_ok()).sum();
-            write(rig, msr.get(), allowed);
+        Op::WriteAllowed(msr, value) => write_allowed(rig, msr.get(), value.get()),
+        Op::Preset(counter, left) => {
+            let (number, is_fixed) = (u32::from(counter % 8), counter >= 0xC0);
+            let first = if is_fixed { FIXED_CTR0 } else { PMC0 };
+            for msr in [first + number, AMD_CTR0 + 2 * number] {
+                write_allowed(rig, msr, !u64::from(left));
+            }
         }
         Op::Select { counter, event, flags, cmask } => {
             let events = Vec::from_iter(config.model().events());
             let encoding = events[usize::from(event) % events.len()].encoding();
             let flags = (u64::from(flags) << 16 ^ ON) & (ON | EDGE | INT | INV);
-            let select = encoding | flags | (u64::from(cmask) * CMASK);
-            rig.select(u32::from(counter) % config.counters(), select);
+            let select = encoding | flags | (u64::from(cmask.saturating_sub(0xF0)) * CMASK);
+            let adaptive = if config.model() == Model::Icelake { ADAPTIVE_RECORD } else { 0 };
+            rig.select(u32::from(counter) % config.counters(), select | adaptive);
         }
         Op::Read(msr) => drop(rig.pmu.read_msr(msr.get())),
         Op::Rdpmc(ecx) => drop(rig.pmu.rdpmc(ecx.get() as u32)),
@@ -174,7 +196,7 @@ fn perform(rig: &mut Rig, op: Op) {
         Op::Run { times, stride, code_64, program } => {
             rig.machine.registers.code_64 = code_64;
             let lap = |lap: u64| program.map(|it| it.get(lap * u64::from(stride)));
-            run(rig, (0..=times.into()).flat_map(lap));
+            run(rig, (0..1 << (times % 8)).flat_map(lap));
         }
         Op::Add(number, events) => {
             let armed = rig.pmu.armed().nth(usize::from(number % 4));
@@ -207,8 +229,22 @@ fuzz_target!(|input: Input| {
     rig.machine.store(RESET_VALUES, &[-3_i64 as u64; AREA_WORDS - 8]);
     write(&mut rig, DS_AREA, AREA);
     rig.pmu.log_activity();
+    for (msr, value) in [
+        (DEBUGCTL, input.debugctl.into()),
+        (PEBS_ENABLE, u64::from(input.pebs_enable) << 28 | u64::from(input.pebs_enable)),
+        (PEBS_DATA_CFG, input.pebs_data_cfg.into()),
+        (LBR_SELECT, input.lbr_select.into()),
+        (FIXED_CTR_CTRL, u64::MAX),
+        (GLOBAL_CTRL, u64::MAX),
+    ] {
+        write_allowed(&mut rig, msr, value);
+    }
+    for (counter, event) in (0..).zip(input.events) {
+        perform(&mut rig, Op::Preset(counter, 2));
+        perform(&mut rig, Op::Select { counter, event, flags: 0, cmask: 0 });
+    }
     let mut told = HashSet::new();
-    for op in input.ops {
+    for &op in input.ops.iter() {
         perform(&mut rig, op);
         assert!(rig.notices().into_iter().all(|notice| told.insert(notice)), "a notice repeats");
     }

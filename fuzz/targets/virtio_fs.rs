@@ -12,7 +12,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 
 use arbitrary::Arbitrary;
 use fuzz::fuse::Server;
-use fuzz::{Number, Path, SECRET, Site};
+use fuzz::{Number, Path, SECRET, Script, Site};
 use libfuzzer_sys::fuzz_target;
 use protocol::opcode::*;
 use protocol::*;
@@ -235,4 +235,4 @@ fn run(writable: bool, requests: &[Request]) {
     }
 }
 
-fuzz_target!(|input: (bool, Vec<Request>)| run(!input.0, &input.1));
+fuzz_target!(|input: (bool, Script<Request>)| run(!input.0, &input.1));
