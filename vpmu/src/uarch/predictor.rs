@@ -10,8 +10,9 @@ const HISTORY_BITS: u32 = 12;
 const TARGETS: usize = 1 << 10;
 const RETURNS: usize = 16;
 
-/// How a two-bit counter moves when its branch falls through, and when it is taken.
-const NEXT_STATE: [[u8; 4]; 2] = [[0, 0, 1, 2], [1, 2, 3, 3]];
+/// Where a two-bit counter goes from states 0 to 3, a digit each from the right: first when its
+/// branch falls through, and then when it is taken. A shift is quicker than a table in memory.
+const NEXT_STATE: u32 = 0x3321_2100;
 const WEAKLY_NOT_TAKEN: u8 = 1;
 
 #[derive(Clone, Debug)]
@@ -50,8 +51,17 @@ impl Predictor {
     /// Predicts `branch` and learns from it. Returns whether it was mispredicted.
     #[inline(always)]
     pub fn resolve(&mut self, branch: &Branch, tallies: &mut [Tally; 2]) -> bool {
+        // Most branches are conditional, and should not wait for a jump table.
+        if branch.kind == BranchKind::Conditional {
+            let missed = self.direction(branch) != branch.taken;
+            let signal = if branch.taken { Signal::MissedTaken } else { Signal::MissedNotTaken };
+            if missed {
+                tallies[usize::from(branch.from_user)].note(signal);
+            }
+            return missed;
+        }
+        std::hint::cold_path();
         let missed = match branch.kind {
-            BranchKind::Conditional => self.direction(branch) != branch.taken,
             BranchKind::IndirectJump => self.target(branch) != branch.to,
             BranchKind::IndirectCall => {
                 self.push_return(branch);
@@ -62,15 +72,13 @@ impl Predictor {
                 false
             }
             BranchKind::Return => self.pop_return() != branch.to,
-            BranchKind::Jump | BranchKind::Far | BranchKind::Interrupt => false,
+            _ => false,
         };
         if missed {
             tallies[usize::from(branch.from_user)].note(match branch.kind {
                 BranchKind::IndirectJump => Signal::MissedJump,
                 BranchKind::IndirectCall => Signal::MissedCall,
-                BranchKind::Return => Signal::MissedReturn,
-                _ if branch.taken => Signal::MissedTaken,
-                _ => Signal::MissedNotTaken,
+                _ => Signal::MissedReturn,
             });
         }
         missed
@@ -80,7 +88,8 @@ impl Predictor {
     fn direction(&mut self, branch: &Branch) -> bool {
         let state = &mut self.directions[(branch.from as usize ^ self.history) % DIRECTIONS];
         let predicted = *state > WEAKLY_NOT_TAKEN;
-        *state = NEXT_STATE[usize::from(branch.taken)][usize::from(*state) % 4];
+        *state =
+            NEXT_STATE.wrapping_shr(16 * u32::from(branch.taken) + 4 * u32::from(*state)) as u8 % 4;
         self.history = (self.history << 1 | usize::from(branch.taken)) % (1 << HISTORY_BITS);
         predicted
     }
