@@ -44,6 +44,8 @@ const NO_INITRAMFS: &str = "the kernel ignored the initramfs: it needs CONFIG_BL
 const NO_SERIAL_PORT: &str = "the kernel stopped without a word on its serial port: it needs \
                               CONFIG_SERIAL_8250, CONFIG_SERIAL_8250_CONSOLE, \
                               CONFIG_BLK_DEV_INITRD and CONFIG_BINFMT_ELF";
+const SILENT_RESET: &str = "the guest reset itself without a word before its command ended, as \
+                            after a panic. To say why, its kernel needs CONFIG_PRINTK";
 
 pub struct KernelLog {
     control: Control,
@@ -144,6 +146,10 @@ impl KernelLog {
                     None => NO_SERIAL_PORT.into(),
                 })
             }
+            // A kernel that can speak announces a reboot, even when it is quiet.
+            Outcome::Reboot if self.has_init && self.lines.is_empty() => {
+                Outcome::Crash(SILENT_RESET.into())
+            }
             outcome => outcome,
         }
     }
@@ -204,6 +210,16 @@ mod tests {
         let line = "reboot: Power off not available: System halted instead\r\n";
         assert_eq!(log_of(line, true).1.take_outcome(), Some(Outcome::PowerOff));
         assert!(!log_of(line, false).1.stopping());
+    }
+
+    #[test]
+    fn a_silent_reset_under_a_command_is_no_success() {
+        for (text, status) in [("", 123), ("reboot: Restarting system\r\n", 0)] {
+            let (mut log, _) = log_of(text, true);
+            log.awaits_init = false;
+            assert_eq!(log.conclude(Outcome::Reboot).status(), status);
+        }
+        assert_eq!(log_of("", false).0.conclude(Outcome::Reboot), Outcome::Reboot);
     }
 
     #[test]
