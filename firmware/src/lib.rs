@@ -1,6 +1,8 @@
 //! The programs that vmm runs inside its guests, as executable images.
 //!
 //! Their sources are the `no_std` crates under `guest/`, which the build script compiles.
+//!
+//! This crate is a part of vmm, and its interface is not meant for other programs.
 
 pub mod protocol;
 

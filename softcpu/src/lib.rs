@@ -3,6 +3,8 @@
 //! It implements x86-64-v2 with x87 and MMX, in real, protected, compatibility and 64-bit mode.
 //! It knows nothing of devices, CPUID's answers or performance counters: [`Cpu::run`] returns
 //! when it needs one, and reports what has retired.
+//!
+//! This crate is a part of vmm, and its interface is not meant for other programs.
 
 mod blocks;
 mod core;

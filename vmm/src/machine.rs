@@ -69,37 +69,19 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
         return Err(gdb::Error::Kvm.into());
     }
     let engine = Engine::choose(options.engine())?;
-    let (clock_hz, repeatable) = (engine.clock_hz(), engine.is_repeatable());
-    let seed = options.seed.or(repeatable.then(Seed::default));
-    if seed.is_some() && !repeatable {
-        log::warn!(
-            "KVM runs on the host's time, so --seed will not replay this run; --engine soft does"
-        );
-    }
+    let (clock_hz, seed) = (engine.clock_hz(), seed(options, &engine));
 
     let ram = Ram::new(options.memory)?;
     let Session { initrd, kernel_arguments, shares, console, witness } =
         Session::prepare(&options.command, is_linux, initrd, ram.memory(), &control)?;
     let pci_devices = serve(&shares)?;
-    let mut append = options.append.clone();
-    if options.kernel.is_none() && engine.uses_host_counters() {
-        append.push(firmware::SELF_TEST_INEXACT.into());
-    }
-    if options.kernel.is_none() {
-        append.push(format!(
-            "{}={}..{}",
-            firmware::SELF_TEST_SKID,
-            pmu.skid().start(),
-            pmu.skid().end()
-        ));
-    }
     let parameters = Parameters {
         cpus: options.cpus,
         pci_devices: pci_devices.len() as u8,
         initrd: initrd.as_deref(),
         linux_arguments: &(boot::linux_arguments(clock_hz, &kernel_arguments)
             + engine.linux_arguments(options.cpu)),
-        append: &append.join(" "),
+        append: &appended(options, &engine, &pmu),
         entropy: entropy(seed).map_err(Error::Entropy)?,
     };
     let entry = kernel.load(&ram, &parameters)?;
@@ -111,25 +93,14 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
     let config = BoardConfig {
         cpus: options.cpus,
         clock_hz,
-        date: if repeatable {
-            SystemTime::UNIX_EPOCH + FIXED_DATE
-        } else {
-            SystemTime::now() - engine.clock_at_start()
-        },
+        date: date(&engine),
         pmi_masks_lvt: options.cpu.pmi_masks_lvtpc(),
     };
     let board = Board::new(&config, ram.memory().clone(), console, pci_devices);
     let memory = ram.memory().clone();
     let open = |path| gdb::Server::open(path, &control);
     let mut gdb = options.gdb.as_deref().map(open).transpose()?;
-    let needs = Needs {
-        kvm: matches!(engine, Engine::Kvm(_)),
-        shares: !shares.is_empty(),
-        writable_shares: shares.iter().any(|share| share.writable),
-        out: !options.command.out.is_empty(),
-        gdb: gdb.is_some(),
-    };
-    let sandbox = if options.no_sandbox { Sandbox::OFF } else { Sandbox::new(needs) };
+    let sandbox = sandbox(options, &engine, &shares);
     let (cpus, first_tick) = (options.cpus, engine.first_tick());
     let subject = Subject { pmu, cpus, engine: engine.name(), seed, clock_hz, first_tick };
     let create = |path| Trace::create(path, &subject, &control);
@@ -147,6 +118,49 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
     }
     traced?;
     Ok(outcome)
+}
+
+/// `None` for a run that takes its randomness from the host.
+fn seed(options: &Options, engine: &Engine) -> Option<Seed> {
+    if options.seed.is_some() && !engine.is_repeatable() {
+        log::warn!(
+            "KVM runs on the host's time, so --seed will not replay this run; --engine soft does"
+        );
+    }
+    options.seed.or(engine.is_repeatable().then(Seed::default))
+}
+
+/// `--append`, and what the self-test cannot find out for itself.
+fn appended(options: &Options, engine: &Engine, pmu: &vpmu::Config) -> String {
+    let mut words = options.append.clone();
+    if options.kernel.is_none() {
+        let (least, most) = pmu.skid().into_inner();
+        words.push(format!("{}={least}..{most}", firmware::SELF_TEST_SKID));
+        words.extend(engine.uses_host_counters().then(|| firmware::SELF_TEST_INEXACT.into()));
+    }
+    words.join(" ")
+}
+
+/// The date when the machine clock reads zero.
+fn date(engine: &Engine) -> SystemTime {
+    if engine.is_repeatable() {
+        SystemTime::UNIX_EPOCH + FIXED_DATE
+    } else {
+        SystemTime::now() - engine.clock_at_start()
+    }
+}
+
+fn sandbox(options: &Options, engine: &Engine, shares: &[Share]) -> Sandbox {
+    if options.no_sandbox {
+        return Sandbox::OFF;
+    }
+    Sandbox::new(Needs {
+        kvm: matches!(engine, Engine::Kvm(_)),
+        shares: !shares.is_empty(),
+        writable_shares: shares.iter().any(|share| share.writable),
+        out: !options.command.out.is_empty(),
+        gdb: options.gdb.is_some(),
+    })
 }
 
 fn serve(shares: &[Share]) -> Result<Vec<VirtioFs>, Error> {
