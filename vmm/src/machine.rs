@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use crate::boot::{self, Entropy, Kernel, Parameters};
-use crate::cli::Options;
+use crate::cli::{Clash, Options};
 use crate::command::{self, Session, Share};
 use crate::devices::{Board, BoardConfig, MAX_PCI_DEVICES, VirtioFs};
 use crate::engine::{self, Engine, Machine};
@@ -36,6 +36,8 @@ pub enum Error {
     #[error(transparent)]
     Boot(#[from] boot::Error),
     #[error(transparent)]
+    Clash(#[from] Clash),
+    #[error(transparent)]
     Command(#[from] command::Error),
     #[error(transparent)]
     Engine(#[from] engine::Error),
@@ -61,6 +63,7 @@ impl Error {
 pub fn run(options: &Options) -> Result<Outcome, Error> {
     let control = Control::new();
     host::start(&control, options.timeout)?;
+    options.check_outputs()?;
     let pmu = options.pmu()?;
     let kernel = options.kernel.as_deref().map_or_else(|| Ok(Kernel::self_test()), Kernel::open)?;
     let is_linux = kernel.is_linux();

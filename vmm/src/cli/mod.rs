@@ -1,5 +1,6 @@
 //! The command line.
 
+mod outputs;
 mod pmu;
 mod values;
 
@@ -13,6 +14,7 @@ use vpmu::{Config, ConfigError, Model};
 
 use crate::seed::Seed;
 use crate::{command, engine};
+pub use outputs::Clash;
 use pmu::Departure;
 
 const USAGE: &str = "\

@@ -109,6 +109,16 @@ fn a_trace_that_cannot_be_written_is_refused() {
 }
 
 #[test]
+fn an_output_never_replaces_an_input() {
+    let desk = Desk::with_kernel(&multiboot(EXIT)).with("module", b"data");
+    desk.refuses("--kernel k --pmu-trace ./k", "overwrite ./k, which --kernel names");
+    desk.refuses("--kernel k --initrd module --console-log module", "which --initrd names");
+    desk.refuses("--kernel k --console-log log --pmu-trace log", "which --console-log names");
+    assert_eq!(std::fs::read(desk.0.path().join("k")).unwrap(), multiboot(EXIT));
+    assert_eq!(desk.run("--kernel k --console-log /dev/null --pmu-trace /dev/null").stderr, b"");
+}
+
+#[test]
 fn a_console_log_that_cannot_grow_is_an_error() {
     let desk = Desk::with_kernel(&multiboot(FLOOD));
     let mut full = desk.machine("--kernel k --console-log /dev/full");
