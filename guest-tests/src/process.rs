@@ -70,6 +70,13 @@ impl Output {
     }
 }
 
+impl From<std::process::Output> for Output {
+    fn from(std::process::Output { status, stdout, stderr }: std::process::Output) -> Self {
+        let status = status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0));
+        Self { status, stdout, stderr }
+    }
+}
+
 impl fmt::Display for Output {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         writeln!(f, "status {}", self.status)?;
@@ -115,9 +122,7 @@ pub(crate) fn run_with(command: &mut Command, input: &[u8], limit: Duration) -> 
         drop(ended);
         (output, watchdog.join().expect("the watchdog does not panic"))
     });
-    let std::process::Output { status, stdout, stderr } = output?;
-    let status = status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0));
-    let output = Output { status, stdout, stderr };
+    let output = Output::from(output?);
     if hung {
         return fail(format!("{command:?} was killed after {limit:?}: {output}"));
     }

@@ -2,14 +2,13 @@
 
 use guest_tests::Result;
 
-use crate::measure::{Bench, Target, report};
+use crate::measure::{Bench, Target, time_together};
+use crate::turns::Job;
 use crate::workloads::{NOTHING, Place};
 
 pub fn beside_qemu(bench: &Bench) -> Result {
-    let vmm = NOTHING.time(bench, Place::Vmm, 1)?.seconds;
-    report("vmm", vmm, "s", Target::None);
-    let qemu = NOTHING.time(bench, Place::Qemu, 1)?.seconds;
-    report("QEMU", qemu, "s", Target::None);
-    report("vmm / QEMU", vmm / qemu, "", Target::AtMost(0.5));
+    let job = |place| NOTHING.command(bench, place, 1).map(|command| Job(command, 1.0));
+    let round = || Ok(time_together([job(Place::Vmm)?, job(Place::Qemu)?])?.map(|run| run.seconds));
+    bench.compare(round)?.report("vmm", "QEMU", Target::AtMost(0.5));
     Ok(())
 }

@@ -36,7 +36,7 @@ fn trace(bench: &Bench, laps: u64) -> Result<f64> {
         "{perf} record -q -B --per-thread -e intel_bts//u -o /tmp/perf.data {program} \
          && echo bytes $({busybox} stat -c %s /tmp/perf.data)"
     );
-    let timed = bench.time(&format!("BTS of {laps} laps"), || {
+    let timed = bench.time(|| {
         let vmm = Vmm::linux(KERNEL)?.env("LD_LIBRARY_PATH", files::tool_libraries()?);
         let vmm = vmm.options("--memory 1G").file("--with", &perf.0).file("--with", &program.0);
         vmm.file("--", &busybox.0).args(["sh", "-c", &script]).command()

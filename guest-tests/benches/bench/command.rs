@@ -4,13 +4,13 @@ use std::fs;
 
 use guest_tests::{Program, Result, Vmm, files};
 
-use crate::measure::{Bench, Target, report};
+use crate::measure::{Bench, Target, report, time_together};
+use crate::turns::Job;
 use crate::workloads::{KERNEL, NOTHING, Place};
 
 const MEGABYTES: usize = 200;
 
 pub fn start_up(bench: &Bench) -> Result {
-    let bare = NOTHING.time(bench, Place::Vmm, 1)?.seconds;
     let vmm = Vmm::linux(KERNEL)?;
     let with_perf = vmm.clone().env("LD_LIBRARY_PATH", files::tool_libraries()?);
     for (name, vmm) in [
@@ -19,9 +19,11 @@ pub fn start_up(bench: &Bench) -> Result {
         ("perf copied in", with_perf.file("--with", Program::perf()?.0).options("-- true")),
         ("--root /", vmm.options("--root / -- true")),
     ] {
-        let seconds = bench.time(name, || vmm.command())?.seconds;
-        let label = format!("{name}: {seconds:.2} s / bare boot {bare:.2} s");
-        report(&label, seconds / bare, "", Target::AtMost(1.25));
+        let round = || {
+            let commands = [vmm.command()?, NOTHING.command(bench, Place::Vmm, 1)?];
+            Ok(time_together(commands.map(|command| Job(command, 1.0)))?.map(|run| run.seconds))
+        };
+        bench.compare(round)?.report(name, "bare boot", Target::AtMost(1.25));
     }
     Ok(())
 }
@@ -41,7 +43,7 @@ pub fn throughput(bench: &Bench) -> Result {
             shell.current_dir(&folder);
             Ok(shell)
         };
-        bench.time(&script, command).map(|timed| timed.seconds)
+        bench.time(command).map(|timed| timed.seconds)
     };
     for (name, options, operands, redirection) in [
         ("standard input", "", "of=/dev/null", "<data"),

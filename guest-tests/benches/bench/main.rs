@@ -7,6 +7,7 @@ mod kvm;
 mod measure;
 mod memory;
 mod speed;
+mod turns;
 mod workloads;
 
 use std::path::PathBuf;
@@ -49,7 +50,7 @@ struct Options {
     #[arg(long, value_name = "FILE")]
     vmm: Option<PathBuf>,
 
-    /// Take the median of this many runs
+    /// Take the median of this many rounds
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
     runs: u16,
 
@@ -60,10 +61,6 @@ struct Options {
     /// Leave out QEMU and Cachegrind
     #[arg(long)]
     no_peers: bool,
-
-    /// Measure processor time instead of elapsed time, for a busy host
-    #[arg(long)]
-    cpu_time: bool,
 
     /// Where relative paths start, since cargo changes the working directory
     #[arg(long, hide = true, default_value = ".")]
@@ -91,7 +88,7 @@ fn main() -> ExitCode {
         eprintln!("cannot use {}: {message}", vmm.display());
         return ExitCode::FAILURE;
     }
-    let bench = Bench::new(options);
+    let bench = Bench { options };
     let wanted = &bench.options.sections;
     let mut status = ExitCode::SUCCESS;
     for &(name, about, section) in SECTIONS {

@@ -2,9 +2,10 @@
 
 use std::process::Command;
 
-use guest_tests::{Kernel, Program, Result, Vmm, fail, files};
+use guest_tests::{Kernel, Program, Result, Vmm, fail, files, run};
 
-use crate::measure::{Bench, Timed};
+use crate::measure::{Bench, Ratio, time_together};
+use crate::turns::{Job, Timed};
 
 pub const KERNEL: Kernel = Kernel::V6_12;
 /// vmm's default, given to QEMU too.
@@ -106,25 +107,25 @@ impl Workload {
         Ok(command)
     }
 
-    /// Times a whole run, and checks that it printed what it prints on the host.
-    pub fn time(self, bench: &Bench, place: Place, scale: u32) -> Result<Timed> {
-        let time = |place| {
-            let name = format!("{} x{scale} in {place:?}", self.name);
-            bench.time(&name, || self.command(bench, place, scale))
+    /// Compares the times of the work alone: those of whole runs, less those of runs with nothing
+    /// to do. `expected` is a guess at the ratio, which sets the length of the turns.
+    pub fn compare(self, bench: &Bench, sides: [(Place, u32); 2], expected: f64) -> Result<Ratio> {
+        let answer = |(_, scale)| run(&mut self.command(bench, Place::Host, scale)?)?.success();
+        let answers = [answer(sides[0])?.stdout(), answer(sides[1])?.stdout()];
+        let job = |work: Self, side: usize| {
+            let (place, scale) = sides[side];
+            work.command(bench, place, scale).map(|command| Job(command, [expected, 1.0][side]))
         };
-        let (timed, answer) = (time(place)?, time(Place::Host)?.output.stdout());
-        if !timed.output.stdout().lines().any(|line| line == answer.trim_end()) {
-            return fail(format!(
-                "{} in {place:?} did not print {answer}{}",
-                self.name, timed.output
-            ));
-        }
-        Ok(timed)
-    }
-
-    /// The time of the work alone: that of a run, less that of a run with nothing to do.
-    pub fn seconds(self, bench: &Bench, place: Place, scale: u32) -> Result<f64> {
-        Ok(self.time(bench, place, scale)?.seconds - NOTHING.time(bench, place, 1)?.seconds)
+        bench.compare(|| {
+            let jobs = [job(self, 0)?, job(NOTHING, 0)?, job(self, 1)?, job(NOTHING, 1)?];
+            let [first, first_boot, second, second_boot] = time_together(jobs)?;
+            for (Timed { output, .. }, answer) in [&first, &second].into_iter().zip(&answers) {
+                if !output.stdout().lines().any(|line| line == answer.trim_end()) {
+                    return fail(format!("{} did not print {answer}{output}", self.name));
+                }
+            }
+            Ok([first.seconds - first_boot.seconds, second.seconds - second_boot.seconds])
+        })
     }
 }
 
