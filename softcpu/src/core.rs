@@ -52,6 +52,8 @@ pub(crate) struct Core<T = Tlb> {
     /// The time-stamp counter, less the cycles in `retired`.
     pub tsc_base: u64,
     pub trace: Trace,
+    /// The most accesses that translated code may add to the trace unchecked.
+    pub access_room: usize,
     pub debugger: Debugger,
     /// Held by the selected core, and empty in the others.
     pub ram: Ram,
@@ -105,6 +107,7 @@ impl Core {
             retired: Retired::default(),
             tsc_base: 0,
             trace: Trace::default(),
+            access_room: 0,
             debugger: Debugger::default(),
             ram: Ram::default(),
             tlb: [],

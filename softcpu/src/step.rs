@@ -61,8 +61,7 @@ impl Core {
         self.rflags &= !rflags::RF;
         self.flight.single_step = self.rflags & rflags::TF != 0;
         self.flight.replies_used = 0;
-        self.flight.accessed = 0;
-        self.flight.first_access = self.trace.accesses.len();
+        self.begin_accesses();
         self.taken = true;
         self.regs[RIP] = rip.wrapping_add(op.length.into());
         if self.bitness != 64 {
@@ -120,6 +119,16 @@ impl Core {
         }
     }
 
+    /// The accesses that are traced from now on are another instruction's.
+    pub fn begin_accesses(&mut self) {
+        self.flight.accessed = 0;
+        self.flight.first_access = self.trace.accesses.len();
+    }
+
+    pub fn discard_accesses(&mut self) {
+        self.trace.accesses.truncate(self.flight.first_access);
+    }
+
     /// An iteration of a REP string instruction is over, and stays done whatever follows.
     pub fn commit_progress(&mut self) {
         self.flight.replies.clear();
@@ -129,7 +138,7 @@ impl Core {
 
     /// Deals with an instruction that did not retire. RIP points to it.
     fn abandon(&mut self, op: &Op, fault: Fault) -> Option<Exit> {
-        self.trace.accesses.truncate(self.flight.first_access);
+        self.discard_accesses();
         self.flight.single_step &= !self.limits.branch_step;
         let traps = self.take_debug_traps();
         if fault == Fault::Wait {

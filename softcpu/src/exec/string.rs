@@ -87,7 +87,9 @@ fn string<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
         return Ok(());
     }
     let short = count <= BURST && core.iterations + count < MAX_ITERATIONS;
-    require(short || core.stepping, Fault::Retry)?;
+    // A string that is stepped from half way would trace a second first access.
+    let whole = short && (!core.observed || cannot_fail::<T, KIND>(core, op, count));
+    require(whole || core.stepping, Fault::Retry)?;
     let mut allowance = if core.flight.single_step { 1 } else { BURST };
     let mut first = true;
     while count > 0 {
@@ -114,6 +116,20 @@ fn string<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
     counts.loads += u64::from(!matches!(KIND, STOS | INS));
     counts.stores += u64::from(stores(KIND));
     Ok(())
+}
+
+/// Whether it is a forward MOVS or STOS within pages that the TLB has ready.
+fn cannot_fail<T: Word, const KIND: u8>(core: &Core, op: &Op, count: u64) -> bool {
+    let bytes = count as usize * T::BYTES;
+    let ready = |linear: Result<u64>, write| {
+        linear.is_ok_and(|at| core.tlb.data[core.ring].host_address(at, bytes, write).is_some())
+    };
+    matches!(KIND, MOVS | STOS)
+        && core.rflags & rflags::DF == 0
+        && op.address_size == 8
+        && bytes <= PAGE_SIZE as usize
+        && ready(destination(core, op, bytes, true), true)
+        && (KIND == STOS || ready(source(core, op, bytes), false))
 }
 
 fn source(core: &Core, op: &Op, size: usize) -> Result<u64> {

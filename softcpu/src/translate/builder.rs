@@ -13,7 +13,6 @@ use super::section::{Condition, Section, Site};
 use super::vector::Vectors;
 use crate::blocks::Variant;
 use crate::memory::PAGE_SIZE;
-use crate::op::Op;
 use crate::retired::Counts;
 
 /// What has happened since the tally was last charged. Exits add it up; instructions pay nothing.
@@ -125,12 +124,10 @@ impl Builder {
     /// Calls the interpreter's handler.
     fn interpret(&mut self, item: &Item) {
         self.clobber_flags();
-        let accesses = item.op.is(Op::LOADS | Op::STORES)
-            || item.op.has_memory()
-            || item.instruction.is_string_instruction();
-        if accesses && self.variant.traces_accesses() {
-            return self.bail_if(Condition::ALWAYS);
-        }
+        // The handler's accesses go after those that the region has recorded so far.
+        let access_records = std::mem::take(&mut self.progress.access_records);
+        self.keep_records(Progress { access_records, ..Progress::default() });
+        self.start.progress.access_records = 0;
         emit!(self.code
             ; mov rax, [BYTE r15 + PAGE]
             ; add rax, item.instruction.next_ip() as i32

@@ -83,7 +83,7 @@ impl Builder {
         self.code.jump_to(Condition::ALWAYS, routine);
     }
 
-    fn keep_records(&mut self, progress: Progress) {
+    pub fn keep_records(&mut self, progress: Progress) {
         let branches = (NEXT_BRANCH, progress.branch_records * size_of::<Branch>() as i32);
         let accesses = (NEXT_ACCESS, progress.access_records * size_of::<Access>() as i32);
         for (pointer, bytes) in [branches, accesses] {

@@ -43,13 +43,18 @@ pub(crate) struct Frame {
 impl Core {
     /// Makes room for the records of so many cycles.
     pub(super) fn open_trace(&mut self, cycles: usize) {
-        let trace = &mut self.trace;
-        trace.branches.reserve(cycles);
-        trace.accesses.reserve(2 * cycles);
-        self.frame.next_branch =
-            trace.branches.spare_capacity_mut().as_mut_ptr().expose_provenance();
-        self.frame.next_access =
-            trace.accesses.spare_capacity_mut().as_mut_ptr().expose_provenance();
+        let branches = &mut self.trace.branches;
+        branches.reserve(cycles);
+        self.frame.next_branch = branches.spare_capacity_mut().as_mut_ptr().expose_provenance();
+        self.access_room = 2 * cycles;
+        self.reopen_accesses();
+    }
+
+    /// Makes that room again, after the interpreter has added accesses.
+    pub(super) fn reopen_accesses(&mut self) {
+        let accesses = &mut self.trace.accesses;
+        accesses.reserve(self.access_room);
+        self.frame.next_access = accesses.spare_capacity_mut().as_mut_ptr().expose_provenance();
     }
 
     /// # Safety

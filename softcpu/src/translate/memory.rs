@@ -4,6 +4,7 @@ use std::mem::offset_of;
 
 use iced_x86::{Code, Instruction, MemoryOperand, Register};
 
+use super::Constant;
 use super::builder::Builder;
 use super::exits::Cold;
 use super::layout::{self, *};
@@ -93,6 +94,30 @@ impl Builder {
     /// [`Self::check_access`] for an address that is likely in the same page as the last such.
     /// That page is kept in the frame, so nothing waits for a look-up.
     pub fn check_stack_access(&mut self, size: usize, traits: u8) {
+        self.find_on_stack(size, traits);
+        self.record_accesses(traits);
+    }
+
+    /// Likewise for the words of `count` pops, or of as many pushes if they are stored.
+    pub fn check_stack_words(&mut self, count: usize, traits: u8) {
+        self.find_on_stack(8 * count, traits);
+        if !self.variant.traces_accesses() {
+            return;
+        }
+        let (first, count) = (self.progress.access_records, count as i32);
+        for word in 0..count {
+            if word > 0 {
+                emit!(self.code ; paddq xmm14, [rip + 0]);
+                self.refer_to(Constant::WORD_IN_EACH_HALF);
+            }
+            match traits {
+                Op::STORES => self.record_access(first + count - 1 - word, AccessKind::Store),
+                _ => self.record_access(first + word, AccessKind::Load),
+            }
+        }
+    }
+
+    fn find_on_stack(&mut self, size: usize, traits: u8) {
         assert!((1..=MAX_STACK_ACCESS).contains(&size));
         let write = traits & Op::STORES != 0;
         let routine =
@@ -108,7 +133,6 @@ impl Builder {
             start,
         });
         self.finish_access(
-            traits,
             |code| emit!(code ; paddq xmm14, [BYTE r15 + STACK_PAGE]),
             |code| emit!(code ; add r11, [BYTE r15 + STACK_HOST]),
         );
@@ -127,17 +151,16 @@ impl Builder {
         emit!(self.code ; cmp r11, PAGE_SIZE as i32 - i32::from(size));
         self.branch_to_cold(Condition::A, Cold::Miss { routine, size, resume, start: self.start });
         self.finish_access(
-            traits,
             |code| emit!(code ; paddq xmm14, [r15 + rax + tlb.tag(false)]),
             |code| emit!(code ; add r11, [r15 + rax + tlb.host()]),
         );
+        self.record_accesses(traits);
     }
 
     /// R11 is an offset in a page. `add_addresses` adds the page's linear and physical address to
     /// the halves of XMM14, and `add_host` its host address to R11.
     fn finish_access(
         &mut self,
-        traits: u8,
         add_addresses: impl FnOnce(&mut Section),
         add_host: impl FnOnce(&mut Section),
     ) {
@@ -150,20 +173,24 @@ impl Builder {
         add_addresses(&mut self.code);
         add_host(&mut self.code);
         emit!(self.code ; mov rax, [BYTE r15 + NEXT_ACCESS]);
+    }
+
+    fn record_accesses(&mut self, traits: u8) {
         for (wanted, kind) in [(Op::LOADS, AccessKind::Load), (Op::STORES, AccessKind::Store)] {
-            if traits & wanted != 0 {
-                self.record_access(kind);
+            if self.variant.traces_accesses() && traits & wanted != 0 {
+                self.record_access(self.progress.access_records, kind);
             }
         }
     }
 
-    fn record_access(&mut self, kind: AccessKind) {
+    /// Writes the addresses in XMM14 to one of the records that RAX points to.
+    fn record_access(&mut self, number: i32, kind: AccessKind) {
         const TAIL: usize = offset_of!(Access, kind);
         let mut tail = [0; 4];
         tail[0] = kind as u8;
         tail[offset_of!(Access, user) - TAIL] = self.variant.is_user().into();
         tail[offset_of!(Access, first) - TAIL] = true.into();
-        let record = self.progress.access_records * size_of::<Access>() as i32;
+        let record = number * size_of::<Access>() as i32;
         self.progress.access_records += 1;
         emit!(self.code
             ; movdqu [rax + record], xmm14

@@ -98,6 +98,11 @@ enum Constant {
     Op(Op),
 }
 
+impl Constant {
+    /// Two quadwords of 8.
+    const WORD_IN_EACH_HALF: Self = Self::Tally(8 << 32 | 8);
+}
+
 pub(crate) struct Translator {
     arena: Arena,
     routines: Routines,

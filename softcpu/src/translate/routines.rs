@@ -350,5 +350,16 @@ extern "sysv64" fn fill_tlb(core: &mut Core, linear: u64, write: bool) -> bool {
 
 /// Whether the instruction finished.
 extern "sysv64" fn interpret(core: &mut Core, op: &Op) -> bool {
-    (op.handler)(core, op).is_ok()
+    if !core.limits.trace_accesses {
+        return (op.handler)(core, op).is_ok();
+    }
+    // SAFETY: a region that calls this has moved the pointers past whole records only.
+    unsafe { core.close_trace() };
+    core.begin_accesses();
+    let finished = (op.handler)(core, op).is_ok();
+    if !finished {
+        core.discard_accesses();
+    }
+    core.reopen_accesses();
+    finished
 }

@@ -20,10 +20,9 @@ fn is_pop(item: &Item) -> bool {
 impl Builder {
     /// Emits some of the first of `items` and returns how many, or emits nothing.
     pub fn stack(&mut self, items: &[Item]) -> Option<usize> {
-        let longest = if self.variant.traces_accesses() { 1 } else { MAX_STACK_ACCESS / 8 };
         let run = |kind: fn(&Item) -> bool| {
             let member = |item: &&Item| kind(item) && usize::from(item.op.dst) != RSP;
-            &items[..items.iter().take(longest).take_while(member).count()]
+            &items[..items.iter().take(MAX_STACK_ACCESS / 8).take_while(member).count()]
         };
         let first = &items[0];
         match first.instruction.code() {
@@ -49,7 +48,7 @@ impl Builder {
         let bytes = 8 * count as i8;
         self.clobber_flags();
         emit!(self.code ; lea r11, [BYTE Rq(GUEST_RSP) - bytes]);
-        self.check_stack_access(8 * count, Op::STORES);
+        self.check_stack_words(count, Op::STORES);
         emit!(self.code ; sub Rq(GUEST_RSP), BYTE bytes);
     }
 
@@ -57,7 +56,7 @@ impl Builder {
     pub fn peek_stack(&mut self, count: usize) {
         self.clobber_flags();
         emit!(self.code ; mov r11, Rq(GUEST_RSP));
-        self.check_stack_access(8 * count, Op::LOADS);
+        self.check_stack_words(count, Op::LOADS);
     }
 
     fn push_r11(&mut self) {

@@ -35,15 +35,20 @@ fn long_strings_neither_hold_a_run_up_nor_swell_its_trace() {
 
 #[test]
 fn a_copy_s_trace_does_not_depend_on_what_is_cached() {
-    const WORDS: i32 = 1000;
-    for (from, to) in [(SOURCE, DESTINATION), (SOURCE + 3, DESTINATION + 45)] {
+    let before_the_code = MAIN as i32 - 64;
+    for (from, to, words) in [
+        (SOURCE, DESTINATION, 1000),
+        (SOURCE + 3, DESTINATION + 45, 1000),
+        (SOURCE + 3, DESTINATION + 45, 30),
+        (before_the_code, before_the_code, 10),
+    ] {
         let program = code!(
             ; mov edx, 2
-            ; lap: ; mov esi, from ; mov edi, to ; mov ecx, WORDS ; rep movsq ; dec edx ; jnz <lap
+            ; lap: ; mov esi, from ; mov edi, to ; mov ecx, words ; rep movsq ; dec edx ; jnz <lap
             ; hlt
         );
         // The first word, and then the first that starts in each line.
-        let words = (0..WORDS).flat_map(|word| [(word, from + 8 * word), (word, to + 8 * word)]);
+        let words = (0..words).flat_map(|word| [(word, from + 8 * word), (word, to + 8 * word)]);
         let kept = words.filter(|&(word, address)| word == 0 || address % 64 < 8);
         let expected: Vec<_> = kept.map(|(_, address)| address as u64).collect();
         for mut machine in Machine::each() {
