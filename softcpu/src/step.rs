@@ -56,7 +56,8 @@ impl Core {
             return Step::Diverted(self.raise_debug(breakpoints.into()));
         }
         let fetched = require(self.can_fetch(op.length.max(1).into()), GP);
-        let shadow = std::mem::take(&mut self.sys.interrupt_shadow);
+        // A wait needs no shadow, since nothing is delivered before the reply.
+        self.sys.interrupt_shadow = false;
         let after_ss = std::mem::take(&mut self.flight.loaded_ss);
         self.rflags &= !rflags::RF;
         self.flight.single_step = self.rflags & rflags::TF != 0;
@@ -72,7 +73,7 @@ impl Core {
             self.regs[RIP] = rip;
             self.rflags |= resume;
             if fault == Fault::Wait {
-                (self.sys.interrupt_shadow, self.flight.loaded_ss) = (shadow, after_ss);
+                self.flight.loaded_ss = after_ss;
             }
             return Step::Diverted(self.abandon(op, fault));
         }

@@ -14,6 +14,7 @@ macro_rules! code {
 mod code_cache;
 mod deliveries;
 mod machine;
+mod requests;
 mod strings;
 mod traps;
 mod user_mode;
