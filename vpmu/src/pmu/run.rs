@@ -74,8 +74,9 @@ impl Pmu {
         } else if active.lbr {
             // Only the end of a run stays in the LBR, so only that needs predicting.
             let early = self.lbr.overwritten(branches.clone()).saturating_sub(PREDICTOR_WARM_UP);
-            self.lbr.pass_over(branches.clone().take(early));
-            self.predict_and_record(branches.skip(early));
+            let mut branches = branches;
+            self.lbr.pass_over(branches.by_ref().take(early));
+            self.predict_and_record(branches);
         }
     }
 
