@@ -119,15 +119,14 @@ impl Processor {
 
     pub fn finish_write(&mut self, PmuWrite { msr, value }: PmuWrite, apic: &mut LocalApic) {
         self.uses_pmu = true;
+        self.draw_counters();
         self.pmu.write_msr(msr, value).expect("the write was checked");
         if msr == IA32_PERF_GLOBAL_STATUS_RESET
             && self.pmu.read_msr(IA32_PERF_GLOBAL_STATUS) == Ok(0)
         {
             apic.withdraw_pmi();
         }
-        if let Some(tracer) = &mut self.tracer {
-            tracer.draw_counters(&self.pmu);
-        }
+        self.draw_counters();
         self.pass_on(apic);
     }
 
@@ -168,6 +167,12 @@ impl Processor {
     fn trace(&mut self, access: Access) {
         if let Some(tracer) = &mut self.tracer {
             tracer.access(access, &self.pmu);
+        }
+    }
+
+    fn draw_counters(&mut self) {
+        if let Some(tracer) = &mut self.tracer {
+            tracer.draw_counters(&self.pmu);
         }
     }
 }

@@ -3,6 +3,7 @@
 //! Every string in it is vmm's own, so none needs escaping. Nothing in it comes from the host's
 //! clock or files, so a repeatable run has a repeatable trace.
 
+mod access;
 mod file;
 mod tracer;
 
@@ -12,9 +13,10 @@ use std::sync::Arc;
 
 use crate::host::Control;
 use crate::seed::Seed;
+pub use access::Access;
 use file::ArrayFile;
 pub use file::Error;
-pub use tracer::{Access, Tracer};
+pub use tracer::Tracer;
 
 /// Goes up when a reader of the last version could misread the new one.
 const VERSION: u32 = 1;

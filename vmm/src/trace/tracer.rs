@@ -5,18 +5,11 @@ use std::fmt::{self, Display};
 use vpmu::{Activity, CounterId, Pmu, Records};
 
 use super::Timeline;
+use super::access::{Access, Descriptions, register};
 use crate::devices::{LocalApic, Lvtpc, PmiFate};
 
 /// How many times in a second of the machine clock the running counters are drawn.
 const DRAWINGS_PER_SECOND: u64 = 1000;
-
-/// An instruction's use of a register. The value is `None` where a read has faulted.
-#[derive(Clone, Copy)]
-pub enum Access {
-    Rdmsr { msr: u32, value: Option<u64> },
-    Wrmsr { msr: u32, value: u64, faulted: bool },
-    Rdpmc { ecx: u32, value: Option<u64> },
-}
 
 pub struct Tracer {
     timeline: Timeline,
@@ -31,6 +24,7 @@ pub struct Tracer {
     /// The values that the counters' graphs have reached.
     drawn: [u64; CounterId::COUNT],
     next_drawing: u64,
+    descriptions: Descriptions,
 }
 
 impl Tracer {
@@ -44,6 +38,7 @@ impl Tracer {
             on_kvm: false,
             drawn: [0; _],
             next_drawing: 0,
+            descriptions: Descriptions::default(),
         }
     }
 
@@ -58,38 +53,13 @@ impl Tracer {
         (self.now, self.rip, self.on_kvm) = (now, rip, true);
     }
 
+    /// A write takes effect later, and the counters are drawn then.
     pub fn access(&mut self, access: Access, pmu: &Pmu) {
-        let config = pmu.config();
-        let (name, (key, number), msr, value, fault) = match access {
-            Access::Rdmsr { msr, value } => {
-                ("RDMSR", ("msr", msr), Some(msr), value, value.is_none())
-            }
-            Access::Wrmsr { msr, value, faulted } => {
-                ("WRMSR", ("msr", msr), Some(msr), Some(value), faulted)
-            }
-            Access::Rdpmc { ecx, value } => {
-                ("RDPMC", ("ecx", ecx), config.rdpmc_msr(ecx), value, value.is_none())
-            }
-        };
-        let decoded = msr.zip(value).and_then(|(msr, value)| config.decode(msr, value));
-        let details = fmt::from_fn(|f| {
-            write!(f, r#","{key}":"{number:#x}""#)?;
-            match (decoded, value) {
-                (Some(decoded), _) => {
-                    write!(
-                        f,
-                        "{}",
-                        register(decoded.name(), decoded.value(), || decoded.fields())
-                    )?;
-                    decoded.event().map_or(Ok(()), |event| write!(f, r#","event":"{event}""#))?;
-                }
-                (None, Some(value)) => write!(f, r#","value":"{value:#x}""#)?,
-                (None, None) => {}
-            }
-            if fault { f.write_str(r#","fault":true"#) } else { Ok(()) }
-        });
-        self.instant(name, "register", details);
-        self.draw_counters(pmu);
+        let details = self.descriptions.of(access, pmu.config());
+        self.instant(access.name(), "register", details);
+        if !matches!(access, Access::Wrmsr { .. }) {
+            self.draw_counters(pmu);
+        }
     }
 
     pub fn lvtpc(&self, write: bool, entry: Lvtpc) {
@@ -160,21 +130,6 @@ impl Tracer {
             format_args!(r#""cpu":{cpu},"rip":"{rip:#x}","instructions":{instructions}{details}"#),
         );
     }
-}
-
-/// Whole registers are text, since many readers of JSON round a number to 53 bits.
-fn register<Fields: Iterator<Item = (&'static str, u64)>>(
-    name: impl Display,
-    value: u64,
-    fields: impl Fn() -> Fields,
-) -> impl Display {
-    fmt::from_fn(move |f| {
-        write!(f, r#","register":"{name}","value":"{value:#x}","fields":{{"#)?;
-        for (index, (name, value)) in fields().enumerate() {
-            write!(f, r#"{}"{name}":{value}"#, if index == 0 { "" } else { "," })?;
-        }
-        f.write_str("}")
-    })
 }
 
 fn batch(Records { written, lost, reached_threshold, .. }: Records) -> impl Display {
