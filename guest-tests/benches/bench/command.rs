@@ -8,7 +8,8 @@ use crate::measure::{Bench, Target, report, time_together};
 use crate::turns::Job;
 use crate::workloads::{KERNEL, NOTHING, Place};
 
-const MEGABYTES: usize = 200;
+/// Enough that the boot, which is subtracted, varies by far less than the copy takes.
+const MEGABYTES: usize = 1000;
 
 pub fn start_up(bench: &Bench) -> Result {
     let vmm = Vmm::linux(KERNEL)?;
