@@ -8,7 +8,7 @@ use crate::measure::{Bench, Target, report, time_together};
 use crate::turns::Job;
 use crate::workloads::{KERNEL, NOTHING, Place};
 
-/// Enough that the boot, which is subtracted, varies by far less than the copy takes.
+/// The copy must outlast the variation of the boot, which is subtracted.
 const MEGABYTES: usize = 1000;
 
 pub fn start_up(bench: &Bench) -> Result {

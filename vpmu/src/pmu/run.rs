@@ -50,7 +50,7 @@ impl Pmu {
     /// Reports branches of the current run, taken or not, in order.
     pub fn branches(
         &mut self,
-        branches: impl DoubleEndedIterator<Item = Branch> + ExactSizeIterator + Clone,
+        mut branches: impl DoubleEndedIterator<Item = Branch> + ExactSizeIterator + Clone,
     ) {
         let Self { active, tallies, .. } = self;
         if active.branch_kinds {
@@ -74,7 +74,6 @@ impl Pmu {
         } else if active.lbr {
             // Only the end of a run stays in the LBR, so only that needs predicting.
             let early = self.lbr.overwritten(branches.clone()).saturating_sub(PREDICTOR_WARM_UP);
-            let mut branches = branches;
             self.lbr.pass_over(branches.by_ref().take(early));
             self.predict_and_record(branches);
         }
