@@ -137,6 +137,9 @@ codes! {
         Symlink,
         /// Path, text.
         Write,
+        /// The path of a setting. If it is 1, it is made 0 until `Resume`.
+        Suspend,
+        Resume,
         /// Path.
         LoadModule,
         /// Brings the loopback interface up.

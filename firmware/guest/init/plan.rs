@@ -41,15 +41,20 @@ impl Plan {
     }
 
     pub fn prepare(&self, mailbox: &mut Mailbox) {
+        let mut suspended = None;
         for (index, (step, operands)) in self.clone().enumerate() {
-            if let Err(errno) = perform(step, operands) {
+            if let Err(errno) = perform(step, operands, &mut suspended) {
                 mailbox.send(Request::StepFailed, [index as u32, errno.0], &[]);
             }
         }
     }
 }
 
-fn perform(step: Step, [first, second, third, fourth]: Operands) -> linux::Result<()> {
+fn perform(
+    step: Step,
+    [first, second, third, fourth]: Operands,
+    suspended: &mut Option<&'static CStr>,
+) -> linux::Result<()> {
     match step {
         Step::Mount | Step::Bind => {
             // If the target can be neither found nor made, the mount says so.
@@ -61,13 +66,24 @@ fn perform(step: Step, [first, second, third, fourth]: Operands) -> linux::Resul
         Step::MakeReadOnly => linux::mount(c"", first, c"", MS_REMOUNT | MS_BIND | MS_RDONLY, c""),
         Step::Unmount => linux::detach(first),
         Step::Symlink => linux::symlink(first, second),
-        Step::Write => Fd::open(first, O_WRONLY)?.write(second.to_bytes()).map(drop),
+        Step::Write => write(first, second),
+        Step::Suspend => {
+            let mut value = [0];
+            Fd::open(first, O_RDONLY)?.read(&mut value)?;
+            *suspended = (value == *b"1").then_some(first);
+            suspended.map_or(Ok(()), |path| write(path, c"0"))
+        }
+        Step::Resume => suspended.take().map_or(Ok(()), |path| write(path, c"1")),
         Step::LoadModule => linux::load_module(Fd::open(first, O_RDONLY)?.map()?),
         Step::Loopback => raise_loopback(),
         Step::Futex => linux::wake_nobody(),
         Step::ChangeDirectory => linux::change_directory(first),
         Step::Program | Step::Argument | Step::Variable | Step::Streams | Step::Collect => Ok(()),
     }
+}
+
+fn write(path: &CStr, text: &CStr) -> linux::Result<()> {
+    Fd::open(path, O_WRONLY)?.write(text.to_bytes()).map(drop)
 }
 
 fn raise_loopback() -> linux::Result<()> {

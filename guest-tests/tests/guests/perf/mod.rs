@@ -21,6 +21,10 @@ pub fn register(suite: &mut Suite) {
     }
     suite.test("perf/the_demo_script", counting::the_demo_script);
     suite.test("perf/two_runs_count_the_same", counting::two_runs_count_the_same);
+    suite.test(
+        "perf/the_watchdog_cannot_lower_the_sample_rate",
+        sampling::the_watchdog_cannot_lower_the_sample_rate,
+    );
 }
 
 /// The checks for a machine with the default PMU.

@@ -1,9 +1,10 @@
 //! Sampling by PMI.
 
 use guest_tests::oracle::Trace;
-use guest_tests::{Check, Guest, Program, Result, checks, files, run};
+use guest_tests::{Check, Guest, Kernel, Program, Result, Vmm, checks, files, run};
 
 use super::Loop;
+use crate::command::Shell;
 
 pub fn checks() -> Vec<Check> {
     checks![record_takes_a_sample_each_period, data_head_advances_with_each_sample]
@@ -42,5 +43,19 @@ fn data_head_advances_with_each_sample(guest: &mut Guest) -> Result {
     let program = guest.program("own_ring.c", "")?;
     let heads = guest.run(format!("{program} {PERIOD} {STEPS} {LAPS}"))?.numbers("heads")?;
     assert_eq!(heads, (1..=STEPS).map(|step| step * RECORD_SIZE).collect::<Vec<_>>());
+    Ok(())
+}
+
+/// A narrow counter and a slow console make most boots take a PMI while init changes the settings.
+pub fn the_watchdog_cannot_lower_the_sample_rate() -> Result {
+    const READ: &str = "cd /proc/sys/kernel
+        cat perf_event_max_sample_rate perf_cpu_time_max_percent nmi_watchdog";
+    for (seed, watchdog) in [(1, 1), (2, 1), (3, 1), (4, 1), (1, 0)] {
+        let vmm = Vmm::linux(Kernel::V6_12)?
+            .options(&format!("--pmu width=16 --seed {seed}"))
+            .args(["--append", &format!("ignore_loglevel nmi_watchdog={watchdog}")]);
+        let output = vmm.sh(READ).run()?.success()?;
+        assert_eq!(output.stdout(), format!("10000000\n0\n{watchdog}\n"), "seed {seed}");
+    }
     Ok(())
 }

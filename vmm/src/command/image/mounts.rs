@@ -118,9 +118,12 @@ fn settings(plan: &mut Plan) {
     *plan.step(Step::Write, &[&"/proc/sys/kernel/perf_event_paranoid", &"-1"]) = OnFailure::Warn(
         "cannot open perf to the guest: its kernel needs CONFIG_PERF_EVENTS and CONFIG_PROC_SYSCTL",
     );
+    // A PMI after the rate is raised and before the time limit is off would lower it for good.
+    plan.step(Step::Suspend, &[&"/proc/sys/kernel/nmi_watchdog"]);
     for (name, value) in SETTINGS {
         plan.step(Step::Write, &[&format!("/proc/sys/kernel/{name}"), &value]);
     }
+    plan.step(Step::Resume, &[]);
     plan.step(Step::Loopback, &[]);
     *plan.step(Step::Futex, &[]) = OnFailure::Warn(
         "perf and any program with threads may abort in the guest: its kernel needs CONFIG_FUTEX",
