@@ -1,6 +1,10 @@
 //! Kernels built on the firmware's runtime, which judge themselves and print their verdicts.
 
-use crate::{Engine, Output, Result, Vmm, fail, files, host_backs_instructions, skip};
+use crate::{Engine, Output, Result, Vmm, fail, files, host_backs_instructions};
+use crate::{skip, skip_for_hardware};
+
+/// How a kernel's reason begins when the host's own counters are what rules a test out.
+const INEXACT_HARDWARE: &str = "needs exact counters";
 
 impl Vmm {
     /// vmm with the kernel built from `guest-tests/bare/NAME`, or with its self-test for `None`.
@@ -33,8 +37,10 @@ impl Output {
             return fail(Output { stdout, ..self.clone() }.to_string());
         }
         match report.lines().find_map(|row| row.strip_prefix("  skip ")) {
-            Some(reason) if summary.starts_with("0 passed") => skip(reason),
-            _ => Ok(()),
+            Some(_) if !summary.starts_with("0 passed") => Ok(()),
+            Some(reason) if reason.starts_with(INEXACT_HARDWARE) => skip_for_hardware(reason),
+            Some(reason) => skip(reason),
+            None => Ok(()),
         }
     }
 }

@@ -125,6 +125,7 @@ pub struct Kernel(pub &'static str);
 impl Kernel {
     pub const V6_1: Self = Self("6.1");
     pub const V6_12: Self = Self("6.12");
+    pub const LATEST: Self = Self("latest");
     pub const BOTH: [Self; 2] = [Self::V6_1, Self::V6_12];
     /// Those above are cloud kernels. These are built for any PC, and for real time.
     pub const OTHER_FLAVOURS: [Self; 2] = [Self("6.12-generic"), Self("6.1-rt")];

@@ -37,7 +37,19 @@ impl<E: std::error::Error> From<E> for Stop {
     }
 }
 
+/// Set by CI, which has installed all that the tests need.
+const NO_SKIPS: &str = "VMM_TEST_NO_SKIPS";
+
+/// For a program, a file or a permission that this host lacks. In CI it is a failure.
 pub fn skip<T>(reason: impl Into<String>) -> Result<T> {
+    if std::env::var_os(NO_SKIPS).is_some() {
+        return fail(format!("{}, and {NO_SKIPS} forbids a skip for that", reason.into()));
+    }
+    Err(Stop::Skipped(reason.into()))
+}
+
+/// For what no installation could give this host, which is the one skip that CI allows.
+pub fn skip_for_hardware<T>(reason: impl Into<String>) -> Result<T> {
     Err(Stop::Skipped(reason.into()))
 }
 

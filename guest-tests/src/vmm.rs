@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use crate::process::{TIME_LIMIT, run_with};
-use crate::{Kernel, Output, Result, fail, files, skip};
+use crate::{Kernel, Output, Result, fail, files, skip, skip_for_hardware};
 
 const NOBODY: u32 = 65534;
 
@@ -28,7 +28,9 @@ impl Engine {
         if self == Self::Kvm
             && let Err(error) = File::options().read(true).write(true).open("/dev/kvm")
         {
-            return skip(format!("cannot open /dev/kvm: {error}"));
+            let reason = format!("cannot open /dev/kvm: {error}");
+            let is_there = error.raw_os_error() == Some(libc::EACCES);
+            return if is_there { skip(reason) } else { skip_for_hardware(reason) };
         }
         Ok(())
     }

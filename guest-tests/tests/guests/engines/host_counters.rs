@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use guest_tests::{Check, Engine, Guest, Kernel, Program, Result, Setup, Suite, Vmm};
-use guest_tests::{checks, files, host_backs_instructions, run, skip, statistic};
+use guest_tests::{checks, files, host_backs_instructions, run, skip_for_hardware, statistic};
 
 /// The tests in `src/bin/host_counters.rs` that disturb nothing else on their host.
 const ANYWHERE: [&str; 4] = [
@@ -50,7 +50,11 @@ fn a_lost_pin_is_announced(guest: &mut Guest) -> Result {
 
 fn require_a_pmu() -> Result {
     Engine::Kvm.require()?;
-    if host_backs_instructions()? { Ok(()) } else { skip("this host has no PMU that vmm can use") }
+    if host_backs_instructions()? {
+        Ok(())
+    } else {
+        skip_for_hardware("this host has no PMU that vmm can use")
+    }
 }
 
 fn pmis_need_no_move() -> Result {

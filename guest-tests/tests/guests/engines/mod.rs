@@ -40,8 +40,8 @@ fn a_clock_interrupts_without_a_move() -> Result {
     let report = on_kvm("clock/cycles_interrupt")?.stderr();
     assert_eq!(statistic(&report, "moves to the software CPU")?, 0.0, "{report}");
     assert_eq!(statistic(&report, "PMIs")?, 10.0, "{report}");
-    if !report.contains("reference cycles in all rings, from the host's task clock") {
-        return skip("it passed, but not on the task clock: this host has a PMU, or forbids perf");
+    if report.contains("reference cycles in all rings, from the machine clock") {
+        return skip("it passed, but not on a source of the host's, which forbids perf");
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ mod sampling;
 use guest_tests::{Check, Guest, Kernel, Program, Result, Setup, Suite};
 
 pub fn register(suite: &mut Suite) {
-    for kernel in [Kernel::BOTH, Kernel::OTHER_FLAVOURS].concat() {
+    for kernel in [&Kernel::BOTH[..], &[Kernel::LATEST], &Kernel::OTHER_FLAVOURS].concat() {
         suite.boot(&format!("perf/{kernel}"), Setup::soft(kernel), checks());
     }
     for width in [20, 24, 32] {
