@@ -146,6 +146,10 @@ codes! {
         Loopback,
         /// Fails if the kernel has no futexes.
         Futex,
+        /// Path. Fails if there is no such file.
+        Find,
+        /// The seconds since 1970 and the nanoseconds when the TSC read zero, and its rate in Hz.
+        SetDate,
         /// Path.
         ChangeDirectory,
         /// The path of the command's program.

@@ -45,6 +45,7 @@ mod number {
     pub const RT_SIGRETURN: usize = 15;
     pub const IOCTL: usize = 16;
     pub const PREAD: usize = 17;
+    pub const ACCESS: usize = 21;
     pub const DUP2: usize = 33;
     pub const SOCKET: usize = 41;
     pub const SOCKETPAIR: usize = 53;
@@ -64,6 +65,7 @@ mod number {
     pub const INIT_MODULE: usize = 175;
     pub const FUTEX: usize = 202;
     pub const GETDENTS64: usize = 217;
+    pub const CLOCK_SETTIME: usize = 227;
     pub const OPENAT: usize = 257;
     pub const NEWFSTATAT: usize = 262;
     pub const READLINKAT: usize = 267;
@@ -407,6 +409,15 @@ pub fn detach(target: &CStr) -> Result<()> {
 
 pub fn make_directory(path: &CStr) -> Result<()> {
     syscall!(MKDIR, path.as_ptr(), 0o755).map(drop)
+}
+
+pub fn find(path: &CStr) -> Result<()> {
+    syscall!(ACCESS, path.as_ptr()).map(drop)
+}
+
+pub fn set_date(seconds: u64, nanoseconds: u64) -> Result<()> {
+    const CLOCK_REALTIME: usize = 0;
+    syscall!(CLOCK_SETTIME, CLOCK_REALTIME, from_ref(&[seconds, nanoseconds])).map(drop)
 }
 
 pub fn change_directory(path: &CStr) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Reads vmm's plan, and carries out the steps that prepare the system.
 
 use core::ffi::CStr;
+use core::time::Duration;
 
 use crate::linux::{self, Fd, MS_BIND, MS_RDONLY, MS_REMOUNT, O_RDONLY, O_WRONLY};
 use crate::mailbox::Mailbox;
@@ -77,9 +78,24 @@ fn perform(
         Step::LoadModule => linux::load_module(Fd::open(first, O_RDONLY)?.map()?),
         Step::Loopback => raise_loopback(),
         Step::Futex => linux::wake_nobody(),
+        Step::Find => linux::find(first),
+        Step::SetDate => set_date(Duration::new(number(first), number(second) as u32), number(third)),
         Step::ChangeDirectory => linux::change_directory(first),
         Step::Program | Step::Argument | Step::Variable | Step::Streams | Step::Collect => Ok(()),
     }
+}
+
+/// An operand in decimal.
+fn number(text: &CStr) -> u64 {
+    text.to_bytes().iter().fold(0, |number, digit| number * 10 + u64::from(digit - b'0'))
+}
+
+fn set_date(at_zero: Duration, clock_hz: u64) -> linux::Result<()> {
+    // SAFETY: every x86-64 processor has RDTSC.
+    let ticks = unsafe { core::arch::x86_64::_rdtsc() };
+    let nanoseconds = ticks % clock_hz * 1_000_000_000 / clock_hz;
+    let date = at_zero + Duration::new(ticks / clock_hz, nanoseconds as u32);
+    linux::set_date(date.as_secs(), date.subsec_nanos().into())
 }
 
 fn write(path: &CStr, text: &CStr) -> linux::Result<()> {

@@ -29,7 +29,7 @@ impl Feed {
     /// Says that the guest is ready for a person, if there is one. In raw mode it gets every key.
     pub fn greet(&mut self, raw: bool) {
         if self.input.is_keyboard() {
-            self.control.start_pacing();
+            self.control.set_pacing(true);
             match raw.then(RawMode::enter).transpose() {
                 Ok(mode) => self.raw_mode = mode,
                 Err(e) => {

@@ -32,15 +32,18 @@ use crate::host::{Console, Control, Input};
 use crate::outcome::Outcome;
 
 /// A host folder that the machine must serve over virtio-fs.
+#[allow(dead_code)]
 pub struct Share {
     pub tag: String,
     pub path: PathBuf,
     pub writable: bool,
+    /// The guest's user and group as which the host user's files appear.
+    pub owner: (u32, u32),
 }
 
 impl Share {
     fn read_only(tag: &str, path: PathBuf) -> Self {
-        Self { tag: tag.into(), path, writable: false }
+        Self { tag: tag.into(), path, writable: false, owner: (0, 0) }
     }
 }
 

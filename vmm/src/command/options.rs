@@ -2,33 +2,34 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 #[derive(Debug, Default, clap::Args)]
 #[group(id = "command-mode")]
 #[command(next_help_heading = "Running a command")]
 pub struct Options {
     /// Copy a file, a folder or a program on PATH into the guest, with the libraries it needs
-    #[arg(long, value_name = "PATH|PROGRAM", requires = "kernel")]
+    #[arg(long, value_name = "PATH|PROGRAM")]
     pub with: Vec<PathBuf>,
 
     /// Copy what the guest leaves in DIR back to the host's DIR
-    #[arg(long, value_name = "DIR", requires = "kernel")]
+    #[arg(long, value_name = "DIR")]
     pub out: Vec<PathBuf>,
 
     /// Set a variable, or pass on the host's: NAME=VALUE, NAME or PREFIX*
-    #[arg(long, value_name = "NAME[=VALUE]", requires = "kernel")]
+    #[arg(long, value_name = "NAME[=VALUE]")]
     pub env: Vec<OsString>,
 
     /// Use DIR as the guest's read-only root; / gives it all the host's programs
-    #[arg(long, value_name = "DIR", requires = "kernel", conflicts_with = "initrd")]
+    #[arg(long, value_name = "DIR", conflicts_with = "initrd")]
     pub root: Option<PathBuf>,
 
     /// Let the guest read and write DIR, at the same path
-    #[arg(long, value_name = "DIR", requires = "kernel")]
+    #[arg(long, value_name = "DIR")]
     pub share: Vec<PathBuf>,
 
     /// The kernel's modules: an installed tree or a build folder
-    #[arg(long, value_name = "DIR", requires = "kernel")]
+    #[arg(long, value_name = "DIR")]
     pub modules: Option<PathBuf>,
 
     /// Write the kernel's messages to FILE
@@ -36,13 +37,31 @@ pub struct Options {
     pub console_log: Option<PathBuf>,
 
     /// A host program to run inside the guest, with its arguments
-    #[arg(last = true, value_name = "COMMAND", requires = "kernel")]
+    #[arg(last = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
+
+    /// How many disks the machine has. Each gets its driver and its node before the command starts.
+    #[arg(skip)]
+    pub disks: usize,
+
+    /// The date when the TSC read zero, and its rate in Hz. Init sets the guest's clock by them.
+    #[arg(skip)]
+    pub date: Option<(SystemTime, u64)>,
+
+    /// Modules that lie beside the kernel. They stand in for `--modules` when a driver is needed.
+    #[arg(skip)]
+    pub found_modules: Option<PathBuf>,
 }
 
 impl Options {
+    /// The folder of modules that the guest gets, if any.
+    pub fn modules(&self) -> Option<&PathBuf> {
+        let needs_driver = self.root.is_some() || !self.share.is_empty() || self.disks > 0;
+        self.modules.as_ref().or(self.found_modules.as_ref().filter(|_| needs_driver))
+    }
+
     /// The first of the given options that only works through our init.
-    pub(super) fn first_needing_init(&self) -> Option<&'static str> {
+    pub fn first_needing_init(&self) -> Option<&'static str> {
         let options = [
             ("a command", !self.command.is_empty()),
             ("--with", !self.with.is_empty()),

@@ -15,11 +15,12 @@ pub struct Progress(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 
 impl Progress {
     pub fn start(control: &Control) -> Self {
-        Self(stderr().is_terminal().then(|| {
+        let start = || {
             let (sender, receiver) = mpsc::channel();
             let control = control.clone();
-            (sender, thread::spawn(move || show(&receiver, &control)))
-        }))
+            Some((sender, thread::Builder::new().spawn(move || show(&receiver, &control)).ok()?))
+        };
+        Self(stderr().is_terminal().then(start).flatten())
     }
 }
 

@@ -16,7 +16,7 @@ struct Shared {
     stopping: AtomicBool,
     input: AtomicBool,
     nudged: AtomicBool,
-    paced: AtomicBool,
+    paced: OnceLock<bool>,
     woken: Condvar,
     kick: Mutex<Option<Box<dyn Fn() + Send>>>,
     news: News,
@@ -97,13 +97,14 @@ impl Control {
         *self.0.kick.lock().unwrap() = Some(Box::new(kick));
     }
 
-    /// Whether someone is typing at the guest, whose idle time must then pass on the host too.
+    /// Whether the guest's idle time must pass on the host too, as when someone is typing at it.
     pub fn paced(&self) -> bool {
-        self.0.paced.load(SeqCst)
+        self.0.paced.get() == Some(&true)
     }
 
-    pub fn start_pacing(&self) {
-        self.0.paced.store(true, SeqCst);
+    /// The first choice stands.
+    pub fn set_pacing(&self, paced: bool) {
+        _ = self.0.paced.set(paced);
     }
 
     pub fn news(&self) -> &News {

@@ -16,6 +16,7 @@ use std::ffi::{CStr, OsStr, OsString};
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{self, Path, PathBuf};
+use std::time::SystemTime;
 use std::{env, fs};
 
 use firmware::protocol::{PLAN, SERIAL_PORT, Step};
@@ -78,8 +79,8 @@ pub fn build(
     for (index, path) in options.share.iter().enumerate() {
         shares.push(add_share(&mut tree, path, format!("share{index}"))?);
     }
-    if let Some(folder) = &options.modules {
-        shares.push(modules::add(&mut tree, &mut plan, folder)?);
+    if let Some(folder) = options.modules() {
+        shares.push(modules::add(&mut tree, &mut plan, folder, options.disks > 0)?);
     }
     let out = add_out_folders(&mut tree, &mut plan, &options.out)?;
     add_working_folders(&mut tree, &folder, &environment, &out)?;
@@ -88,7 +89,7 @@ pub fn build(
     let mut importer = Importer::new(&mut tree, &folder, &environment);
     options.with.iter().try_for_each(|name| importer.with(name))?;
     let program = importer.command(&words)?;
-    if options.modules.is_some() {
+    if options.modules().is_some() {
         importer.program(MODPROBE.as_ref())?;
     }
     if tree.root.is_none() {
@@ -98,9 +99,13 @@ pub fn build(
     }
 
     mounts::assemble(&mut tree, &mut plan)?;
+    mounts::require_disks(&mut plan, options.disks);
     mounts::link_streams(&mut plan, streams);
     let failure = format!("cannot enter {} in the guest", folder.display());
     plan.require(Step::ChangeDirectory, &[&folder], failure);
+    if let Some((date, clock_hz)) = options.date {
+        plan_date(&mut plan, date, clock_hz);
+    }
     plan_command(&mut plan, &program, &words, &environment, streams);
     add_init(&mut tree, plan.bytes);
 
@@ -133,7 +138,7 @@ fn environment(
     environment.set("HOME", home(tree));
     environment.set("PWD", folder);
     let is_foreign = tree.root.as_ref().is_some_and(|root| root != Path::new("/"));
-    if is_foreign || !tree.initrd.is_empty() || options.modules.is_some() {
+    if is_foreign || !tree.initrd.is_empty() || options.modules().is_some() {
         environment.extend_path();
     }
     if streams.on_terminal() {
@@ -154,7 +159,7 @@ fn add_share(tree: &mut Tree, path: &Path, tag: String) -> Result<Share, Error> 
     }
     let area = Area::Share { tag: tag.clone(), source: source.clone() };
     tree.mark(&path::absolute(path).to("share", path)?, area)?;
-    Ok(Share { tag, path: source, writable: true })
+    Ok(Share { tag, path: source, writable: true, owner: (0, 0) })
 }
 
 /// Returns the host's folders. They are made now, so that a bad one does not waste a run.
@@ -215,6 +220,14 @@ fn command_words(options: &Options, streams: Streams) -> Vec<OsString> {
         ([], false) => ["sh", "-i", "+m"].map(OsString::from).into(),
         (words, _) => words.into(),
     }
+}
+
+fn plan_date(plan: &mut Plan, date: SystemTime, clock_hz: u64) {
+    let date = date.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    let [seconds, nanoseconds, clock_hz] =
+        [date.as_secs(), date.subsec_nanos().into(), clock_hz].map(|number| number.to_string());
+    let failure = "cannot set the guest's date".into();
+    plan.require(Step::SetDate, &[&seconds, &nanoseconds, &clock_hz], failure);
 }
 
 fn plan_command(

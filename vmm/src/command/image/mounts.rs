@@ -101,6 +101,20 @@ fn kernel_file_systems(plan: &mut Plan) {
     }
 }
 
+pub fn require_disks(plan: &mut Plan, count: usize) {
+    let failure = "--disk needs CONFIG_DEVTMPFS, and CONFIG_VIRTIO_BLK and CONFIG_VIRTIO_PCI \
+                   built into the kernel or found through --modules";
+    for index in 0..count {
+        plan.require(Step::Find, &[&format!("/dev/vd{}", disk_letters(index))], failure.into());
+    }
+}
+
+/// a to z, then aa, as in Linux's `virtblk_name_format`.
+fn disk_letters(index: usize) -> String {
+    let head = (index / 26).checked_sub(1).map(disk_letters).unwrap_or_default();
+    format!("{head}{}", char::from(b'a' + (index % 26) as u8))
+}
+
 pub fn link_streams(plan: &mut Plan, streams: Streams) {
     // A socket cannot be opened by name, so init keeps a pipe open in its place.
     let is_socket = (streams.output, streams.errors) == (Stream::Socket, Stream::Merged);

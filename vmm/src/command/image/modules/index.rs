@@ -3,10 +3,10 @@
 //! BusyBox's modprobe reads the text files, and kmod's the tries. Symbols are not indexed.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::num::NonZero;
 use std::path::Path;
-use std::thread;
+use std::sync::Mutex;
+use std::{fs, iter, thread};
 
 use super::{Info, Modules, module_name};
 use crate::command::error::Error;
@@ -58,14 +58,19 @@ pub fn files(modules: &Modules, prefix: &Path) -> Result<[(&'static str, Vec<u8>
 /// On all processors, since a distribution's modules take seconds to decompress.
 fn read_all(modules: &Modules) -> Result<BTreeMap<&str, Info>, Error> {
     let threads = thread::available_parallelism().map_or(1, NonZero::get);
-    thread::scope(|scope| {
-        let readers = Vec::from_iter((0..threads).map(|first| {
-            let paths = modules.paths.iter().skip(first).step_by(threads);
-            let infos = paths.map(|(name, path)| Ok((name.as_str(), Info::read(path)?)));
-            scope.spawn(|| Vec::from_iter(infos))
-        }));
-        readers.into_iter().flat_map(|reader| reader.join().expect("it does not panic")).collect()
-    })
+    let unread = Mutex::new(modules.paths.iter());
+    let read = || {
+        let paths = iter::from_fn(|| unread.lock().unwrap().next());
+        Vec::from_iter(paths.map(|(name, path)| (name.as_str(), Info::read(path))))
+    };
+    let infos: BTreeMap<_, _> = thread::scope(|scope| {
+        // This thread does the share of any that cannot start.
+        let helpers = (1..threads).flat_map(|_| thread::Builder::new().spawn_scoped(scope, read));
+        let helpers = Vec::from_iter(helpers).into_iter();
+        let theirs = helpers.flat_map(|helper| helper.join().expect("it does not panic"));
+        read().into_iter().chain(theirs).collect()
+    });
+    infos.into_iter().map(|(name, info)| Ok((name, info?))).collect()
 }
 
 /// Dashes become underscores, except in a pattern's ranges.

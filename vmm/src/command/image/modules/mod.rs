@@ -19,6 +19,7 @@ use crate::command::plan::Plan;
 const TAG: &str = "modules";
 /// Init loads these, if they are modules, since they are the way to all the others.
 const DRIVERS: [&str; 2] = ["virtio_pci", "virtiofs"];
+const DISK_DRIVER: &str = "virtio_blk";
 const SUFFIXES: [&str; 4] = [".ko", ".ko.gz", ".ko.xz", ".ko.zst"];
 /// Where a folder that depmod has not indexed is mounted, beside the index that we write.
 const UNINDEXED: &str = "tree";
@@ -34,11 +35,16 @@ struct Modules {
 struct Info(String);
 
 /// Adds the modules to the guest, and returns the folder to serve.
-pub fn add(tree: &mut Tree, plan: &mut Plan, folder: &Path) -> Result<Share, Error> {
+pub fn add(
+    tree: &mut Tree,
+    plan: &mut Plan,
+    folder: &Path,
+    has_disks: bool,
+) -> Result<Share, Error> {
     let modules = Modules::find(folder)?;
     let mut infos = BTreeMap::new();
     let mut load_order = Vec::new();
-    for driver in DRIVERS {
+    for driver in DRIVERS.into_iter().chain(has_disks.then_some(DISK_DRIVER)) {
         modules.order(driver, &mut infos, &mut load_order)?;
     }
     for name in load_order {
