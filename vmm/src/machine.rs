@@ -170,10 +170,11 @@ fn serve(shares: &[Share]) -> Result<Vec<VirtioFs>, Error> {
     if shares.len() > MAX_PCI_DEVICES {
         return Err(Error::TooManyShares);
     }
-    let device = |Share { tag, path, writable }: &Share| match fuse::Server::new(path, *writable) {
-        Ok(server) => Ok(VirtioFs::new(tag, server)),
-        Err(source) => Err(Error::Share { path: path.clone(), source }),
-    };
+    let device =
+        |Share { tag, path, writable, .. }: &Share| match fuse::Server::new(path, *writable) {
+            Ok(server) => Ok(VirtioFs::new(tag, server)),
+            Err(source) => Err(Error::Share { path: path.clone(), source }),
+        };
     shares.iter().map(device).collect()
 }
 
