@@ -1,5 +1,6 @@
 //! One logical processor: its registers, its TLB and the instruction in flight.
 
+use crate::decode::missing::MissingInstruction;
 use crate::exit::{Limits, Reply, Request};
 use crate::fault::{Fault, GP, Result, require};
 use crate::fpu::Fpu;
@@ -55,6 +56,7 @@ pub(crate) struct Core<T = Tlb> {
     /// The most accesses that translated code may add to the trace unchecked.
     pub access_room: usize,
     pub debugger: Debugger,
+    pub missing: Option<MissingInstruction>,
     /// Held by the selected core, and empty in the others.
     pub ram: Ram,
     pub tlb: T,
@@ -109,6 +111,7 @@ impl Core {
             trace: Trace::default(),
             access_room: 0,
             debugger: Debugger::default(),
+            missing: None,
             ram: Ram::default(),
             tlb: [],
         };

@@ -1,5 +1,7 @@
 //! From bytes to [`Op`]s, and what each instruction costs and counts as.
 
+pub(crate) mod missing;
+
 use iced_x86::{
     CodeSize, CpuidFeature, Decoder, DecoderOptions, Instruction, InstructionInfoFactory,
     InstructionInfoOptions, Mnemonic, OpAccess, OpKind, Register,
@@ -21,11 +23,14 @@ pub(crate) fn decoder(bitness: u8, bytes: &[u8], offset: u64) -> Decoder<'_> {
 }
 
 /// Turns instructions into [`Op`]s.
-pub(crate) struct OpMaker(InstructionInfoFactory);
+pub(crate) struct OpMaker {
+    factory: InstructionInfoFactory,
+    met_lzcnt: bool,
+}
 
 impl OpMaker {
     pub fn new() -> Self {
-        Self(InstructionInfoFactory::new())
+        Self { factory: InstructionInfoFactory::new(), met_lzcnt: false }
     }
 
     pub fn make(&mut self, instruction: &Instruction) -> Op {
@@ -46,13 +51,17 @@ impl OpMaker {
             traits: Op::ALONE,
             branch: None,
         };
-        if !exists(instruction) {
+        if is_undefined(instruction) {
             // The decoder gives up at the longest length.
             if instruction.is_invalid() && instruction.len() == MAX_LENGTH {
                 op.handler = exec::too_long;
             }
             return op;
         }
+        if !instruction.cpuid_features().iter().all(has) && !exec::is_hint(instruction) {
+            return Op { handler: exec::missing_extension, ..op };
+        }
+        self.met_lzcnt |= instruction.mnemonic() == Mnemonic::Bsr && instruction.has_rep_prefix();
         op.traits = self.memory_traits(instruction);
         fill_operands(instruction, &mut op);
         op.handler = exec::decode(instruction, &mut op).unwrap_or_else(|| {
@@ -63,7 +72,8 @@ impl OpMaker {
     }
 
     fn memory_traits(&mut self, instruction: &Instruction) -> u8 {
-        let info = self.0.info_options(instruction, InstructionInfoOptions::NO_REGISTER_USAGE);
+        let info =
+            self.factory.info_options(instruction, InstructionInfoOptions::NO_REGISTER_USAGE);
         info.used_memory().iter().fold(0, |traits, memory| {
             traits
                 | match memory.access() {
@@ -76,49 +86,50 @@ impl OpMaker {
     }
 }
 
-/// Whether this CPU has the instruction: x86-64-v2 with x87 and MMX.
-fn exists(instruction: &Instruction) -> bool {
-    use CpuidFeature::*;
-    let advertised = |feature: &CpuidFeature| {
-        matches!(
-            feature,
-            INTEL8086
-                | INTEL186
-                | INTEL286
-                | INTEL386
-                | INTEL486
-                | X64
-                | CLFSH
-                | CMOV
-                | CMPXCHG16B
-                | CPUID
-                | CX8
-                | FPU
-                | FPU287
-                | FPU387
-                | FXSR
-                | MMX
-                | MSR
-                | MULTIBYTENOP
-                | PAUSE
-                | POPCNT
-                | RDPMC
-                | RDTSCP
-                | SEP
-                | SSE
-                | SSE2
-                | SSE3
-                | SSSE3
-                | SSE4_1
-                | SSE4_2
-                | SYSCALL
-                | TSC
-                | WBNOINVD
-        )
-    };
+/// Whether the instruction raises #UD on every processor, outside system-management mode.
+fn is_undefined(instruction: &Instruction) -> bool {
     use Mnemonic::{INVALID, Rsm, Ud0, Ud1, Ud2};
-    !matches!(instruction.mnemonic(), INVALID | Ud0 | Ud1 | Ud2 | Rsm)
-        && (instruction.cpuid_features().iter().all(advertised) || exec::is_hint(instruction))
+    matches!(instruction.mnemonic(), INVALID | Ud0 | Ud1 | Ud2 | Rsm)
+}
+
+/// Whether this CPU has the feature: x86-64-v2 with x87 and MMX.
+fn has(feature: &CpuidFeature) -> bool {
+    use CpuidFeature::*;
+    matches!(
+        feature,
+        INTEL8086
+            | INTEL186
+            | INTEL286
+            | INTEL386
+            | INTEL486
+            | X64
+            | CLFSH
+            | CMOV
+            | CMPXCHG16B
+            | CPUID
+            | CX8
+            | FPU
+            | FPU287
+            | FPU387
+            | FXSR
+            | MMX
+            | MSR
+            | MULTIBYTENOP
+            | PAUSE
+            | POPCNT
+            | RDPMC
+            | RDTSCP
+            | SEP
+            | SSE
+            | SSE2
+            | SSE3
+            | SSSE3
+            | SSE4_1
+            | SSE4_2
+            | SYSCALL
+            | TSC
+            | WBNOINVD
+    )
 }
 
 /// The cycle model: a fixed cost for each instruction, which is 1 for all but the slowest.

@@ -8,6 +8,8 @@ pub(crate) enum Fault {
     GeneralDetect,
     BoundRange,
     InvalidOpcode,
+    /// The #UD for an instruction that other processors have.
+    MissingExtension,
     DeviceNotAvailable,
     Double,
     InvalidTss(u16),

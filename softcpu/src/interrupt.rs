@@ -53,19 +53,19 @@ impl Event {
         Self { vector, origin: Origin::External, error_code: None }
     }
 
-    /// `None` for what is not an exception. `ext` goes into a selector error code.
-    fn exception(fault: Fault, ext: u16) -> Option<Self> {
+    /// `None` for what is not an exception.
+    fn exception(fault: Fault) -> Option<Self> {
         let (vector, error_code) = match fault {
             Fault::DivideError => (0, None),
             Fault::BoundRange => (5, None),
-            Fault::InvalidOpcode => (6, None),
+            Fault::InvalidOpcode | Fault::MissingExtension => (6, None),
             Fault::DeviceNotAvailable => (7, None),
             Fault::Double => (vector::DOUBLE_FAULT, Some(0)),
-            Fault::InvalidTss(code) => (10, Some(code | ext)),
-            Fault::SegmentNotPresent(code) => (11, Some(code | ext)),
-            Fault::Stack(code) => (12, Some(code | ext)),
-            Fault::GeneralProtection(code) => (13, Some(code | ext)),
-            Fault::NonCanonical => (13, Some(ext)),
+            Fault::InvalidTss(code) => (10, Some(code)),
+            Fault::SegmentNotPresent(code) => (11, Some(code)),
+            Fault::Stack(code) => (12, Some(code)),
+            Fault::GeneralProtection(code) => (13, Some(code)),
+            Fault::NonCanonical => (13, Some(0)),
             Fault::Page(code) => (vector::PAGE_FAULT, Some(code)),
             Fault::X87 => (16, None),
             Fault::AlignmentCheck => (17, Some(0)),
@@ -93,6 +93,20 @@ impl Event {
     }
 }
 
+impl Fault {
+    /// The same fault, met in delivering an event that is not INT n, INT3 or INTO.
+    pub fn external(self) -> Self {
+        match self {
+            Self::InvalidTss(code) => Self::InvalidTss(code | EXT),
+            Self::SegmentNotPresent(code) => Self::SegmentNotPresent(code | EXT),
+            Self::Stack(code) => Self::Stack(code | EXT),
+            Self::GeneralProtection(code) => Self::GeneralProtection(code | EXT),
+            Self::NonCanonical => Self::GeneralProtection(EXT),
+            _ => self,
+        }
+    }
+}
+
 /// The words that delivery pushes, in the order of their pushing.
 #[derive(Default)]
 struct Frame {
@@ -110,7 +124,7 @@ impl Frame {
 impl Core {
     /// Delivers an exception, and returns the reason if the run must end.
     pub fn raise(&mut self, fault: Fault) -> Option<Exit> {
-        match Event::exception(fault, 0) {
+        match Event::exception(fault) {
             Some(event) => self.deliver(event),
             None => Some(self.unimplemented()),
         }
@@ -132,13 +146,15 @@ impl Core {
         self.deliveries = self.deliveries.saturating_add(1);
         self.debugger.note_step();
         self.sys.halted = false;
+        // Delivery ends a shadow, and loses the traps that it has put off (Intel SDM 3A, 6.8.3).
         self.sys.interrupt_shadow = false;
+        (self.flight.loaded_ss, self.flight.watchpoints) = (false, 0);
         loop {
             if event.is_exception(vector::PAGE_FAULT) {
                 self.sys.cr2 = self.fault_address;
             }
             let Err(fault) = self.vector_to(event) else { break };
-            let Some(second) = Event::exception(fault, EXT) else {
+            let Some(second) = Event::exception(fault.external()) else {
                 return Some(self.unimplemented());
             };
             if second.is_exception(vector::PAGE_FAULT) {
@@ -148,7 +164,7 @@ impl Core {
                 return Some(Exit::Shutdown);
             }
             let doubled = event.doubles_with(&second).then_some(Fault::Double);
-            event = doubled.and_then(|fault| Event::exception(fault, 0)).unwrap_or(second);
+            event = doubled.and_then(Event::exception).unwrap_or(second);
         }
         self.limits.trace_branches.then(|| {
             self.trace.branches.push(Branch {

@@ -153,6 +153,10 @@ impl Core {
                 self.rflags |= rflags::RF;
                 if traps == 0 { Some(Exit::Yield) } else { self.raise_debug(traps) }
             }
+            Fault::MissingExtension => {
+                self.note_missing_instruction();
+                self.raise(fault)
+            }
             Fault::GeneralDetect => self.raise_debug(dr6::BD),
             Fault::NonCanonical if usize::from(op.segment) == sreg::SS => {
                 self.raise(Fault::Stack(0))

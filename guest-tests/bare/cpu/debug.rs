@@ -21,7 +21,7 @@ bare::tests![
     general_detect,
 ];
 
-const DB: Ending = Ending::vector(DEBUG);
+pub const DB: Ending = Ending::vector(DEBUG);
 
 const DR6_CLEAR: u64 = 0xFFFF_0FF0;
 const DR6_BD: u64 = 1 << 13;
@@ -31,10 +31,10 @@ const DR7_GD: u64 = 1 << 13;
 // The R/W and LEN fields of DR7, together.
 const EXECUTE: u64 = 0b0000;
 const WRITE_4_BYTES: u64 = 0b1101;
-const ACCESS_4_BYTES: u64 = 0b1111;
+pub const ACCESS_4_BYTES: u64 = 0b1111;
 
 /// What DR6 reports, which is then cleared.
-fn take_causes() -> Hex {
+pub fn take_causes() -> Hex {
     let causes = cpu::dr6() ^ DR6_CLEAR;
     cpu::set_dr6(DR6_CLEAR);
     Hex(causes)
@@ -46,7 +46,7 @@ fn stepping(code: Snippet) -> Snippet {
 }
 
 /// Runs `body` with breakpoint 1 set.
-fn with_breakpoint<T>(address: u64, kind: u64, body: impl FnOnce() -> T) -> T {
+pub fn with_breakpoint<T>(address: u64, kind: u64, body: impl FnOnce() -> T) -> T {
     const G1: u64 = 1 << 3;
     take_causes();
     cpu::set_dr1(address);
@@ -56,7 +56,7 @@ fn with_breakpoint<T>(address: u64, kind: u64, body: impl FnOnce() -> T) -> T {
     result
 }
 
-const BREAKPOINT_1: Hex = Hex(1 << 1);
+pub const BREAKPOINT_1: Hex = Hex(1 << 1);
 
 fn single_step() {
     for mode in [Mode::Kernel, Mode::User] {

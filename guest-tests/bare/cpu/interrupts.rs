@@ -19,7 +19,7 @@ bare::tests![
     interrupted_code_is_unharmed,
 ];
 
-const VECTOR: u8 = 0x50;
+pub const VECTOR: u8 = 0x50;
 const INTERRUPT: Ending = Ending::vector(VECTOR);
 const DIVIDE_BY_1: u32 = 0b1011;
 
@@ -121,7 +121,7 @@ fn any_iret_unblocks_nmis() {
     expect("the second waited for the IRET", 1, after.rbp);
 }
 
-fn start_timer(ticks: u32) {
+pub fn start_timer(ticks: u32) {
     apic::write(apic::TIMER_DIVIDE, DIVIDE_BY_1);
     apic::write(apic::LVT_TIMER, VECTOR.into());
     apic::write(apic::TIMER_INITIAL_COUNT, ticks);

@@ -10,6 +10,7 @@ mod exceptions;
 mod interrupts;
 mod modified_code;
 mod paging;
+mod shadow;
 mod smp;
 mod strings;
 
@@ -25,7 +26,7 @@ bare::suite! {
     title: "System behaviour of the processor",
     before_each: arm_if_asked,
     groups: [
-        exceptions, delivery, paging, strings, interrupts, debug, modified_code, compatibility, smp,
+        exceptions, delivery, paging, strings, interrupts, debug, shadow, modified_code, compatibility, smp,
     ],
 }
 

@@ -167,9 +167,10 @@ fn into(core: &mut Core, _: &Op) -> Result {
     if core.taken { software_interrupt(core, vector::OVERFLOW) } else { Ok(()) }
 }
 
-/// Unlike the others, it ignores the gate's DPL.
+/// Unlike the others, it ignores the gate's DPL, and its #DB stands for any that a load of SS has
+/// put off. A second would overwrite the first one's frame on an interrupt stack.
 fn int1(core: &mut Core, _: &Op) -> Result {
-    core.vector_to(Event::external(vector::DEBUG))?;
-    core.flight.single_step = false;
+    core.vector_to(Event::external(vector::DEBUG)).map_err(Fault::external)?;
+    (core.flight.single_step, core.flight.watchpoints) = (false, 0);
     Ok(())
 }

@@ -55,6 +55,10 @@ pub(crate) fn invalid_opcode(_: &mut Core, _: &Op) -> Result {
     Err(Fault::InvalidOpcode)
 }
 
+pub(crate) fn missing_extension(_: &mut Core, _: &Op) -> Result {
+    Err(Fault::MissingExtension)
+}
+
 pub(crate) fn too_long(_: &mut Core, _: &Op) -> Result {
     Err(Fault::GeneralProtection(0))
 }

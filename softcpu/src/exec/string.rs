@@ -82,6 +82,13 @@ fn string<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
     if op.aux == ONCE {
         return iteration::<T, KIND>(core, op);
     }
+    // An unfinished CMPS or SCAS leaves the flags as they were (Intel SDM volume 2, "REP").
+    let before = core.status;
+    repeat::<T, KIND>(core, op).inspect_err(|_| core.status = before)
+}
+
+#[inline(always)]
+fn repeat<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
     let mut count = core.regs[RCX] & mask(op.address_size);
     if count == 0 {
         return Ok(());
@@ -93,7 +100,8 @@ fn string<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
     let mut allowance = if core.flight.single_step { 1 } else { BURST };
     let mut first = true;
     while count > 0 {
-        require(allowance > 0 && core.flight.watchpoints == 0, Fault::Unfinished)?;
+        // A watchpoint that a load of SS has put off waits for the first iteration.
+        require(first || allowance > 0 && core.flight.watchpoints == 0, Fault::Unfinished)?;
         let traces_all = first && core.observed;
         let mut done =
             if traces_all { 0 } else { in_bulk::<T, KIND>(core, op, count.min(allowance)) };
