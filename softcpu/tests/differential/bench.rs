@@ -18,7 +18,7 @@ pub struct Bench<'a> {
 impl<'a> Bench<'a> {
     pub fn new(host: &'a mut Host) -> Self {
         let soft = |translation, traced| {
-            let mut soft = Soft::new(host.has_ldt);
+            let mut soft = Soft::new(true);
             soft.cpu.set_translation(translation).unwrap();
             soft.limits = Limits { trace_branches: traced, trace_accesses: traced, ..soft.limits };
             soft
@@ -34,7 +34,7 @@ impl<'a> Bench<'a> {
     pub fn compare(&mut self, case: &Case) -> Result<(), String> {
         let run = |soft: &mut Soft| soft.run(case).map_err(|exit| format!("  ! {exit:x?}\n"));
         let reference = run(&mut self.interpreter)?;
-        let mut expected = self.host.run(case);
+        let mut expected = self.host.run(case)?;
         undefined::reconcile(case, &mut expected, &reference.outcome);
         if expected != reference.outcome {
             let differences = expected.differences(&reference.outcome);

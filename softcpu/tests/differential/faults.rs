@@ -2,9 +2,10 @@
 
 use iced_x86::{Code, Mnemonic as M, OpKind};
 use softcpu::gpr::RSP;
-use softcpu::rflags;
+use softcpu::{rflags, sreg};
 
 use crate::case::{Case, Outcome, vector};
+use crate::layout::{DATA, PAGE, window_offset};
 use crate::undefined::{shift_count, take};
 
 /// Copies from `soft` to `host` whatever a processor may choose.
@@ -14,26 +15,45 @@ pub fn reconcile(case: &Case, host: &mut Outcome, soft: &Outcome) {
     if has_optional_access(case) && vectors.into_iter().any(of_memory) {
         *host = soft.clone();
     }
+    if releases_far(case) {
+        host.context.gpr[RSP] = soft.context.gpr[RSP];
+        if host.faulted(case) && of_memory(vectors[0]) {
+            *host = soft.clone();
+        }
+    }
+    let unfinished = |outcome: &Outcome| outcome.context.rip == case.context.rip;
+    if case.repeat_counter().is_some() && unfinished(host) && unfinished(soft) {
+        // At a fault or a trap, Intel has the flags from before the instruction, and AMD those of
+        // the last iteration.
+        take(&mut host.context.rflags, soft.context.rflags, rflags::STATUS);
+    }
     if !(host.faulted(case) && soft.faulted(case)) {
         return;
     }
     // Faults in executing one instruction have no fixed priority.
     let pending = vectors.contains(&vector::MF) && vectors.into_iter().any(of_memory);
     let both_of_memory = vectors.into_iter().all(of_memory);
-    if pending || is_far(case) || both_of_memory && may_fault_twice(case, vectors) {
+    // Intel's BOUND tests the lower bound before it reads the upper, and a selector may likewise
+    // be refused before the rest of its far pointer is read.
+    let read_in_part = has_several_parts(case) && straddles(case) && of_memory(vectors[1]);
+    if pending || read_in_part || is_far(case) || both_of_memory && may_fault_twice(case, vectors) {
         host.exception = soft.exception;
     }
     if has_several_parts(case) {
         (host.data, host.exception.address) = (soft.data.clone(), soft.exception.address);
     }
+    // A store that runs off the read-only page faults in two pages, and either may be named.
+    let past_read_only = window_offset(host.exception.address) == Some(DATA.end);
+    if past_read_only && straddles(case) && Some(soft.exception.address) == case.operand {
+        host.exception.address = soft.exception.address;
+    }
     if matches!(case.instruction.mnemonic(), M::Popa | M::Popad) {
         host.context.gpr = soft.context.gpr;
     }
     if let Some(counter) = case.repeat_counter() {
-        take(&mut host.context.rflags, soft.context.rflags, rflags::STATUS);
-        // Fast strings move in large pieces, and may report the start of one.
+        // Fast strings move and compare in large pieces, and may report the start of one.
         let behind = host.context.get(counter) > soft.context.get(counter);
-        if behind && vectors[0] == vectors[1] && case.instruction.rflags_written() == 0 {
+        if behind && vectors[0] == vectors[1] {
             *host = soft.clone();
         }
     }
@@ -62,6 +82,26 @@ fn has_optional_access(case: &Case) -> bool {
         }
         _ => false,
     }
+}
+
+/// Whether the memory operand lies across the end of a page, where two segments also end.
+fn straddles(case: &Case) -> bool {
+    let size = case.instruction.memory_size().size() as u64;
+    case.operand.is_some_and(|linear| linear % PAGE + size > PAGE)
+}
+
+/// Whether this is a RETF whose parameters, and the outer stack's address that could follow them,
+/// are not plainly on the stack. Both manuals just add their size to the stack pointer, and AMD's
+/// processors do so, but Intel's depart from that.
+fn releases_far(case: &Case) -> bool {
+    let instruction = &case.instruction;
+    if instruction.mnemonic() != M::Retf || instruction.op_count() == 0 {
+        return false;
+    }
+    let top = case.segment_base(sreg::SS).wrapping_add(case.context.gpr[RSP]);
+    let released = u64::from(instruction.immediate16());
+    let misaligned = case.context.rflags & rflags::AC != 0 && !released.is_multiple_of(8);
+    top % PAGE + released + 4 * 8 > PAGE || misaligned
 }
 
 /// The instruction uses both the stack and a code segment's descriptor.

@@ -12,6 +12,7 @@ use softcpu::{Fpu, Segment, gpr, rflags, sreg};
 
 use crate::case::{Case, Context, Exception, Outcome, vector};
 use crate::layout::*;
+use crate::watchdog::{self, Watchdog};
 
 /// An IRET to a 16-bit stack keeps bits 31:16 of the stack pointer, so here they are zero.
 const LAUNCH_ADDRESS: u64 = 0x79_0000_0000;
@@ -30,6 +31,8 @@ struct Launch {
     /// [`leave`] puts back those that a signal's context lacks.
     selectors: [u16; 6],
     own_fs_base: u64,
+    /// The signal that ended the case.
+    signal: c_int,
 }
 
 /// Our stack pointer while a case runs, and otherwise zero.
@@ -78,6 +81,7 @@ unsafe extern "C" fn leave() {
         "test rax, rax; jz {abort}",
         "mov rsp, rax",
         "mov rbx, {launch}",
+        "mov [rbx + {signal}], edi",
         "mov [rbx + {selectors}], es; mov [rbx + {selectors} + 6], ds",
         "mov [rbx + {selectors} + 8], fs; mov [rbx + {selectors} + 10], gs",
         "mov eax, {arch_prctl}; mov edi, {set_fs}; mov rsi, [rbx + {own_fs_base}]; syscall",
@@ -87,6 +91,7 @@ unsafe extern "C" fn leave() {
         flags = const rflags::FIXED,
         own_stack = sym OWN_STACK,
         abort = sym abort,
+        signal = const offset_of!(Launch, signal),
         launch = const LAUNCH_ADDRESS,
         arch_prctl = const libc::SYS_arch_prctl,
         set_fs = const ARCH_SET_FS,
@@ -104,8 +109,6 @@ pub struct Host {
     /// A writable view of the window.
     window: &'static mut [u8],
     signal_stack: Vec<u8>,
-    /// Whether Linux let us have [`LDT`], without which only 64-bit cases run.
-    pub has_ldt: bool,
 }
 
 impl Host {
@@ -133,7 +136,8 @@ impl Host {
         let view = map(0, WINDOW_SIZE, read_write, Some((&file, 0)));
         // SAFETY: the mapping is never removed, and cases change it only during `run`.
         let window = unsafe { std::slice::from_raw_parts_mut(view, WINDOW_SIZE as usize) };
-        for signal in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP] {
+        let exceptions = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP];
+        for signal in exceptions.into_iter().chain([watchdog::SIGNAL]) {
             // SAFETY: zeroes are a valid `sigaction`, and `leave` is written for these flags.
             unsafe {
                 let mut action: libc::sigaction = std::mem::zeroed();
@@ -142,10 +146,12 @@ impl Host {
                 check(libc::sigaction(signal, &action, null_mut()));
             }
         }
-        Self { window, signal_stack: vec![0; SIGNAL_STACK_SIZE], has_ldt: install_ldt() }
+        install_ldt();
+        Self { window, signal_stack: vec![0; SIGNAL_STACK_SIZE] }
     }
 
-    pub fn run(&mut self, case: &Case) -> Outcome {
+    /// Fails if the case does not end.
+    pub fn run(&mut self, case: &Case) -> Result<Outcome, String> {
         let data = DATA.start as usize..DATA.end as usize;
         case.write_code(&mut self.window[CODE.start as usize..CODE.end as usize]);
         self.window[data.clone()].copy_from_slice(&case.data.0);
@@ -158,15 +164,18 @@ impl Host {
             ss_flags: 0,
             ss_size: SIGNAL_STACK_SIZE,
         };
+        let watchdog = Watchdog::start();
         // SAFETY: `new` mapped the launch page. A case reaches only the windows, or addresses that
         // fault, and whatever it does next raises a signal. That leaves its context, which points
         // to an FXSAVE image, on our signal stack.
-        let (registers, fxsave, mut selectors) = unsafe {
+        let (registers, fxsave, Launch { mut selectors, signal, .. }) = unsafe {
             check(libc::sigaltstack(&stack, null_mut()));
-            launch.write(Launch { fxsave: fpu.to_fxsave(), gpr, frame, selectors, own_fs_base: 0 });
+            let fxsave = fpu.to_fxsave();
+            launch.write(Launch { fxsave, gpr, frame, selectors, own_fs_base: 0, signal: 0 });
             let context = &(*enter()).uc_mcontext;
-            (context.gregs, context.fpregs.cast::<[u8; 512]>().read(), (*launch).selectors)
+            (context.gregs, context.fpregs.cast::<[u8; 512]>().read(), launch.read())
         };
+        drop(watchdog);
         use libc::*;
         let get = |index: c_int| registers[index as usize] as u64;
         selectors[sreg::CS] = get(REG_CSGSFS) as u16;
@@ -179,16 +188,19 @@ impl Host {
         let vector = get(REG_TRAPNO) as u8;
         let address = if vector == vector::PF { get(REG_CR2) } else { 0 };
         let (rip, rflags) = (get(REG_RIP), get(REG_EFL));
-        Outcome {
+        if signal == watchdog::SIGNAL {
+            return Err(format!("  ! the host did not end it: RIP {rip:#x}, RFLAGS {rflags:#x}\n"));
+        }
+        Ok(Outcome {
             exception: Exception { vector, error_code: get(REG_ERR), address },
             context: Context { gpr: gpr.map(get), rip, rflags, selectors, fpu },
             data: Data(self.window[data].to_vec()),
-        }
+        })
     }
 }
 
 #[track_caller]
-fn check(result: c_int) -> c_int {
+pub fn check(result: c_int) -> c_int {
     assert!(result >= 0, "{}", io::Error::last_os_error());
     result
 }
@@ -208,9 +220,9 @@ fn map(address: u64, size: u64, protection: c_int, file: Option<(&std::fs::File,
     got.cast()
 }
 
-fn install_ldt() -> bool {
+fn install_ldt() {
     const WRITE: c_int = 0x11;
-    (0..).zip(LDT).all(|(index, descriptor)| {
+    for (index, descriptor) in (0..).zip(LDT) {
         let Segment { base, limit, attributes, .. } = Segment::from_descriptor(0, descriptor);
         let bit = |number: u32| u32::from(attributes) >> number & 1;
         let (big, granular, present, read_write) = (bit(14), bit(15), bit(7), bit(1));
@@ -219,8 +231,10 @@ fn install_ldt() -> bool {
             big | contents << 1 | (1 - read_write) << 3 | granular << 4 | (1 - present) << 5;
         let user_desc: [u32; 4] = [index, base as u32, limit >> (12 * granular), flags];
         // SAFETY: the kernel only reads the structure, and nothing else here uses an LDT.
-        unsafe {
-            libc::syscall(libc::SYS_modify_ldt, WRITE, &user_desc, size_of_val(&user_desc)) == 0
-        }
-    })
+        let result = unsafe {
+            libc::syscall(libc::SYS_modify_ldt, WRITE, &user_desc, size_of_val(&user_desc))
+        };
+        let error = io::Error::last_os_error();
+        assert!(result == 0, "modify_ldt, which a sandbox or the kernel may forbid: {error}");
+    }
 }

@@ -22,6 +22,7 @@ mod soft;
 mod transfer;
 mod undefined;
 mod values;
+mod watchdog;
 mod x87;
 
 use std::process::ExitCode;
@@ -31,6 +32,7 @@ use iced_x86::{Code, MemorySize};
 use libtest_mimic::{Arguments, Failed, Trial};
 
 use crate::bench::Bench;
+use crate::case::Case;
 use crate::forms::Family;
 use crate::host::Host;
 use crate::values::Values;
@@ -47,7 +49,6 @@ macro_rules! trials {
 }
 
 fn main() -> ExitCode {
-    let has_ldt = HOST.lock().unwrap().has_ldt;
     let mut trials = trials![
         counts::each_kind_of_instruction_counts_as_described,
         counts::an_instruction_that_faults_counts_as_nothing,
@@ -58,20 +59,30 @@ fn main() -> ExitCode {
         x87::manual::a_masked_exception_records_only_the_instruction_pointer,
         x87::manual::real_mode_environments_hold_linear_addresses,
         manual::a_nested_enter_that_faults_copies_its_links_once,
+        manual::a_far_return_releases_up_to_64_kib,
+        manual::an_unfinished_comparison_of_strings_keeps_the_flags,
+        manual::bound_reads_both_bounds_first,
+        manual::a_missing_extension_is_reported_by_name,
+        manual::lzcnt_is_noticed_though_it_runs_as_bsr,
+        a_case_that_never_ends_on_the_host_fails,
         manual::vector_forms_obey_cr0_and_cr4,
         manual::an_unmasked_exception_is_ud_without_osxmmexcpt
     ];
     for family in [Family::Integer, Family::X87, Family::Vector] {
         for bitness in [64, 32, 16] {
             let name = format!("{family:?}_forms_match_the_host_in_{bitness}_bit_code");
-            let trial = Trial::test(name.to_lowercase(), move || compare_forms(family, bitness));
-            trials.push(trial.with_ignored_flag(bitness != 64 && !has_ldt));
+            trials.push(Trial::test(name.to_lowercase(), move || compare_forms(family, bitness)));
         }
     }
-    if !has_ldt {
-        eprintln!("modify_ldt fails on this host, so 16-bit and 32-bit code is skipped");
-    }
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
+
+fn a_case_that_never_ends_on_the_host_fails() {
+    const JUMP_TO_ITSELF: [u8; 2] = [0xEB, 0xFE];
+    let mut host = HOST.lock().unwrap_or_else(PoisonError::into_inner);
+    let problem = host.run(&Case::of_bytes(&JUMP_TO_ITSELF)).err().expect("it cannot end");
+    assert!(problem.contains("did not end"), "{problem}");
+    assert!(host.run(&Case::of_bytes(&[0x90])).is_ok(), "the next case runs");
 }
 
 fn setting(name: &str) -> Option<u64> {

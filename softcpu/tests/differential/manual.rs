@@ -1,13 +1,13 @@
 //! What the host cannot show, checked against the manual instead.
 
 use iced_x86::{Code, Decoder, DecoderOptions, Mnemonic};
-use softcpu::{cr0, cr4, gpr};
+use softcpu::{cr0, cr4, gpr, rflags, sreg};
 
 use crate::aim::NON_CANONICAL;
 use crate::case::{Case, vector};
 use crate::forms::{self, Family};
 use crate::generate::generate;
-use crate::layout::CODE;
+use crate::layout::{CODE, DATA, FLAT_CODE_32, LOW_WINDOW, USER_CODE, USER_DATA};
 use crate::soft::Soft;
 use crate::values::Values;
 
@@ -66,6 +66,77 @@ pub fn a_nested_enter_that_faults_copies_its_links_once() {
     let outcome = Soft::new(true).run(&case).unwrap().outcome;
     assert_eq!(outcome.exception.vector, vector::PF);
     assert_eq!([16, 24].map(|depth| outcome.data.read(top - depth, 1)[0]), [1, 2]);
+}
+
+pub fn a_far_return_releases_up_to_64_kib() {
+    const RETF_FFF0: [u8; 3] = [0xCA, 0xF0, 0xFF];
+    let mut case = Case::of_bytes(&RETF_FFF0);
+    let top = case.context.gpr[gpr::RSP];
+    case.data.write(top, &(u64::from(USER_CODE) << 32 | (case.context.rip + 3)).to_le_bytes());
+    let outcome = Soft::new(true).run(&case).unwrap().outcome;
+    assert_eq!(outcome.exception.vector, vector::BP);
+    assert_eq!(outcome.context.gpr[gpr::RSP], top + 8 + 0xFFF0);
+}
+
+/// Intel's manual says so of a fault, under REP. Its processors do the same at a trap.
+pub fn an_unfinished_comparison_of_strings_keeps_the_flags() {
+    const REPE_SCASB: [u8; 2] = [0xF3, 0xAE];
+    for (trap, vector, left) in [(0, vector::PF, 7), (rflags::TF, vector::DB, 9)] {
+        let mut case = Case::of_bytes(&REPE_SCASB);
+        case.context.rflags |= rflags::CF | trap;
+        (case.context.gpr[gpr::RDI], case.context.gpr[gpr::RCX]) = (LOW_WINDOW + DATA.end - 3, 10);
+        let outcome = Soft::new(true).run(&case).unwrap().outcome;
+        assert_eq!((outcome.exception.vector, outcome.context.gpr[gpr::RCX]), (vector, left));
+        assert_eq!(outcome.context.rflags & rflags::STATUS, rflags::CF);
+    }
+}
+
+/// As AMD's processors do. Intel's raise #BR.
+pub fn bound_reads_both_bounds_first() {
+    const BOUND_EAX_EBX: [u8; 2] = [0x62, 0x03];
+    let mut case = Case { bitness: 32, ..Case::of_bytes(&BOUND_EAX_EBX) };
+    (case.context.selectors[sreg::CS], case.context.selectors[sreg::DS]) =
+        (FLAT_CODE_32, USER_DATA);
+    case.context.gpr[gpr::RBX] = LOW_WINDOW + DATA.end - 4;
+    case.data.write(case.context.gpr[gpr::RBX], &[1]);
+    assert_eq!(Soft::new(true).run(&case).unwrap().outcome.exception.vector, vector::PF);
+}
+
+pub fn a_missing_extension_is_reported_by_name() {
+    let mut soft = Soft::new(true);
+    let mut report = |bytes: &[u8]| {
+        let case = Case::of_bytes(bytes);
+        assert_eq!(soft.run(&case).unwrap().outcome.exception.vector, vector::UD, "{case}");
+        let missing = soft.cpu.take_missing_instruction()?;
+        let place = (missing.address, missing.cpl, missing.cr3);
+        assert_eq!(place, (case.context.rip, 3, soft.system.cr3));
+        Some(format!("{}: {}", missing.extension, missing.text))
+    };
+    let named: [(&[u8], &str); 6] = [
+        (&[0x62, 0xF1, 0x74, 0x48, 0x58, 0xC2], "AVX-512: vaddps zmm0,zmm1,zmm2"),
+        (&[0x62, 0xF1, 0x75, 0x29, 0xFC, 0xC2], "AVX-512: vpaddb ymm0{k1},ymm1,ymm2"),
+        (&[0xC4, 0xE2, 0x78, 0x49, 0xC0], "AMX: tilerelease"),
+        (&[0x0F, 0x01, 0xD6], "TSX: xtest"),
+        (&[0x0F, 0x0E], "3DNow!: femms"),
+        (&[0x66, 0x0F, 0x38, 0xCF, 0xC1], "GFNI: gf2p8mulb xmm0,xmm1"),
+    ];
+    for (bytes, expected) in named {
+        assert_eq!(report(bytes).as_deref(), Some(expected));
+    }
+    // UD2, UD1, RSM, PUSH ES, and a LOCK that no processor allows.
+    for bytes in [&[0x0F, 0x0B][..], &[0x0F, 0xB9, 0xC0], &[0x0F, 0xAA], &[0x06], &[0xF0, 0x90]] {
+        assert_eq!(report(bytes), None);
+    }
+}
+
+pub fn lzcnt_is_noticed_though_it_runs_as_bsr() {
+    let mut soft = Soft::new(true);
+    let (bsr, tzcnt, lzcnt) =
+        ([0x0F, 0xBD, 0xC3], [0xF3, 0x0F, 0xBC, 0xC3], [0xF3, 0x0F, 0xBD, 0xC3]);
+    for (bytes, noticed) in [(&bsr[..], false), (&tzcnt, false), (&lzcnt, true)] {
+        assert_eq!(soft.run(&Case::of_bytes(bytes)).unwrap().outcome.exception.vector, vector::BP);
+        assert_eq!(soft.cpu.has_met_lzcnt(), noticed, "{bytes:x?}");
+    }
 }
 
 pub fn vector_forms_obey_cr0_and_cr4() {

@@ -109,7 +109,13 @@ pub fn choose_memory(case: &mut Case, top: Option<u64>, values: &mut Values) {
         if instruction.op0_kind() == OpKind::Immediate16 { instruction.immediate16() } else { 0 };
     let popped = (instruction.stack_pointer_increment() - i32::from(released)).max(0) as usize;
     // With TF set, the INT3 that follows would be stepped.
-    let flags = values.rng.u64(..) & !rflags::TF;
+    let mut flags = values.rng.u64(..) & !rflags::TF;
+    // Intel's 64-bit IRET can pop RSP and SS under the new AC. Linux and KVM take an #AC with the
+    // old AC clear for a split lock, and retry it for ever (`vmx_guest_inject_ac`).
+    let pops_stack = case.bitness == 64 && matches!(code.mnemonic(), M::Iretd | M::Iretq);
+    if pops_stack && !linear.is_multiple_of(8) {
+        flags &= !rflags::AC;
+    }
     let (fields, width) = match instruction.mnemonic() {
         M::Ret => (vec![near_target(case, values)], popped),
         M::Retf => (far_target(case, values).to_vec(), popped / 2),

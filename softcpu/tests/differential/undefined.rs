@@ -1,7 +1,7 @@
 //! What the manuals leave undefined, or leave to the vendor. Nothing else is excused.
 
 use iced_x86::{Code, Mnemonic as M, OpKind, Register, RflagsBits};
-use softcpu::gpr::{RCX, RDI, RSI, RSP};
+use softcpu::gpr::{RAX, RBP, RCX, RDI, RSI, RSP};
 use softcpu::rflags::{AF, CF, OF, PF, RF, SF, STATUS, ZF};
 use softcpu::sreg;
 
@@ -71,7 +71,21 @@ fn integer(case: &Case, host: &mut Outcome, soft: &Outcome) {
             take(&mut theirs.gpr[number], ours.gpr[number], UPPER_HALF);
         }
     }
+    match instruction.code() {
+        // Neither manual says what a 16-bit operand leaves in the rest of a 64-bit stack's pointers.
+        Code::Iretw if case.bitness == 64 => take(&mut theirs.gpr[RSP], ours.gpr[RSP], !0xFFFF),
+        Code::Enterw_imm16_imm8 if case.bitness == 64 => {
+            take(&mut theirs.gpr[RBP], ours.gpr[RBP], !0xFFFF);
+        }
+        // The register that keeps its value may be written with it.
+        Code::Cmpxchg_rm32_r32 if ours.rflags & ZF != 0 => {
+            take(&mut theirs.gpr[RAX], ours.gpr[RAX], UPPER_HALF);
+        }
+        _ => {}
+    }
+    let kept = ours.rflags & ZF == 0 && instruction.op0_register().is_gpr32();
     let undefined_bits = match instruction.mnemonic() {
+        M::Cmpxchg | M::Lar | M::Lsl if kept => UPPER_HALF,
         M::Shld | M::Shrd if shift_count(case) > operand_bits(case) => 0xFFFF,
         M::Bswap if instruction.code() == Code::Bswap_r16 => 0xFFFF,
         M::Bsf | M::Bsr if ours.rflags & ZF != 0 && operand_bits(case) == 32 => UPPER_HALF,
