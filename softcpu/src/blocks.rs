@@ -14,7 +14,6 @@ use crate::decode::{MAX_LENGTH, OpMaker, decoder};
 use crate::memory::{PAGE_OFFSET, PAGE_SIZE, PHYSICAL_BITS, Ram};
 use crate::op::Op;
 use crate::retired::Counts;
-use crate::translate::Entry;
 
 const MAX_BLOCK_OPS: usize = 32;
 /// 24 MiB of them.
@@ -133,7 +132,6 @@ pub(crate) struct Block {
     pub alone: bool,
     /// How often the interpreter has run it, until it is offered to the translator.
     pub heat: u16,
-    pub translation: Option<Entry>,
 }
 
 pub(crate) struct Blocks {
@@ -209,7 +207,6 @@ impl Blocks {
             length: 0,
             alone: true,
             heat: 0,
-            translation: None,
         };
         let mut instruction = Instruction::default();
         while block.ops.len() < MAX_BLOCK_OPS {
@@ -243,15 +240,13 @@ impl Blocks {
         index
     }
 
-    /// Calls `translated` with the key of each dropped block that had a translation.
-    pub fn drop_page(&mut self, page: u64, mut translated: impl FnMut(Key)) {
+    /// Calls `dropped` with the index and key of each block.
+    pub fn drop_page(&mut self, page: u64, mut dropped: impl FnMut(usize, Key)) {
         for index in self.by_page.remove(&page).unwrap_or_default() {
             let block = &mut self.blocks[index as usize];
             let key = std::mem::replace(&mut block.key, Key::NONE);
             self.by_key.remove(&key);
-            if block.translation.is_some() {
-                translated(key);
-            }
+            dropped(index as usize, key);
         }
         if self.by_page.is_empty() {
             self.ops.clear();

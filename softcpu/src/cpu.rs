@@ -11,6 +11,7 @@ use crate::exit::{Exit, Limits, Reply};
 use crate::memory::{Intent, PAGE_OFFSET, PAGE_SIZE, Ram};
 use crate::retired::{Retired, Trace};
 use crate::state::{State, rflags};
+use crate::statistics::Statistics;
 use crate::translate::{Translation, Translator};
 
 /// A linear address is not mapped to RAM with the rights needed.
@@ -27,6 +28,10 @@ pub struct Cpu {
     pub(crate) selected: usize,
     pub(crate) blocks: Blocks,
     pub(crate) translator: Option<Box<Translator>>,
+    /// All but `interpreted`, which is what is left of the instructions that have retired.
+    pub(crate) statistics: Statistics,
+    /// The instructions that [`Self::take_retired`] has reported.
+    reported: u64,
 }
 
 impl Cpu {
@@ -35,7 +40,15 @@ impl Cpu {
         let mut core = Core::new();
         core.ram = Ram::new(memory);
         let parked = (0..processors).map(|number| (number != 0).then(Core::new)).collect();
-        Self { core, parked, selected: 0, blocks: Blocks::new(), translator: None }
+        Self {
+            core,
+            parked,
+            selected: 0,
+            blocks: Blocks::new(),
+            translator: None,
+            statistics: Statistics::default(),
+            reported: 0,
+        }
     }
 
     /// Chooses when code is translated; at first, never. Fails if the host forbids executable
@@ -103,7 +116,14 @@ impl Cpu {
     /// What has retired since the last call.
     pub fn take_retired(&mut self) -> Retired {
         self.core.tsc_base = self.core.tsc();
+        self.reported += instructions(&self.core.retired);
         std::mem::take(&mut self.core.retired)
+    }
+
+    pub fn statistics(&self) -> Statistics {
+        let cores = self.parked.iter().flatten().chain([&self.core]);
+        let retired = self.reported + cores.map(|core| instructions(&core.retired)).sum::<u64>();
+        Statistics { interpreted: retired - self.statistics.translated, ..self.statistics }
     }
 
     /// The records so far, for the embedder to drain.
@@ -171,4 +191,8 @@ impl Cpu {
             changed.for_each(|page| ram.forget_code(page));
         }
     }
+}
+
+fn instructions(retired: &Retired) -> u64 {
+    retired.rings.iter().map(|ring| ring.instructions).sum()
 }

@@ -60,6 +60,23 @@ impl Op {
         self.dst == MEMORY || self.src == MEMORY
     }
 
+    /// For translated code, which keeps an `Op` among its constants.
+    pub fn to_bytes(self) -> [u8; size_of::<Self>()] {
+        const fn size<T>(_: fn(Op) -> T) -> usize {
+            size_of::<T>()
+        }
+        macro_rules! size_of_fields {
+            ($($field:ident)*) => { 0 $(+ size(|op| op.$field))* };
+        }
+        const FIELDS: usize = size_of_fields!(
+            handler imm displacement base index scale segment address_size dst src aux length
+            cycles traits branch
+        );
+        const { assert!(FIELDS == size_of::<Self>(), "an Op has no padding") };
+        // SAFETY: there is no padding between the fields, and none within a scalar or `branch`.
+        unsafe { std::mem::transmute::<Self, [u8; size_of::<Self>()]>(self) }
+    }
+
     /// What retiring this instruction adds.
     #[inline(always)]
     pub fn counts(&self) -> Counts {

@@ -148,22 +148,22 @@ impl Cpu {
     #[inline(always)]
     fn run_translated(&mut self, index: usize, budget: u64) -> Option<Next> {
         let translator = self.translator.as_mut()?;
-        let block = self.blocks.get_mut(index);
-        let (key, mut translation) = (block.key, block.translation);
-        if translation.is_none() {
+        if !translator.has(index) {
+            let block = self.blocks.get_mut(index);
             let heat = block.heat;
             block.heat = heat.saturating_add(1);
             if heat != translator.threshold {
                 return None;
             }
             if translator.is_full() {
-                self.drop_all_code();
+                self.flush_full_caches();
                 return Some(Next::Any);
             }
-            translation = translator.translate(key, &mut self.blocks, &self.core);
-            self.blocks.get_mut(index).translation = translation;
+            if !translator.translate(index, &mut self.blocks, &self.core, &mut self.statistics) {
+                return None;
+            }
         }
-        Some(translator.run(&mut self.core, &mut self.blocks, (key, translation?), budget))
+        Some(translator.run(index, &mut self.blocks, &mut self.core, budget, &mut self.statistics))
     }
 
     /// The block at RIP, unless that is outside RAM.
@@ -179,7 +179,7 @@ impl Cpu {
     fn decode_block(&mut self, key: Key) -> Option<usize> {
         self.core.ram.host_address(key.physical())?;
         if self.blocks.is_full() {
-            self.drop_all_code();
+            self.flush_full_caches();
         }
         self.drop_stale_code();
         if !self.core.ram.is_code_page(key.physical()) {
@@ -193,10 +193,16 @@ impl Cpu {
     #[inline(always)]
     fn drop_stale_code(&mut self) {
         while let Some(page) = self.core.ram.stale_pages.pop() {
-            self.blocks.drop_page(page, |key| {
-                self.translator.iter_mut().for_each(|translator| translator.forget(key));
+            self.blocks.drop_page(page, |index, key| {
+                self.translator.iter_mut().for_each(|translator| translator.forget(index, key));
             });
         }
+    }
+
+    #[cold]
+    fn flush_full_caches(&mut self) {
+        self.statistics.flushes += 1;
+        self.drop_all_code();
     }
 
     pub(crate) fn drop_all_code(&mut self) {

@@ -79,7 +79,9 @@ impl<const N: usize> Table<N> {
     pub fn host_address(&self, linear: u64, length: usize, write: bool) -> Option<usize> {
         let entry = &self.entries[Self::slot(linear)];
         let offset = linear.wrapping_sub(if write { entry.write_tag } else { entry.tag });
-        (offset <= PAGE_SIZE - length as u64).then(|| entry.host.wrapping_add(offset as usize))
+        let fits =
+            (1..=PAGE_SIZE as usize).contains(&length) && offset <= PAGE_SIZE - length as u64;
+        fits.then(|| entry.host.wrapping_add(offset as usize))
     }
 
     #[inline(always)]
@@ -222,6 +224,27 @@ impl Tlb {
             table.write_tagged.drain(|slot| {
                 table.entries[slot].write_tag = Table::<DATA_SLOTS>::invalid_tag(slot);
             });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::Core;
+
+    #[test]
+    fn only_an_access_within_one_cached_page_hits() {
+        const PAGE: usize = PAGE_SIZE as usize;
+        let mut core = Core::new();
+        let table = &mut core.tlb.data[0];
+        table.entries[5] = Entry { tag: 0x5000, write_tag: 0x5000, physical: 0, host: 0x9000 };
+        assert_eq!(table.host_address(0x5000, PAGE, true), Some(0x9000));
+        assert_eq!(table.host_address(0x5FFF, 1, false), Some(0x9FFF));
+        for (linear, length) in
+            [(0x5001, PAGE), (0x5000, PAGE + 1), (0x7000, PAGE + 1), (0x1000, 0)]
+        {
+            assert_eq!(table.host_address(linear, length, false), None, "{linear:#x} {length}");
         }
     }
 }

@@ -1,12 +1,14 @@
 //! The state of a region under construction, and the loop over its instructions.
 
-use iced_x86::{Encoder, Instruction};
+use iced_x86::Instruction;
 
 use super::Constant;
 use super::exits::Cold;
 use super::flags::Flags;
 use super::flow::Edge;
+use super::gate::{Gate, Grant, Registers};
 use super::layout::{GUEST_RIP, PAGE, TlbPlace};
+use super::memory::Checked;
 use super::plan::{Item, Plan};
 use super::routines::Routines;
 use super::section::{Condition, Section, Site};
@@ -35,7 +37,9 @@ pub(super) struct Builder {
     pub code: Section,
     /// The cold code. It changes places with `code` while it is emitted.
     pub other_code: Section,
-    encoder: Encoder,
+    gate: Gate,
+    /// Something has failed a check, so the code so far must never run.
+    refused: bool,
     pub routines: Routines,
     pub variant: Variant,
     pub flags: Flags,
@@ -46,8 +50,21 @@ pub(super) struct Builder {
     pub side_exits: Vec<(Site, Edge)>,
     /// Each with the jumps that lead to it, repeated if they are fewer.
     pub cold: Vec<([Site; 3], Cold)>,
-    /// For the caller to place and aim at.
+    /// For [`Region::link`] to place and aim at.
     pub constants: Vec<(Site, Constant)>,
+}
+
+/// Finished code in which nothing was refused. The cache takes no other.
+pub(super) struct Region<'a>(&'a mut Builder);
+
+impl<'a> Region<'a> {
+    /// The hot and the cold code, once `place` has found an offset for each constant.
+    pub fn link(self, mut place: impl FnMut(Constant) -> usize) -> [&'a [u8]; 2] {
+        while let Some((site, constant)) = self.0.constants.pop() {
+            self.0.code.aim(site, place(constant));
+        }
+        [&self.0.code.ops, &self.0.other_code.ops]
+    }
 }
 
 impl Builder {
@@ -55,7 +72,8 @@ impl Builder {
         Self {
             code: Section::new(),
             other_code: Section::new(),
-            encoder: Encoder::new(64),
+            gate: Gate::new(),
+            refused: false,
             routines,
             variant: Variant::default(),
             flags: Flags::default(),
@@ -68,12 +86,24 @@ impl Builder {
         }
     }
 
-    /// Fills both sections, which have been restarted.
-    pub fn build(&mut self, variant: Variant, plan: &Plan) {
-        self.variant = variant;
+    /// Builds hot and cold code for these offsets in the arena, or tells which item was refused.
+    pub fn build(
+        &mut self,
+        variant: Variant,
+        plan: &Plan,
+        [hot, cold]: [usize; 2],
+    ) -> Result<Region<'_>, usize> {
+        self.code.restart(hot);
+        self.other_code.restart(cold);
+        self.side_exits.clear();
+        self.cold.clear();
+        self.constants.clear();
+        (self.variant, self.refused) = (variant, false);
         (self.flags, self.vectors, self.progress) = Default::default();
         let mut rest = &plan.items[..];
-        while let [item, following @ ..] = rest {
+        let mut current = 0;
+        while let (false, [item, following @ ..]) = (self.refused, rest) {
+            current = plan.items.len() - rest.len();
             self.start = Point { offset: item.instruction.ip(), progress: self.progress };
             if item.overhang() > 0 {
                 self.require_next_page(&plan.next_page[..item.overhang()]);
@@ -93,6 +123,7 @@ impl Builder {
             }
         }
         self.finish();
+        if self.refused { Err(current) } else { Ok(Region(self)) }
     }
 
     /// Emits the first of `items`, which is no branch, and perhaps more. Returns how many.
@@ -140,10 +171,20 @@ impl Builder {
         self.vectors = Vectors::default();
     }
 
-    /// Appends an instruction whose operands are the host's.
-    pub fn encode(&mut self, instruction: &Instruction) {
-        self.encoder.set_buffer(std::mem::take(&mut self.code.ops));
-        self.encoder.encode(instruction, 0).expect("renamed operands suit their instruction");
-        self.code.ops = self.encoder.take_buffer();
+    /// Appends an instruction whose operands are the host's, if it passes the gate.
+    pub fn emit_gated(
+        &mut self,
+        instruction: &Instruction,
+        memory: Option<&Checked>,
+        lent: Registers,
+    ) {
+        let grant = Grant { memory, lent, vectors_ready: self.vectors.are_ready() };
+        let admitted = self.gate.emit(&mut self.code, instruction, grant).is_ok();
+        self.require(admitted);
+    }
+
+    /// Has the region built again without the current instruction, unless `condition` holds.
+    pub fn require(&mut self, condition: bool) {
+        self.refused |= !condition;
     }
 }

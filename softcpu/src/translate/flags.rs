@@ -35,10 +35,12 @@ fn status_bits(flags: u32) -> u16 {
 /// Whether every flag is overwritten before anything can read one or leave the region.
 pub(super) fn are_dead(following: &[Item]) -> bool {
     use Mnemonic::*;
-    for Item { instruction, op } in following {
+    for item @ Item { instruction, .. } in following {
         match instruction.mnemonic() {
             Lea | Nop => {}
-            _ if op.has_memory() || !super::operands::only_general_registers(instruction) => break,
+            _ if item.has_memory() || !super::operands::only_general_registers(instruction) => {
+                break;
+            }
             Add | Sub | And | Or | Xor | Cmp | Test | Neg => return true,
             Mov | Movzx | Movsx | Movsxd | Not => {}
             _ => break,

@@ -12,7 +12,7 @@ use iced_x86::{Code, Instruction};
 use super::builder::{Builder, Progress};
 use super::exits::{Cold, Transfer};
 use super::flags::Flags;
-use super::layout::{GUEST_RSP, NEXT_BRANCH, PAGE, SCRATCH, SHADOW_LIMIT, TSC};
+use super::layout::{GUEST_RSP, NEXT_BRANCH, PAGE, RAX, SCRATCH, SHADOW_LIMIT, TSC};
 use super::plan::Item;
 use super::section::Condition;
 use crate::memory::PAGE_SIZE;
@@ -125,13 +125,10 @@ impl Builder {
         }
         emit!(self.code ; cmp rsp, [BYTE r15 + SHADOW_LIMIT]);
         self.bail_if(Condition::B);
-        self.grow_stack(1);
-        emit!(self.code
-            ; mov rax, [BYTE r15 + PAGE]
-            ; add rax, instruction.next_ip() as i32
-            ; mov [r11], rax
-            ; push rax
-        );
+        let room = self.grow_stack(1);
+        emit!(self.code ; mov rax, [BYTE r15 + PAGE] ; add rax, instruction.next_ip() as i32);
+        self.store(&room, 0, 8, RAX);
+        emit!(self.code ; push rax);
     }
 
     /// What follows a host call: the guest has returned to `offset`, whose address is in R11.
@@ -152,8 +149,9 @@ impl Builder {
     fn computed_target(&mut self, item: &Item, kind: BranchKind) {
         self.clobber_flags();
         if kind == BranchKind::Return {
-            self.peek_stack(1);
-            emit!(self.code ; mov r11, [r11] ; cmp r11, [rsp + 8]);
+            let top = self.peek_stack(1);
+            self.load_r11(top, 8);
+            emit!(self.code ; cmp r11, [rsp + 8]);
             self.detour(Condition::NE, |resume, start| Cold::Return { resume, start });
             return emit!(self.code ; add Rq(GUEST_RSP), 8 + item.op.imm as i32);
         }

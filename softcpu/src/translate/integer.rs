@@ -1,9 +1,10 @@
 //! The integer instructions that the host can run for the guest, and the care that some need.
 
-use iced_x86::{Mnemonic, OpCodeOperandKind, OpKind, Register};
+use iced_x86::{Code, Mnemonic, OpKind, Register};
 
 use super::builder::Builder;
 use super::flags;
+use super::gate::Registers;
 use super::layout::{GUEST_RAX, HOST_REGISTERS, R11, RAX, SCRATCH, STATUS};
 use super::operands::{Usage, host_register, only_general_registers, rename};
 use super::plan::Item;
@@ -12,6 +13,36 @@ use crate::exec::{is_hint, operand_size};
 use crate::op::{IMMEDIATE, MEMORY, Op};
 use crate::state::sreg;
 use crate::status::Status;
+
+/// These two lists stand in for `Code::op_code`, whose first use builds a table that costs as much
+/// as translating thousands of instructions. The gate refuses a form that is missing from either.
+#[rustfmt::skip]
+fn is_tied_to_accumulator(code: Code) -> bool {
+    use Code::*;
+    matches!(
+        code,
+        Add_AL_imm8 | Add_AX_imm16 | Add_EAX_imm32 | Add_RAX_imm32
+            | Adc_AL_imm8 | Adc_AX_imm16 | Adc_EAX_imm32 | Adc_RAX_imm32
+            | Sub_AL_imm8 | Sub_AX_imm16 | Sub_EAX_imm32 | Sub_RAX_imm32
+            | Sbb_AL_imm8 | Sbb_AX_imm16 | Sbb_EAX_imm32 | Sbb_RAX_imm32
+            | And_AL_imm8 | And_AX_imm16 | And_EAX_imm32 | And_RAX_imm32
+            | Or_AL_imm8 | Or_AX_imm16 | Or_EAX_imm32 | Or_RAX_imm32
+            | Xor_AL_imm8 | Xor_AX_imm16 | Xor_EAX_imm32 | Xor_RAX_imm32
+            | Cmp_AL_imm8 | Cmp_AX_imm16 | Cmp_EAX_imm32 | Cmp_RAX_imm32
+            | Test_AL_imm8 | Test_AX_imm16 | Test_EAX_imm32 | Test_RAX_imm32
+            | Xchg_r16_AX | Xchg_r32_EAX | Xchg_r64_RAX
+    )
+}
+
+#[rustfmt::skip]
+fn has_absolute_address(code: Code) -> bool {
+    use Code::*;
+    matches!(
+        code,
+        Mov_AL_moffs8 | Mov_AX_moffs16 | Mov_EAX_moffs32 | Mov_RAX_moffs64
+            | Mov_moffs8_AL | Mov_moffs16_AX | Mov_moffs32_EAX | Mov_moffs64_RAX
+    )
+}
 
 impl Builder {
     /// Emits `item` and returns true, or emits nothing.
@@ -27,6 +58,7 @@ impl Builder {
         let mut usage = match instruction.mnemonic() {
             // Vendors differ on how much this reads.
             Movsxd if operand_size(instruction, 0) == 2 => return false,
+            Mov if has_absolute_address(instruction.code()) => return false,
             Mov | Movnti | Movzx | Movsx | Movsxd | Popcnt => Usage::REPLACE,
             Add | Adc | Sub | Sbb | And | Or | Xor | Inc | Dec | Neg | Not | Crc32 => Usage::UPDATE,
             Cmp | Test | Clc | Stc | Cmc => Usage::READ,
@@ -51,15 +83,8 @@ impl Builder {
             | Setnp | Setl | Setge | Setle | Setg => Usage::UPDATE,
             _ => return false,
         };
-        for kind in instruction.op_code().op_kinds() {
-            use OpCodeOperandKind::{al, ax, eax, mem_offs, rax};
-            match kind {
-                al | ax | eax | rax => usage.accumulator = true,
-                mem_offs => return false,
-                _ => {}
-            }
-        }
-        self.run_as_it_is(item, usage)
+        usage.accumulator |= is_tied_to_accumulator(instruction.code());
+        self.emit_as_it_is(item, usage)
     }
 
     fn lea(&mut self, item: &Item) -> bool {
@@ -81,14 +106,13 @@ impl Builder {
         if size < 4 {
             return false;
         }
-        self.host_address(item, item.op.traits);
+        let memory = self.host_address(item, item.op.traits);
         let new = self.read_register(item.op.src, RAX);
-        match size {
-            8 => emit!(self.code ; movq xmm14, QWORD [r11] ; mov [r11], Rq(new)),
-            _ => emit!(self.code ; movd xmm14, DWORD [r11] ; mov [r11], Rd(new)),
-        }
-        emit!(self.code ; movq rax, xmm14);
+        emit!(self.code ; movq xmm14, Rq(new));
+        self.load(RAX, &memory, 0, size);
         self.write_register(item.op.src, RAX);
+        emit!(self.code ; movq rax, xmm14);
+        self.store(&memory, 0, size, RAX);
         true
     }
 
@@ -101,23 +125,21 @@ impl Builder {
         let by_cl = instruction.op_kind(instruction.op_count() - 1) == OpKind::Register;
         let count = item.op.imm & count_mask;
         let plain =
-            if by_cl { bits >= 32 && !item.op.has_memory() } else { (1..bits).contains(&count) };
+            if by_cl { bits >= 32 && !item.has_memory() } else { (1..bits).contains(&count) };
         let Some(renamed) = rename(item, Usage::UPDATE).filter(|_| plain) else { return false };
 
         if !by_cl {
-            if item.op.has_memory() {
-                self.host_address(item, item.op.traits);
-            }
-            self.run(&renamed);
+            let memory = self.memory_operand(item);
+            self.emit_renamed(&renamed, memory);
             let undefined = changed & (Status::AF | if count == 1 { 0 } else { Status::OF });
             self.note_written(changed & !undefined, undefined);
         } else if flags::are_dead(following) {
             self.discard_flags();
-            self.run(&renamed);
+            self.emit_renamed(&renamed, None);
         } else {
             self.clobber_flags();
             emit!(self.code ; mov [BYTE r15 + SCRATCH], ecx);
-            self.run(&renamed);
+            self.emit_renamed(&renamed, None);
             emit!(self.code
                 ; lahf
                 ; seto al
@@ -141,7 +163,7 @@ impl Builder {
     fn bit_test(&mut self, item: &Item, usage: Usage) -> bool {
         let Item { instruction, op } = item;
         if op.dst != MEMORY || op.src == IMMEDIATE {
-            return self.run_as_it_is(item, usage);
+            return self.emit_as_it_is(item, usage);
         }
         // The bit offset can reach anywhere, so it goes into the address that is checked.
         let size = operand_size(instruction, 0);
@@ -155,11 +177,11 @@ impl Builder {
         } else {
             emit!(self.code ; movsxd rax, Rd(offset) ; sar rax, 5 ; lea r11, [r11 + rax * 4]);
         }
-        self.check_access(size, op.traits);
+        let memory = self.check_access(size, op.traits);
         let offset = self.read_register(op.src, RAX);
-        emit!(self.code ; mov eax, Rd(offset) ; and eax, 8 * size as i32 - 1);
+        emit!(self.code ; mov eax, Rd(offset));
         renamed.instruction.set_op1_register(host_register(RAX, size));
-        self.encode(&renamed.instruction);
+        self.emit_gated(&renamed.instruction, Some(&memory), Registers::general(RAX));
         self.note_flags(instruction);
         true
     }
@@ -167,11 +189,8 @@ impl Builder {
     /// Loads the first or second operand, of 4 or 8 bytes, into R11.
     pub fn operand_to_r11(&mut self, item: &Item, place: u8, size: usize) {
         if place == MEMORY {
-            self.host_address(item, Op::LOADS);
-            match size {
-                8 => emit!(self.code ; mov r11, [r11]),
-                _ => emit!(self.code ; mov r11d, [r11]),
-            }
+            let memory = self.host_address(item, Op::LOADS);
+            self.load_r11(memory, size);
         } else {
             let host = self.read_register(place, R11);
             match size {

@@ -77,6 +77,7 @@ pub(super) const MAX_STACK_ACCESS: usize = 64;
 
 pub(super) const RAX: u8 = 0;
 pub(super) const R11: u8 = 11;
+pub(super) const SCRATCH_VECTOR: u8 = 14;
 pub(super) const GUEST_RAX: u8 = 9;
 pub(super) const GUEST_RSP: u8 = 10;
 

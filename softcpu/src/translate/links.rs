@@ -3,7 +3,6 @@
 //! A link within a page dies with the page. A link across pages first compares the code TLB's
 //! frame with one that is patched in too, and is cut by making that comparison fail.
 
-use super::Entry;
 use super::arena::Arena;
 use crate::blocks::AddressMap;
 use crate::memory::{PAGE_OFFSET, PHYSICAL_BITS};
@@ -29,13 +28,18 @@ impl Links {
         self.count == MAX_LINKS
     }
 
+    #[cfg(test)]
+    pub fn len(&self) -> usize {
+        self.count
+    }
+
     /// Links the jump that ends at `site` to the region at `physical` in another page.
-    pub fn across(&mut self, arena: &mut Arena, site: usize, physical: u64, entry: Entry) {
+    pub fn across(&mut self, arena: &mut Arena, site: usize, physical: u64, entry: usize) {
         if self.is_full() {
             return;
         }
         let (page, comparison) = (physical & !PAGE_OFFSET, site - FRAME_TO_JUMP);
-        arena.patch_jump(site, entry.get() as usize);
+        arena.patch_jump(site, entry);
         if arena.patch(comparison, (page >> (8 * FRAME_BYTE)) as u32) {
             let incoming = self.incoming.entry(page).or_default();
             if !incoming.contains(&(comparison as u32)) {

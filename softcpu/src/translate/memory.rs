@@ -7,6 +7,7 @@ use iced_x86::{Code, Instruction, MemoryOperand, Register};
 use super::Constant;
 use super::builder::Builder;
 use super::exits::Cold;
+use super::gate::{self, Registers};
 use super::layout::{self, *};
 use super::plan::Item;
 use super::section::{Condition, Section};
@@ -16,6 +17,70 @@ use crate::op::Op;
 use crate::retired::{Access, AccessKind};
 use crate::state::gpr::RSP;
 use crate::state::sreg;
+
+/// Proof that the code just emitted has pointed R11 at guest RAM. Only the checks in this file make
+/// one, and it holds until R11 changes.
+#[must_use]
+pub(super) struct Checked {
+    size: usize,
+    writable: bool,
+    alignment: usize,
+}
+
+impl Checked {
+    #[cfg(test)]
+    pub fn pretend(size: usize, writable: bool, alignment: usize) -> Self {
+        Self { size, writable, alignment }
+    }
+
+    pub fn covers(&self, offset: usize, size: usize, write: bool) -> bool {
+        size > 0 && offset + size <= self.size && (self.writable || !write)
+    }
+
+    pub fn is_aligned_to(&self, alignment: usize) -> bool {
+        self.alignment >= alignment
+    }
+}
+
+/// How fixed sequences reach guest memory. Sizes are 4 or 8.
+impl Builder {
+    pub fn load(&mut self, host: u8, from: &Checked, offset: u8, size: usize) {
+        self.require(host != R11 && from.covers(offset.into(), size, false));
+        match size {
+            8 => emit!(self.code ; mov Rq(host), [BYTE r11 + offset as i8]),
+            4 => emit!(self.code ; mov Rd(host), [BYTE r11 + offset as i8]),
+            _ => self.require(false),
+        }
+    }
+
+    /// The value takes the place of its address.
+    pub fn load_r11(&mut self, from: Checked, size: usize) {
+        self.require(from.covers(0, size, false));
+        match size {
+            8 => emit!(self.code ; mov r11, [r11]),
+            4 => emit!(self.code ; mov r11d, [r11]),
+            _ => self.require(false),
+        }
+    }
+
+    pub fn store(&mut self, to: &Checked, offset: u8, size: usize, host: u8) {
+        self.require(host != R11 && to.covers(offset.into(), size, true));
+        match size {
+            8 => emit!(self.code ; mov [BYTE r11 + offset as i8], Rq(host)),
+            4 => emit!(self.code ; mov [BYTE r11 + offset as i8], Rd(host)),
+            _ => self.require(false),
+        }
+    }
+
+    /// Stores 8 bytes.
+    pub fn store_immediate(&mut self, to: &Checked, offset: u8, value: i32) {
+        self.require(to.covers(offset.into(), 8, true));
+        emit!(self.code ; mov QWORD [BYTE r11 + offset as i8], value);
+    }
+}
+
+/// No check covers more, so an offset within one fits a signed byte.
+const MAX_ACCESS: usize = 128;
 
 impl Builder {
     /// Puts in R11 the linear address at an offset from the start of this page. Keeps the flags.
@@ -39,6 +104,8 @@ impl Builder {
     /// Puts the effective address of the memory operand in a host register, in 4 or 8 bytes.
     /// Keeps the flags, and may use RAX and R11.
     pub fn effective_address(&mut self, item: &Item, host: u8, size: usize) {
+        // The index of a gather is no general register.
+        self.require(!item.instruction.is_vsib());
         let op = &item.op;
         let wide = size == 8 && op.address_size == 8;
         let mut operand = MemoryOperand::with_base(Register::R11);
@@ -63,7 +130,8 @@ impl Builder {
         let (code, first) =
             if wide { (Code::Lea_r64_m, Register::RAX) } else { (Code::Lea_r32_m, Register::EAX) };
         let lea = Instruction::with2(code, first + u32::from(host), operand);
-        self.encode(&lea.expect("LEA takes these operands"));
+        let scratch = Registers::general(RAX).with(Registers::general(R11));
+        self.emit_gated(&lea.expect("LEA takes these operands"), None, scratch);
     }
 
     /// Puts the linear address of the memory operand in R11.
@@ -75,34 +143,42 @@ impl Builder {
         }
     }
 
-    /// Puts the host address of the memory operand in R11.
-    pub fn host_address(&mut self, item: &Item, traits: u8) {
-        self.linear_address(item);
-        self.check_operand(item, traits);
+    /// [`Self::host_address`] for the instruction's own access, if it has a memory operand.
+    pub fn memory_operand(&mut self, item: &Item) -> Option<Checked> {
+        item.has_memory().then(|| self.host_address(item, item.op.traits))
     }
 
-    /// [`Self::check_access`] for the memory operand, whose linear address is in R11.
-    pub fn check_operand(&mut self, item: &Item, traits: u8) {
-        let size = item.instruction.memory_size().size();
-        if usize::from(item.op.base) == RSP && usize::from(item.op.index) == ZERO {
-            self.check_stack_access(size, traits);
-        } else {
-            self.check_access(size, traits);
+    /// Puts the host address of the memory operand in R11, or bails out.
+    pub fn host_address(&mut self, item: &Item, traits: u8) -> Checked {
+        self.linear_address(item);
+        let alignment = gate::alignment(&item.instruction);
+        if alignment > 1 {
+            emit!(self.code ; test r11b, (alignment - 1) as i8);
+            self.bail_if(Condition::NE);
         }
+        let size = item.instruction.memory_size().size();
+        let on_stack = usize::from(item.op.base) == RSP && usize::from(item.op.index) == ZERO;
+        let checked = if on_stack {
+            self.check_stack_access(size, traits)
+        } else {
+            self.check_access(size, traits)
+        };
+        Checked { alignment, ..checked }
     }
 
     /// [`Self::check_access`] for an address that is likely in the same page as the last such.
     /// That page is kept in the frame, so nothing waits for a look-up.
-    pub fn check_stack_access(&mut self, size: usize, traits: u8) {
-        self.find_on_stack(size, traits);
+    pub fn check_stack_access(&mut self, size: usize, traits: u8) -> Checked {
+        let checked = self.find_on_stack(size, traits);
         self.record_accesses(traits);
+        checked
     }
 
     /// Likewise for the words of `count` pops, or of as many pushes if they are stored.
-    pub fn check_stack_words(&mut self, count: usize, traits: u8) {
-        self.find_on_stack(8 * count, traits);
+    pub fn check_stack_words(&mut self, count: usize, traits: u8) -> Checked {
+        let checked = self.find_on_stack(8 * count, traits);
         if !self.variant.traces_accesses() {
-            return;
+            return checked;
         }
         let (first, count) = (self.progress.access_records, count as i32);
         for word in 0..count {
@@ -115,10 +191,11 @@ impl Builder {
                 _ => self.record_access(first + word, AccessKind::Load),
             }
         }
+        checked
     }
 
-    fn find_on_stack(&mut self, size: usize, traits: u8) {
-        assert!((1..=MAX_STACK_ACCESS).contains(&size));
+    fn find_on_stack(&mut self, size: usize, traits: u8) -> Checked {
+        self.require((1..=MAX_STACK_ACCESS).contains(&size));
         let write = traits & Op::STORES != 0;
         let routine =
             self.routines.stack_miss[usize::from(self.variant.is_user())][usize::from(write)];
@@ -136,13 +213,14 @@ impl Builder {
             |code| emit!(code ; paddq xmm14, [BYTE r15 + STACK_PAGE]),
             |code| emit!(code ; add r11, [BYTE r15 + STACK_HOST]),
         );
+        Checked { size, writable: write, alignment: 1 }
     }
 
     /// Turns the linear address in R11 into the host address of `size` bytes within one page of
     /// guest RAM, or bails out. `traits` says whether they are loaded, stored or both.
-    pub fn check_access(&mut self, size: usize, traits: u8) {
-        let size = u8::try_from(size).expect("an operand is far smaller than a page");
-        assert!(size > 0 && traits & (Op::LOADS | Op::STORES) != 0);
+    pub fn check_access(&mut self, size: usize, traits: u8) -> Checked {
+        self.require((1..=MAX_ACCESS).contains(&size) && traits & (Op::LOADS | Op::STORES) != 0);
+        let size = size as u8;
         let tlb = TlbPlace::data(self.variant.is_user());
         let (write, resume) = (traits & Op::STORES != 0, self.code.here());
         let routine =
@@ -155,6 +233,7 @@ impl Builder {
             |code| emit!(code ; add r11, [r15 + rax + tlb.host()]),
         );
         self.record_accesses(traits);
+        Checked { size: size.into(), writable: write, alignment: 1 }
     }
 
     /// R11 is an offset in a page. `add_addresses` adds the page's linear and physical address to

@@ -6,6 +6,11 @@
 //! handler. Whatever is unusual, such as a fault, a device or an access that crosses pages, *bails
 //! out*: the region is left just before that instruction, and the interpreter takes over.
 //!
+//! Host code has two sources. An instruction whose encoding comes from the guest passes the
+//! [`gate`]. A fixed sequence is written with `emit!`: it takes from the guest only numbers, and
+//! registers by way of [`layout::HOST_REGISTERS`], and reaches guest memory only through
+//! [`memory::Checked`]. A region with a refusal from either is never run.
+//!
 //! Translated code never ends a run. It is entered only while more than a whole region's cycles
 //! are left, so the interpreter makes every stop, and the guest cannot tell the two apart.
 //!
@@ -17,7 +22,7 @@
 //! | XMM0 to XMM13 | copies of guest XMM registers, within a region |
 //! | the other twelve | guest registers, see [`layout::HOST_REGISTERS`] |
 
-/// Appends host instructions to a `Section`.
+/// Appends fixed host instructions to a `Section`.
 macro_rules! emit {
     ($code:expr $(; $($instructions:tt)*)?) => {{
         #[allow(unused_imports, reason = "only instructions with run-time operands need it")]
@@ -29,9 +34,11 @@ macro_rules! emit {
 
 mod arena;
 mod builder;
+mod cache;
 mod exits;
 mod flags;
 mod flow;
+mod gate;
 mod integer;
 mod layout;
 mod links;
@@ -43,22 +50,23 @@ mod section;
 mod stack;
 mod system;
 mod targets;
+#[cfg(test)]
+mod tests;
 mod vector;
 
 use std::io;
 
-use crate::blocks::{AddressMap, Blocks, Key, Variant};
+use crate::blocks::{Blocks, Key, Variant};
 use crate::core::{Core, RIP};
 use crate::memory::PAGE_OFFSET;
 use crate::op::Op;
 use crate::retired::Counts;
-use arena::{Arena, Part};
+use crate::statistics::Statistics;
 use builder::Builder;
+use cache::Cache;
 pub(crate) use layout::Frame;
-use links::Links;
 use plan::Plan;
-use routines::{Routines, Stopped, stop};
-use targets::Targets;
+use routines::{Stopped, stop};
 
 /// When code is translated. The guest sees no difference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,9 +86,6 @@ pub(crate) const MAX_REGION_CYCLES: u64 = 64;
 const MAX_SLICE: u64 = i16::MAX as u64;
 /// The interpreted runs of a block before it is hot.
 const HOT: u16 = 24;
-
-/// Where a region starts in the arena.
-pub(crate) type Entry = std::num::NonZeroU32;
 
 /// What should follow a stay in translated code.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -103,13 +108,9 @@ impl Constant {
     const WORD_IN_EACH_HALF: Self = Self::Tally(8 << 32 | 8);
 }
 
+/// It knows a block by its index in [`Blocks`].
 pub(crate) struct Translator {
-    arena: Arena,
-    routines: Routines,
-    targets: Targets,
-    links: Links,
-    /// Where each [`Constant::Tally`] is, since regions share them.
-    tallies: AddressMap<u64, usize>,
+    cache: Cache,
     plan: Plan,
     builder: Builder,
     pub threshold: u16,
@@ -117,84 +118,74 @@ pub(crate) struct Translator {
 
 impl Translator {
     pub fn new(translation: Translation) -> io::Result<Self> {
-        let mut arena = Arena::new()?;
-        let (routines, code) = Routines::assemble();
-        arena.append(Part::Hot, &code);
+        let cache = Cache::new()?;
         Ok(Self {
-            links: Links::default(),
-            tallies: AddressMap::default(),
-            arena,
-            routines,
-            targets: Targets::new(),
             plan: Plan::default(),
-            builder: Builder::new(routines),
+            builder: Builder::new(cache.routines()),
+            cache,
             threshold: if translation == Translation::Eager { 0 } else { HOT },
         })
     }
 
     pub fn is_full(&self) -> bool {
-        self.arena.is_full() || self.links.is_full()
+        self.cache.is_full()
     }
 
-    /// Call once no block has a translation.
     pub fn clear(&mut self) {
-        self.arena.clear();
-        self.arena.append(Part::Hot, &Routines::assemble().1);
-        self.tallies.clear();
+        self.cache.clear();
     }
 
-    /// Call for each block with a translation, when the blocks of its page are dropped.
-    pub fn forget(&mut self, key: Key) {
-        self.targets.remove(key);
-        self.links.cut(&mut self.arena, key.physical() & !PAGE_OFFSET);
+    /// Whether a region starts with this block.
+    #[inline(always)]
+    pub fn has(&self, block: usize) -> bool {
+        self.cache.has(block)
     }
 
-    /// Translates the region at RIP, whose key this is, unless its first instruction is best left to
-    /// the interpreter. The arena must not be full.
-    pub fn translate(&mut self, key: Key, blocks: &mut Blocks, core: &Core) -> Option<Entry> {
-        self.plan.make(key, blocks, core);
-        if self.plan.items.is_empty() {
-            return None;
-        }
-        self.builder.code.restart(self.arena.next(Part::Hot));
-        self.builder.other_code.restart(self.arena.next(Part::Cold));
-        self.builder.build(key.variant(), &self.plan);
-        while let Some((site, constant)) = self.builder.constants.pop() {
-            let place = self.place(constant);
-            self.builder.code.aim(site, place);
-        }
-        self.arena.append(Part::Cold, &self.builder.other_code.ops);
-        Entry::new(self.arena.append(Part::Hot, &self.builder.code.ops) as u32)
+    /// Call for each block of a page whose blocks are dropped.
+    pub fn forget(&mut self, block: usize, key: Key) {
+        self.cache.forget(block, key);
     }
 
-    fn place(&mut self, constant: Constant) -> usize {
-        match constant {
-            Constant::Tally(packed) => *self.tallies.entry(packed).or_insert_with(|| {
-                let lanes = packed.to_le_bytes().map(|count| [count, 0]);
-                self.arena.append(Part::Constants, lanes.as_flattened())
-            }),
-            Constant::Op(op) => {
-                // SAFETY: the fields of an `Op` add up to 32 bytes, so none is padding.
-                let bytes = unsafe { std::mem::transmute::<Op, [u8; 32]>(op) };
-                self.arena.append(Part::Constants, &bytes)
+    /// Translates the region that starts with the block at RIP, unless its first instruction is
+    /// left to the interpreter. The translator must not be full.
+    pub fn translate(
+        &mut self,
+        block: usize,
+        blocks: &mut Blocks,
+        core: &Core,
+        statistics: &mut Statistics,
+    ) -> bool {
+        let key = blocks.get(block).0.key;
+        self.plan.make(key, blocks, &self.cache, core);
+        while !self.plan.items.is_empty() {
+            match self.builder.build(key.variant(), &self.plan, self.cache.origins()) {
+                Ok(region) => {
+                    self.cache.insert(block, region);
+                    statistics.regions += 1;
+                    return true;
+                }
+                Err(refused) => {
+                    self.plan.end_before(refused);
+                    statistics.refusals += 1;
+                }
             }
         }
+        false
     }
 
-    /// Runs from the region at RIP, whose key and entry these are. More than
-    /// [`MAX_REGION_CYCLES`] of `budget` must be left, and some will remain.
+    /// Runs from the block at RIP, which has a region. More than [`MAX_REGION_CYCLES`] of `budget`
+    /// must be left, and some will remain.
     pub fn run(
         &mut self,
-        core: &mut Core,
+        block: usize,
         blocks: &mut Blocks,
-        (key, entry): (Key, Entry),
+        core: &mut Core,
         budget: u64,
+        statistics: &mut Statistics,
     ) -> Next {
         let slice = (budget - MAX_REGION_CYCLES - 1).min(MAX_SLICE);
-        let code = self.arena.address(entry.get() as usize);
-        self.targets.insert(key, code);
+        let key = blocks.get(block).0.key;
         core.frame.page = core.regs[RIP] & !PAGE_OFFSET;
-        core.frame.targets = self.targets.address();
         core.frame.tsc = core.tsc();
         core.frame.tsc_at_slice_end = core.frame.tsc.wrapping_add(slice);
         let traced = key.variant().is_traced();
@@ -202,10 +193,10 @@ impl Translator {
             core.open_trace((slice + MAX_REGION_CYCLES) as usize);
         }
         core.stepping = false;
-        // SAFETY: the arena holds `routines` and, at `entry`, a region built for this core's ring
-        // and tracing. Such code touches only the core, `targets`, the room just reserved in the
-        // trace, and pages that the TLB vouches for.
-        let stopped = unsafe { self.routines.enter(&self.arena, core, code, slice as u32) };
+        // SAFETY: the block is at RIP, so its key has this core's ring and tracing, and the trace
+        // has just been given room. Regions touch only that room, the core, the cache, and pages
+        // that the TLB vouches for.
+        let stopped = unsafe { self.cache.enter(core, block, key, slice as u32) };
         core.stepping = true;
         if traced {
             // SAFETY: the regions have written a whole record for each place that they moved by.
@@ -213,7 +204,12 @@ impl Translator {
         }
         let mut tally = core.frame.tally.map(u16::wrapping_neg);
         tally[0] = tally[0].wrapping_add(slice as u16);
-        core.retired.rings[core.ring % 2] += counts(tally.map(u64::from));
+        let mut retire = |lanes| {
+            let counts = counts(lanes);
+            core.retired.rings[core.ring % 2] += counts;
+            statistics.translated += counts.instructions;
+        };
+        retire(tally.map(u64::from));
 
         if stopped.kind == stop::AT {
             core.regs[RIP] = stopped.value;
@@ -221,7 +217,8 @@ impl Translator {
         }
         core.regs[RIP] = core.frame.page.wrapping_add(stopped.value >> stop::OFFSET_SHIFT);
         if stopped.kind == stop::BAILED {
-            core.retired.rings[core.ring % 2] += counts(stopped.value.to_le_bytes().map(u64::from));
+            retire(stopped.value.to_le_bytes().map(u64::from));
+            statistics.bailouts += 1;
             return Next::Interpreter;
         }
         self.link(&stopped, core, blocks, key.variant());
@@ -232,13 +229,9 @@ impl Translator {
     fn link(&mut self, stopped: &Stopped, core: &Core, blocks: &mut Blocks, variant: Variant) {
         let site = stopped.value as u32 as usize;
         if let Some(physical) = core.tlb.code[core.ring % 2].physical(core.regs[RIP], false)
-            && let Some(index) = blocks.find(Key::new(physical, variant))
-            && let Some(entry) = blocks.get(index).0.translation
+            && let Some(block) = blocks.find(Key::new(physical, variant))
         {
-            match stopped.kind {
-                stop::UNLINKED => self.arena.patch_jump(site, entry.get() as usize),
-                _ => self.links.across(&mut self.arena, site, physical, entry),
-            }
+            self.cache.link(site, block, (stopped.kind != stop::UNLINKED).then_some(physical));
         }
     }
 }

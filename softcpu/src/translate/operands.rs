@@ -3,7 +3,9 @@
 use iced_x86::{Instruction, OpKind, Register};
 
 use super::builder::Builder;
+use super::gate::Registers;
 use super::layout::{self, GUEST_RAX, HOST_REGISTERS, R11, RAX};
+use super::memory::Checked;
 use super::plan::Item;
 use crate::decode::register_number;
 use crate::op::HIGH_BYTE;
@@ -47,6 +49,8 @@ struct Loan {
 /// An instruction with host operands, and the loans that it needs.
 pub(super) struct Renamed {
     pub instruction: Instruction,
+    /// The scratch registers that it may use.
+    pub lent: Registers,
     loans: [Option<Loan>; 2],
     accumulator: bool,
 }
@@ -77,7 +81,7 @@ pub(super) fn host_register(number: u8, size: usize) -> Register {
 /// scratch registers than there are.
 pub(super) fn rename(item: &Item, usage: Usage) -> Option<Renamed> {
     let mut instruction = item.instruction;
-    let has_memory = item.op.has_memory();
+    let has_memory = item.has_memory();
     // A high byte cannot go with a REX prefix, which the first eight registers do not need.
     let high_bytes_stay = !has_memory
         && registers(&instruction).any(|(_, name)| register_number(name) & HIGH_BYTE != 0)
@@ -109,7 +113,11 @@ pub(super) fn rename(item: &Item, usage: Usage) -> Option<Renamed> {
                     }),
                 };
                 loan.read |= operand != 0 || !usage.replaces_first || register.size() < 4;
-                loan.written |= [usage.writes_first, usage.writes_second, false][operand as usize];
+                loan.written |= match operand {
+                    0 => usage.writes_first,
+                    1 => usage.writes_second,
+                    _ => false,
+                };
                 loan.host
             }
         };
@@ -127,19 +135,22 @@ pub(super) fn rename(item: &Item, usage: Usage) -> Option<Renamed> {
     instruction.set_has_lock_prefix(false);
     instruction.set_has_repe_prefix(false);
     instruction.set_has_repne_prefix(false);
-    Some(Renamed { instruction, loans, accumulator: usage.accumulator })
+    let hosts =
+        loans.iter().flatten().map(|loan| loan.host).chain(usage.accumulator.then_some(RAX));
+    let lent = hosts.map(Registers::general).fold(Registers::NONE, Registers::with);
+    Some(Renamed { instruction, lent, loans, accumulator: usage.accumulator })
 }
 
 impl Builder {
-    /// Emits an instruction whose memory operand, if any, has been checked. Of the host's flags
-    /// only the instruction itself changes any.
-    pub fn run(&mut self, renamed: &Renamed) {
+    /// Emits an instruction between the moves for its loans. Of the host's flags only the
+    /// instruction itself changes any.
+    pub fn emit_renamed(&mut self, renamed: &Renamed, memory: Option<Checked>) {
         let loans = || renamed.loans.iter().flatten();
         loans().filter(|loan| loan.read).for_each(|loan| self.lend(loan));
         if renamed.accumulator {
             emit!(self.code ; mov rax, Rq(GUEST_RAX));
         }
-        self.encode(&renamed.instruction);
+        self.emit_gated(&renamed.instruction, memory.as_ref(), renamed.lent);
         if renamed.accumulator {
             emit!(self.code ; mov Rq(GUEST_RAX), rax);
         }
@@ -147,13 +158,11 @@ impl Builder {
     }
 
     /// The whole of an ordinary instruction: its memory operand, its flags and itself.
-    pub fn run_as_it_is(&mut self, item: &Item, usage: Usage) -> bool {
+    pub fn emit_as_it_is(&mut self, item: &Item, usage: Usage) -> bool {
         let Some(renamed) = rename(item, usage) else { return false };
-        if item.op.has_memory() {
-            self.host_address(item, item.op.traits);
-        }
+        let memory = self.memory_operand(item);
         self.provide_flags(&item.instruction);
-        self.run(&renamed);
+        self.emit_renamed(&renamed, memory);
         self.note_flags(&item.instruction);
         true
     }

@@ -1,7 +1,8 @@
 //! Choosing the path that a region takes through the blocks of its page.
 
-use iced_x86::Instruction;
+use iced_x86::{Instruction, OpKind};
 
+use super::cache::Cache;
 use super::{MAX_REGION_CYCLES, flow, system};
 use crate::blocks::{Blocks, Key};
 use crate::core::{Core, RIP};
@@ -20,6 +21,11 @@ pub(super) struct Item {
 }
 
 impl Item {
+    /// Whether it names a memory operand, in any place.
+    pub fn has_memory(&self) -> bool {
+        self.instruction.op_kinds().any(|kind| kind == OpKind::Memory)
+    }
+
     /// How many of its bytes lie in the next page.
     pub fn overhang(&self) -> usize {
         self.instruction.next_ip().saturating_sub(PAGE_SIZE) as usize
@@ -46,12 +52,18 @@ pub(super) struct Plan {
 impl Plan {
     /// Plans the region at RIP, whose key is `start`. It consists of existing blocks, so its bytes
     /// are already watched for stores, and code that has never run is left out.
-    pub fn make(&mut self, start: Key, blocks: &mut Blocks, core: &Core) {
+    pub fn make(&mut self, start: Key, blocks: &mut Blocks, cache: &Cache, core: &Core) {
         self.items.clear();
-        self.end = self.follow(start, blocks, core);
+        self.end = self.follow(start, blocks, cache, core);
     }
 
-    fn follow(&mut self, start: Key, blocks: &mut Blocks, core: &Core) -> End {
+    /// Leaves an item to the interpreter, and drops all that follows it.
+    pub fn end_before(&mut self, item: usize) {
+        self.items.truncate(item);
+        self.end = End::Interpreter;
+    }
+
+    fn follow(&mut self, start: Key, blocks: &mut Blocks, cache: &Cache, core: &Core) -> End {
         let mut next = blocks.find(start);
         let mut cycles = 0;
         while let Some(index) = next {
@@ -81,7 +93,7 @@ impl Plan {
                 }
                 self.items.push(Item { instruction, op });
             }
-            next = self.hottest_successor(start, blocks);
+            next = self.hottest_successor(start, blocks, cache);
         }
         End::Region
     }
@@ -101,7 +113,7 @@ impl Plan {
     }
 
     /// Of two that are as hot, it is the one that follows in memory.
-    fn hottest_successor(&self, start: Key, blocks: &mut Blocks) -> Option<usize> {
+    fn hottest_successor(&self, start: Key, blocks: &mut Blocks, cache: &Cache) -> Option<usize> {
         let last = self.items.last().filter(|_| self.items.len() < ENOUGH)?;
         let (target, next) = (last.instruction.near_branch_target(), last.instruction.next_ip());
         let successors: &[u64] = match last.op.branch {
@@ -115,14 +127,13 @@ impl Plan {
         let candidates = successors.iter().filter(|&&offset| offset < PAGE_SIZE && is_new(offset));
         let heats = candidates.filter_map(|&offset| {
             let index = blocks.find(Key::new(page + offset, start.variant()))?;
-            let block = blocks.get(index).0;
-            block.translation.is_none().then_some((index, block.heat))
+            (!cache.has(index)).then(|| (index, blocks.get(index).0.heat))
         });
         heats.max_by_key(|&(_, heat)| heat).map(|(index, _)| index)
     }
 }
 
-fn is_translatable(instruction: &Instruction, op: &Op, key: Key) -> bool {
+pub(super) fn is_translatable(instruction: &Instruction, op: &Op, key: Key) -> bool {
     if op.is(Op::ALONE) {
         system::is_inlined(instruction, key.variant())
     } else {

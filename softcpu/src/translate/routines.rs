@@ -234,17 +234,27 @@ impl Routines {
     fn assemble_data_miss(&mut self, code: &mut Section) {
         /// The guest's registers among those that a call may change, and the address.
         const SAVED: [u8; 8] = [1, 2, 6, 7, 8, 9, 10, R11];
-        const VECTOR_ROOM: i32 = 14 * 16 + 8;
-        let vectors = |code: &mut Section, each: fn(&mut Section, u8, i32)| {
+        /// The copies of vector registers, then the guest's MXCSR and the default one.
+        const GUEST_MXCSR: i32 = 16 * SCRATCH_VECTOR as i32;
+        const VECTOR_ROOM: i32 = GUEST_MXCSR + 8;
+        let copies = || (0..SCRATCH_VECTOR).map(|number| (number, 16 * i32::from(number)));
+        let if_vectors_are_ready = |code: &mut Section, body: &dyn Fn(&mut Section)| {
             emit!(code ; cmp BYTE [BYTE r15 + VECTOR_READY], 0);
             let unused = code.jump(Condition::E);
-            (0..14).for_each(|number| each(code, number, 16 * i32::from(number)));
+            body(code);
             code.land(unused);
         };
         let common = code.here();
         SAVED.into_iter().for_each(|number| emit!(code ; push Rq(number)));
         emit!(code ; sub rsp, VECTOR_ROOM ; movdqu [r15 + TALLY], xmm15);
-        vectors(code, |code, number, at| emit!(code ; movdqa [rsp + at], Rx(number)));
+        if_vectors_are_ready(code, &|code| {
+            copies().for_each(|(number, at)| emit!(code ; movdqa [rsp + at], Rx(number)));
+            emit!(code
+                ; stmxcsr [rsp + GUEST_MXCSR]
+                ; mov DWORD [rsp + GUEST_MXCSR + 4], DEFAULT_MXCSR
+                ; ldmxcsr [rsp + GUEST_MXCSR + 4]
+            );
+        });
         emit!(code
             ; lea rdi, [r15 - BIAS]
             ; mov rsi, r11
@@ -253,7 +263,10 @@ impl Routines {
             ; call rax
             ; movdqu xmm15, [r15 + TALLY]
         );
-        vectors(code, |code, number, at| emit!(code ; movdqa Rx(number), [rsp + at]));
+        if_vectors_are_ready(code, &|code| {
+            copies().for_each(|(number, at)| emit!(code ; movdqa Rx(number), [rsp + at]));
+            emit!(code ; ldmxcsr [rsp + GUEST_MXCSR]);
+        });
         forget_stack_page(code);
         emit!(code ; add rsp, VECTOR_ROOM);
         SAVED.into_iter().rev().for_each(|number| emit!(code ; pop Rq(number)));
@@ -339,8 +352,7 @@ fn store_guest(code: &mut Section) {
     code.land(unused);
 }
 
-/// Whether the access can take the fast path now. It does no floating-point arithmetic, so the
-/// guest's MXCSR may stay loaded.
+/// Whether the access can take the fast path now.
 extern "sysv64" fn fill_tlb(core: &mut Core, linear: u64, write: bool) -> bool {
     let (size, ring) = (core.frame.miss_size, core.ring % 2);
     (linear & PAGE_OFFSET) + u64::from(size) <= PAGE_SIZE

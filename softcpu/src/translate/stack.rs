@@ -4,9 +4,10 @@ use iced_x86::Code;
 
 use super::builder::Builder;
 use super::layout::{GUEST_RSP, HOST_REGISTERS, MAX_STACK_ACCESS, RAX, SCRATCH};
+use super::memory::Checked;
 use super::plan::Item;
 use crate::op::{IMMEDIATE, MEMORY, Op};
-use crate::state::gpr::RSP;
+use crate::state::gpr::{RBP, RSP};
 
 fn is_push(item: &Item) -> bool {
     use Code::{Push_r64, Pushq_imm8, Pushq_imm32};
@@ -34,8 +35,9 @@ impl Builder {
             Code::Leaveq => {
                 self.clobber_flags();
                 emit!(self.code ; mov r11, rbp);
-                self.check_stack_access(8, Op::LOADS);
-                emit!(self.code ; lea Rq(GUEST_RSP), [rbp + 8] ; mov rbp, [r11]);
+                let frame = self.check_stack_access(8, Op::LOADS);
+                emit!(self.code ; lea Rq(GUEST_RSP), [rbp + 8]);
+                self.load(RBP as u8, &frame, 0, 8);
                 Some(1)
             }
             _ if is_push(first) => self.pushes(run(is_push)),
@@ -44,36 +46,38 @@ impl Builder {
     }
 
     /// Checks the room for `count` words and moves the stack pointer down to it. R11 points there.
-    pub fn grow_stack(&mut self, count: usize) {
+    pub fn grow_stack(&mut self, count: usize) -> Checked {
         let bytes = 8 * count as i8;
         self.clobber_flags();
         emit!(self.code ; lea r11, [BYTE Rq(GUEST_RSP) - bytes]);
-        self.check_stack_words(count, Op::STORES);
+        let room = self.check_stack_words(count, Op::STORES);
         emit!(self.code ; sub Rq(GUEST_RSP), BYTE bytes);
+        room
     }
 
     /// Points R11 at the top `count` words.
-    pub fn peek_stack(&mut self, count: usize) {
+    pub fn peek_stack(&mut self, count: usize) -> Checked {
         self.clobber_flags();
         emit!(self.code ; mov r11, Rq(GUEST_RSP));
-        self.check_stack_words(count, Op::LOADS);
+        self.check_stack_words(count, Op::LOADS)
     }
 
     fn push_r11(&mut self) {
         emit!(self.code ; mov [BYTE r15 + SCRATCH], r11);
-        self.grow_stack(1);
-        emit!(self.code ; mov rax, [BYTE r15 + SCRATCH] ; mov [r11], rax);
+        let room = self.grow_stack(1);
+        emit!(self.code ; mov rax, [BYTE r15 + SCRATCH]);
+        self.store(&room, 0, 8, RAX);
     }
 
     fn pushes(&mut self, run: &[Item]) -> Option<usize> {
         run.first()?;
-        self.grow_stack(run.len());
+        let room = self.grow_stack(run.len());
         for (place, Item { op, .. }) in (0..).step_by(8).zip(run.iter().rev()) {
             if op.dst == IMMEDIATE {
-                emit!(self.code ; mov QWORD [BYTE r11 + place], op.imm as i32);
+                self.store_immediate(&room, place, op.imm as i32);
             } else {
                 let host = self.read_register(op.dst, RAX);
-                emit!(self.code ; mov [BYTE r11 + place], Rq(host));
+                self.store(&room, place, 8, host);
             }
         }
         Some(run.len())
@@ -81,10 +85,10 @@ impl Builder {
 
     fn pops(&mut self, run: &[Item]) -> Option<usize> {
         run.first()?;
-        self.peek_stack(run.len());
+        let words = self.peek_stack(run.len());
         for (place, Item { op, .. }) in (0..).step_by(8).zip(run) {
             let resident = HOST_REGISTERS[usize::from(op.dst)];
-            emit!(self.code ; mov Rq(resident.unwrap_or(RAX)), [BYTE r11 + place]);
+            self.load(resident.unwrap_or(RAX), &words, place, 8);
             if resident.is_none() {
                 self.write_register(op.dst, RAX);
             }

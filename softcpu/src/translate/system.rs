@@ -32,15 +32,15 @@ impl Builder {
                 emit!(self.code ; or QWORD [BYTE r15 + RFLAGS], rflags::IF as i32);
             }
             Pushfq => {
-                self.grow_stack(1);
+                let room = self.grow_stack(1);
                 emit!(self.code
                     ; movzx eax, BYTE [BYTE r15 + STATUS]
                     ; shl eax, rflags::OF.ilog2() as i8
                     ; mov al, [BYTE r15 + STATUS + 1]
                     ; or rax, [BYTE r15 + RFLAGS]
                     ; and rax, !rflags::VM as i32
-                    ; mov [r11], rax
                 );
+                self.store(&room, 0, 8, RAX);
             }
             Rdtsc | Rdtscp => {
                 self.bail_if_set(CR4, if self.variant.is_user() { cr4::TSD as i8 } else { 0 });

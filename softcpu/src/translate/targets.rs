@@ -21,9 +21,16 @@ struct Pair([Slot; 2]);
 
 pub(super) struct Targets(Box<[Pair]>);
 
-impl Targets {
-    pub fn new() -> Self {
+impl Default for Targets {
+    fn default() -> Self {
         Self(vec![Pair([EMPTY; 2]); 1 << (SLOT_BITS - 1)].into())
+    }
+}
+
+impl Targets {
+    #[cfg(test)]
+    pub fn len(&self) -> usize {
+        self.0.iter().flat_map(|pair| &pair.0).filter(|slot| slot.key != Key::NONE).count()
     }
 
     pub fn address(&self) -> usize {

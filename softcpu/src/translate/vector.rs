@@ -6,20 +6,26 @@ use iced_x86::{CpuidFeature, Instruction, Mnemonic, Register};
 
 use super::builder::Builder;
 use super::exits::Cold;
-use super::layout::{self, VECTOR_READY};
+use super::gate::Registers;
+use super::layout::{self, SCRATCH_VECTOR, VECTOR_READY};
 use super::operands::{Usage, registers, rename};
 use super::plan::Item;
 use super::section::Condition;
 
 /// The host registers for copies. Guest register `n` has number `n % COPIES`.
-const COPIES: u8 = 14;
-const SCRATCH: u8 = 14;
+const COPIES: u8 = SCRATCH_VECTOR;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Vectors {
     /// The region has seen to `Frame::vector_ready`.
     ready: bool,
     copies: [Option<u8>; COPIES as usize],
+}
+
+impl Vectors {
+    pub fn are_ready(&self) -> bool {
+        self.ready
+    }
 }
 
 /// Whether every host gives the interpreter's result, from the operands that are named.
@@ -42,16 +48,11 @@ fn host_can_run(instruction: &Instruction) -> bool {
             | Pcmpestrm64
     );
     matches!(instruction.cpuid_features(), [SSE | SSE2 | SSE3 | SSSE3 | SSE4_1 | SSE4_2])
+        && registers(instruction).all(|(operand, _)| operand < 2)
         && registers(instruction).any(|(_, register)| register.is_xmm())
         && registers(instruction).all(|(_, register)| register.is_xmm() || register.is_gpr())
         && !varies
         && !has_hidden_operands
-}
-
-fn must_be_aligned(instruction: &Instruction) -> bool {
-    use Mnemonic::{Lddqu, Movdqu, Movupd, Movups, Pcmpistri};
-    instruction.memory_size().size() == 16
-        && !matches!(instruction.mnemonic(), Movups | Movupd | Movdqu | Lddqu | Pcmpistri)
 }
 
 fn usage(instruction: &Instruction) -> Usage {
@@ -81,21 +82,15 @@ impl Builder {
         let Some(mut renamed) = rename(item, usage) else { return false };
 
         self.ready_vectors();
-        if item.op.has_memory() {
-            self.linear_address(item);
-            if must_be_aligned(instruction) {
-                emit!(self.code ; test r11b, 15);
-                self.bail_if(Condition::NE);
-            }
-            self.check_operand(item, item.op.traits);
-        }
+        let memory = self.memory_operand(item);
         if uses_xmm0 {
             self.copy_of(0);
         }
         if let Some(second) = second {
             let host = if first.is_some_and(|first| first.abs_diff(second) == COPIES) {
-                emit!(self.code ; movdqa Rx(SCRATCH), [r15 + layout::xmm(second)]);
-                SCRATCH
+                emit!(self.code ; movdqa Rx(SCRATCH_VECTOR), [r15 + layout::xmm(second)]);
+                renamed.lent = renamed.lent.with(Registers::vector(SCRATCH_VECTOR));
+                SCRATCH_VECTOR
             } else {
                 self.copy_of(second)
             };
@@ -108,7 +103,7 @@ impl Builder {
             let host = self.copy_of(first);
             renamed.instruction.set_op0_register(Register::XMM0 + u32::from(host));
         }
-        self.run(&renamed);
+        self.emit_renamed(&renamed, memory);
         self.note_flags(instruction);
         if let Some(first) = first.filter(|_| usage.writes_first) {
             emit!(self.code ; movdqa [r15 + layout::xmm(first)], Rx(first % COPIES));

@@ -160,6 +160,7 @@ impl Soft {
                 _ => break,
             };
         }
+        assert_eq!(self.cpu.statistics().refusals, 0, "the translator's check refuses\n{case}");
         let retired = Retired { last_ip: 0, ..self.cpu.take_retired() };
         let trace = std::mem::take(self.cpu.trace());
         if exit == Exit::Halted {

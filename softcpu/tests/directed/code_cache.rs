@@ -1,6 +1,6 @@
 //! Decoded and translated code must follow the bytes and the page tables that it came from.
 
-use softcpu::{Exit, Limits, State, gpr};
+use softcpu::{Exit, Limits, State, Statistics, Translation, gpr};
 
 use crate::machine::{MAIN, Machine, PAGE, entry_for, entry_of, state};
 
@@ -68,6 +68,7 @@ fn an_unmapped_callee_faults() {
             assert_eq!(machine.run(), Exit::Shutdown);
             let State { gpr, rip, system, .. } = machine.cpu.state();
             assert_eq!((gpr[gpr::RAX], rip, system.cr2), (2 * CALLS, callee, OTHER_PAGE));
+            machine.assert_translated();
         }
     }
 }
@@ -177,6 +178,9 @@ fn a_return_past_the_last_canonical_page_faults() {
         machine.put(OTHER_PAGE, &code!(; ret));
         assert_eq!(machine.run(), Exit::Shutdown);
         assert_eq!(machine.cpu.state().rip, OTHER_PAGE);
+        if machine.translation == Translation::Eager {
+            machine.assert_translated();
+        }
     }
 }
 
@@ -196,5 +200,79 @@ fn a_full_cache_starts_afresh() {
         machine.put(MAIN, &program);
         machine.put(callee, &adder(1));
         assert_eq!(machine.result(), 2 * PIECES);
+        // Two laps make only the callee hot.
+        let flushes = machine.cpu.statistics().flushes;
+        assert_eq!(flushes > 0, machine.translation == Translation::Eager, "{flushes} flushes");
     }
+}
+
+#[test]
+fn a_full_cache_of_blocks_starts_afresh() {
+    // Each JNZ ends a block, and there is room for 196,608.
+    const BLOCKS: u64 = 200_000;
+    let body = [0x75, 0].repeat(BLOCKS as usize);
+    let mut machine = Machine::new(Translation::Off);
+    machine.put(MAIN, &code!(; inc eax ; .bytes &body ; inc eax ; hlt));
+    assert_eq!(machine.result(), 2);
+    let expected = Statistics { interpreted: BLOCKS + 3, flushes: 1, ..Statistics::default() };
+    assert_eq!(machine.cpu.statistics(), expected);
+}
+
+#[test]
+fn statistics_tell_how_each_instruction_ran() {
+    // Only the interpreter runs PAUSE and HLT. The rest is one region.
+    let program = code!(
+        ; lap: ; pause ; inc eax ; cmp eax, CALLS as i32 ; jnz <lap
+        ; hlt
+    );
+    let mut machine = Machine::new(Translation::Eager);
+    machine.put(MAIN, &program);
+    for (processor, runs) in [(0, 1), (1, 2)] {
+        machine.cpu.select(processor);
+        machine.cpu.set_state(&state(0, 64));
+        assert_eq!(machine.result(), CALLS);
+        let Statistics { interpreted, translated, regions, .. } = machine.cpu.statistics();
+        assert_eq!((interpreted, translated, regions), (runs * (CALLS + 1), runs * 3 * CALLS, 1));
+    }
+    let before = machine.cpu.statistics();
+    machine.cpu.take_retired();
+    assert_eq!(machine.cpu.statistics(), before);
+}
+
+#[test]
+fn a_load_across_pages_bails_out() {
+    let mut machine = Machine::new(Translation::Eager);
+    let [within, across] = [0, 1].map(|overhang| {
+        machine.put(
+            MAIN,
+            &code!(
+                ; mov ecx, CALLS as i32
+                ; lap: ; mov eax, [OTHER_PAGE as i32 - 4 + overhang] ; dec ecx ; jnz <lap
+                ; hlt
+            ),
+        );
+        let before = machine.cpu.statistics().bailouts;
+        machine.cpu.set_state(&state(0, 64));
+        machine.result();
+        machine.cpu.statistics().bailouts - before
+    });
+    assert_eq!((within, across), (0, CALLS));
+}
+
+#[test]
+fn the_guest_s_mxcsr_outlives_a_miss_in_the_tlb() {
+    const ROUND_UP: u32 = 0x5F80;
+    const INEXACT: u32 = 0x20;
+    // Only the first conversion is inexact, and it sets its flag before the miss.
+    let program = code!(
+        ; mov ecx, (1 << 24) + 1 ; cvtsi2ss xmm0, ecx ; mov edx, [OTHER_PAGE as i32] ; hlt
+    );
+    let mut machine = Machine::new(Translation::Eager);
+    let mut start = state(0, 64);
+    start.fpu.mxcsr = ROUND_UP;
+    machine.cpu.set_state(&start);
+    machine.put(MAIN, &program);
+    machine.result();
+    assert_eq!(machine.cpu.statistics().translated, 3);
+    assert_eq!(machine.cpu.state().fpu.mxcsr, ROUND_UP | INEXACT);
 }

@@ -11,6 +11,7 @@ const USER_WRITABLE: u64 = 7;
 
 pub struct Machine {
     pub cpu: Cpu,
+    pub translation: Translation,
     memory: GuestMemoryMmap,
 }
 
@@ -47,7 +48,7 @@ impl Machine {
         let mut cpu = Cpu::new(memory.clone(), 2);
         cpu.set_translation(translation).unwrap();
         cpu.set_state(&state(0, 64));
-        Self { cpu, memory }
+        Self { cpu, translation, memory }
     }
 
     /// One machine for each way to run code.
@@ -61,15 +62,39 @@ impl Machine {
         self.cpu.memory_changed(at..at + bytes.len() as u64);
     }
 
+    pub fn ram(&self) -> Vec<u8> {
+        let mut bytes = vec![0; RAM_SIZE as usize];
+        self.memory.read_slice(&mut bytes, GuestAddress(0)).unwrap();
+        bytes
+    }
+
+    pub fn copy_ram_of(&mut self, other: &Self) {
+        self.put(0, &other.ram());
+    }
+
+    /// Asserts that translated code has run, unless translation is off.
+    #[track_caller]
+    pub fn assert_translated(&self) {
+        let statistics = self.cpu.statistics();
+        assert_eq!(
+            statistics.translated > 0,
+            self.translation != Translation::Off,
+            "{statistics:?}"
+        );
+        assert_eq!(statistics.refusals, 0);
+    }
+
     /// Runs until something other than a limit ends the run.
     pub fn run(&mut self) -> Exit {
         let mut exits = (0..100).map(|_| self.cpu.run(&Limits::cycles(u64::MAX)));
         exits.find(|exit| *exit != Exit::Yield).expect("the program ends")
     }
 
-    /// Runs to a HLT, and returns RAX.
+    /// Runs to a HLT, and returns RAX. The program must be long enough to be translated.
+    #[track_caller]
     pub fn result(&mut self) -> u64 {
         assert_eq!(self.run(), Exit::Halted);
+        self.assert_translated();
         self.cpu.state().gpr[gpr::RAX]
     }
 }

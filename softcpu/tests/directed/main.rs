@@ -18,3 +18,4 @@ mod requests;
 mod strings;
 mod traps;
 mod user_mode;
+mod warm_start;

@@ -7,17 +7,27 @@ use softcpu::{Cpu, Exit, Limits, Stop, Traps, Watchpoint};
 #[derive(Default)]
 pub struct Debugger {
     rng: Option<Rng>,
+    /// Chooses the runs that start with empty caches of code.
+    forgetting: Option<Rng>,
     /// At breakpoints, at watchpoints and after steps.
     pub stops: [u64; 3],
 }
 
 impl Debugger {
     pub fn new(seed: u64) -> Self {
-        Self { rng: Some(Rng::with_seed(!seed)), stops: [0; 3] }
+        Self { rng: Some(Rng::with_seed(!seed)), ..Self::default() }
+    }
+
+    /// One that sets no traps, and now and then has the CPU drop all its code.
+    pub fn forgetful(seed: u64) -> Self {
+        Self { forgetting: Some(Rng::with_seed(seed)), ..Self::default() }
     }
 
     /// One run, however often it stops.
     pub fn run(&mut self, cpu: &mut Cpu, limits: &Limits) -> Exit {
+        if self.forgetting.as_mut().is_some_and(|rng| rng.u8(..8) == 0) {
+            cpu.memory_changed(0..u64::MAX);
+        }
         self.meddle(cpu);
         let mut exit = cpu.run(limits);
         while exit == Exit::Stopped {

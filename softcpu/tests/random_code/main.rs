@@ -20,7 +20,7 @@ use softcpu::{Exit, sreg};
 
 use crate::debugger::Debugger;
 use crate::machine::Mode;
-use crate::transcript::{Step, agreed};
+use crate::transcript::{Agreed, Step, agreed};
 
 const STARTS: usize = 32;
 const RUNS: usize = 24;
@@ -33,12 +33,12 @@ fn seeds() -> std::ops::Range<u64> {
     first..first + setting("RANDOM_CODE_SEEDS", 300)
 }
 
-fn random_machine(seed: u64) -> Vec<Step> {
+fn random_machine(seed: u64) -> Agreed {
     let mut rng = Rng::with_seed(seed);
     let mode = Mode::ALL[seed as usize % Mode::ALL.len()];
     let image = machine::image(mode, &mut rng);
     let starts = [(); STARTS].map(|()| machine::state(mode, &mut rng));
-    agreed(&mut Debugger::new(seed), |way, debugger| {
+    agreed(seed, &mut Debugger::new(seed), |way, debugger| {
         system::play(&image, &starts, rng.clone(), way, debugger)
     })
 }
@@ -46,14 +46,15 @@ fn random_machine(seed: u64) -> Vec<Step> {
 #[test]
 fn random_code_neither_panics_nor_hangs_and_translates_faithfully() {
     let (sender, receiver) = mpsc::channel();
-    std::thread::spawn(move || seeds().map(random_machine).all(|steps| sender.send(steps).is_ok()));
-    let mut visited = HashSet::new();
+    std::thread::spawn(move || seeds().map(random_machine).all(|one| sender.send(one).is_ok()));
+    let (mut visited, mut totals) = (HashSet::new(), [0; 4]);
     for seed in seeds() {
-        let steps = match receiver.recv_timeout(HUNG) {
-            Ok(steps) => steps,
+        let Agreed { steps, translated } = match receiver.recv_timeout(HUNG) {
+            Ok(agreed) => agreed,
             Err(RecvTimeoutError::Timeout) => panic!("seed {seed} hangs"),
             Err(RecvTimeoutError::Disconnected) => panic!("seed {seed} fails"),
         };
+        totals = std::array::from_fn(|way| totals[way] + translated[way]);
         for step in steps.iter().filter(|step| step.exit == Exit::Yield && step.instructions() > 1)
         {
             let ring = step.state.system.segments[sreg::SS].attributes >> 5 & 3;
@@ -61,6 +62,10 @@ fn random_code_neither_panics_nor_hangs_and_translates_faithfully() {
         }
     }
     if seeds().count() >= 300 {
+        assert!(
+            totals.iter().all(|&total| total > 10_000),
+            "too little was translated: {totals:?}"
+        );
         for mode in Mode::ALL {
             for ring in if mode.protected { 0..4 } else { 0..1 } {
                 assert!(visited.contains(&(mode, ring)), "nothing ran in ring {ring} of {mode:?}");
@@ -71,20 +76,23 @@ fn random_code_neither_panics_nor_hangs_and_translates_faithfully() {
 
 #[test]
 fn long_programs_do_the_same_when_translated_or_debugged() {
-    let (mut instructions, mut stops) = (0, [0; 3]);
+    let (mut instructions, mut stops, mut totals) = (0, [0; 3], [0; 4]);
     for seed in seeds() {
         println!("seed {seed}");
         let mut rng = Rng::with_seed(seed);
         let code = regions::code(&mut rng);
         let image = regions::image(&mut rng);
         let mut debugger = Debugger::new(seed);
-        let steps = agreed(&mut debugger, |way, debugger| {
+        let Agreed { steps, translated } = agreed(seed, &mut debugger, |way, debugger| {
             regions::play(&image, &code, RUNS, rng.clone(), way, debugger)
         });
         stops = std::array::from_fn(|kind| stops[kind] + debugger.stops[kind]);
+        totals = std::array::from_fn(|way| totals[way] + translated[way]);
         instructions += steps.iter().map(Step::instructions).sum::<u64>();
     }
     let seeds = seeds().count() as u64;
     assert!(instructions > 10_000 * seeds, "the programs die too soon");
+    let enough = totals.iter().all(|&total| total > instructions / 8);
+    assert!(seeds < 100 || enough, "{totals:?} of {instructions} were translated");
     assert!(seeds < 100 || stops.iter().all(|&stops| stops > seeds), "too few stops: {stops:?}");
 }

@@ -155,5 +155,5 @@ pub fn play(
         steps.push(step);
     }
     memory.read_slice(&mut image, GuestAddress(0)).unwrap();
-    Transcript { steps, memory: image }
+    Transcript { steps, memory: image, statistics: cpu.statistics() }
 }

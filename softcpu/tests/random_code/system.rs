@@ -92,5 +92,5 @@ pub fn play(
     }
     let mut image = image.to_vec();
     memory.read_slice(&mut image, GuestAddress(0)).unwrap();
-    Transcript { steps, memory: image }
+    Transcript { steps, memory: image, statistics: cpu.statistics() }
 }

@@ -1,6 +1,7 @@
-//! What an embedder can see of a guest, which must not depend on the translator or a debugger.
+//! What an embedder can see of a guest, which must not depend on the translator, on what code
+//! is cached, or on a debugger.
 
-use softcpu::{Cpu, Exit, Limits, Retired, State, Trace, Translation};
+use softcpu::{Cpu, Exit, Limits, Retired, State, Statistics, Trace, Translation};
 
 use crate::debugger::Debugger;
 
@@ -31,10 +32,12 @@ impl Step {
 pub struct Transcript {
     pub steps: Vec<Step>,
     pub memory: Vec<u8>,
+    pub statistics: Statistics,
 }
 
 impl Transcript {
     pub fn assert_same(&self, other: &Self, way: &str) {
+        assert_eq!(other.statistics.refusals, 0, "the translator's check fails when {way}");
         for (number, (a, b)) in self.steps.iter().zip(&other.steps).enumerate() {
             assert!(a == b, "run {number} differs when {way}:\n{a:x?}\n{b:x?}");
         }
@@ -45,14 +48,31 @@ impl Transcript {
     }
 }
 
-/// The interpreter's steps, which `play` must repeat when translated and under `debugger`.
+/// The interpreter's steps, which every other way of running has repeated.
+pub struct Agreed {
+    pub steps: Vec<Step>,
+    /// The instructions that ran in translated code, for each of those ways.
+    pub translated: [u64; 4],
+}
+
+/// `play` must do the same when translated, when its code is dropped, and under `debugger`.
 pub fn agreed(
+    seed: u64,
     debugger: &mut Debugger,
     play: impl Fn(Translation, &mut Debugger) -> Transcript,
-) -> Vec<Step> {
+) -> Agreed {
     let interpreted = play(Translation::Off, &mut Debugger::default());
-    interpreted.assert_same(&play(Translation::Eager, &mut Debugger::default()), "translated");
-    interpreted.assert_same(&play(Translation::Hot, &mut Debugger::default()), "translated late");
-    interpreted.assert_same(&play(Translation::Eager, debugger), "debugged");
-    interpreted.steps
+    assert_eq!(interpreted.statistics.translated, 0);
+    let translated = [
+        ("translated", Translation::Eager, &mut Debugger::default()),
+        ("translated late", Translation::Hot, &mut Debugger::default()),
+        ("its code is dropped", Translation::Hot, &mut Debugger::forgetful(seed)),
+        ("debugged", Translation::Eager, debugger),
+    ]
+    .map(|(way, translation, debugger)| {
+        let other = play(translation, debugger);
+        interpreted.assert_same(&other, way);
+        other.statistics.translated
+    });
+    Agreed { steps: interpreted.steps, translated }
 }

@@ -1,0 +1,30 @@
+//! What the translator emits, without running it.
+
+/// The bytes of 64-bit instructions.
+macro_rules! code {
+    ($($instructions:tt)*) => {{
+        let mut code = crate::translate::section::Section::new();
+        emit!(code $($instructions)*);
+        std::mem::take(&mut code.ops)
+    }};
+}
+
+mod forms;
+mod gate;
+mod regions;
+
+use iced_x86::{Decoder, DecoderOptions, Instruction};
+
+use super::plan::{Item, Plan};
+use crate::decode::{OpMaker, decoder};
+
+/// The plan of straight code at the start of a page.
+pub(super) fn plan(bytes: &[u8]) -> Plan {
+    let mut maker = OpMaker::new();
+    let item = |instruction| Item { op: maker.make(&instruction), instruction };
+    Plan { items: decoder(64, bytes, 0).into_iter().map(item).collect(), ..Plan::default() }
+}
+
+fn as_the_host_decodes(bytes: &[u8]) -> Vec<Instruction> {
+    Decoder::new(64, bytes, DecoderOptions::NONE).into_iter().collect()
+}
