@@ -8,6 +8,7 @@ fn main() {
     let compiler = Compiler::new("guest");
     compiler.bare_metal_runtime();
     compiler.bare_metal_program("guest/self_test");
-    println!("cargo::rerun-if-changed=src/protocol.rs");
+    println!("cargo::rerun-if-changed=src");
+    compiler.bare_metal_program("guest/trial");
     compiler::run(&mut compiler.program("guest/init"));
 }

@@ -128,7 +128,8 @@ impl Kernel {
     pub const LATEST: Self = Self("latest");
     pub const BOTH: [Self; 2] = [Self::V6_1, Self::V6_12];
     /// Those above are cloud kernels. These are built for any PC, and for real time.
-    pub const OTHER_FLAVOURS: [Self; 2] = [Self("6.12-generic"), Self("6.1-rt")];
+    pub const OTHER_FLAVOURS: [Self; 2] = [Self::GENERIC, Self("6.1-rt")];
+    pub const GENERIC: Self = Self("6.12-generic");
 
     /// The bzImage.
     pub fn path(self) -> Result<PathBuf> {

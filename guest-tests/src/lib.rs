@@ -13,7 +13,7 @@ mod vmm;
 
 pub use files::{Kernel, Program};
 pub use linux::{Check, Guest, Setup};
-pub use process::{Output, run};
+pub use process::{Output, run, run_for};
 pub use suite::Suite;
 pub use vmm::{Engine, Launcher, Vmm, host_backs_instructions, statistic};
 

@@ -97,6 +97,11 @@ pub fn run(command: &mut Command) -> Result<Output> {
     run_with(command, &[], TIME_LIMIT)
 }
 
+/// The same, with another time limit.
+pub fn run_for(command: &mut Command, limit: Duration) -> Result<Output> {
+    run_with(command, &[], limit)
+}
+
 pub(crate) fn run_with(command: &mut Command, input: &[u8], limit: Duration) -> Result<Output> {
     command.stdin(if input.is_empty() { Stdio::null() } else { Stdio::piped() });
     let mut child = match command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn() {

@@ -8,6 +8,7 @@ pub const ID: u64 = 0x20;
 pub const TASK_PRIORITY: u64 = 0x80;
 pub const EOI: u64 = 0xB0;
 pub const SPURIOUS_VECTOR: u64 = 0xF0;
+pub const IRR: u64 = 0x200;
 pub const ICR_LOW: u64 = 0x300;
 pub const ICR_HIGH: u64 = 0x310;
 pub const LVT_TIMER: u64 = 0x320;

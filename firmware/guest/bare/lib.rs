@@ -21,6 +21,7 @@ pub mod segments;
 pub mod smp;
 mod snippet;
 mod suite;
+pub mod timer;
 
 pub use boot::{arguments, exit};
 pub use snippet::{Ending, Mode, Snippet, try_read_msr, try_write_msr};

@@ -79,7 +79,9 @@ fn perform(
         Step::Loopback => raise_loopback(),
         Step::Futex => linux::wake_nobody(),
         Step::Find => linux::find(first),
-        Step::SetDate => set_date(Duration::new(number(first), number(second) as u32), number(third)),
+        Step::SetDate => {
+            set_date(Duration::new(number(first), number(second) as u32), number(third))
+        }
         Step::ChangeDirectory => linux::change_directory(first),
         Step::Program | Step::Argument | Step::Variable | Step::Streams | Step::Collect => Ok(()),
     }

@@ -3,11 +3,17 @@
 use bare::apic::{self, DELIVER_NMI, LVT_PERFORMANCE};
 use bare::cpu::{read_msr, write_msr};
 use bare::pmu::*;
-use bare::{Ending, Mode, expect, expect_within, snippet};
+use bare::{Ending, Mode, expect, expect_within, snippet, timer};
 
-use crate::{LONG_NAP, nap, on_the_software_cpu, return_to_kvm, tsc};
+use crate::{LONG_NAP, TIMER_VECTOR, nap, on_the_software_cpu, return_to_kvm, tsc};
 
-bare::tests![cycles_interrupt, cycles_stop_in_a_halt, the_tsc_never_goes_back, the_tsc_can_be_set];
+bare::tests![
+    cycles_interrupt,
+    cycles_stop_in_a_halt,
+    the_tsc_never_goes_back,
+    the_tsc_can_be_set,
+    a_deadline_comes_whatever_cpuid_says
+];
 
 const IA32_TIME_STAMP_COUNTER: u32 = 0x10;
 const IA32_TSC_ADJUST: u32 = 0x3B;
@@ -66,4 +72,15 @@ fn the_tsc_can_be_set() {
     expect_within("a nap by the new TSC", LONG_NAP..=LEAP / 2, tsc() - start);
     write_msr(IA32_TSC_ADJUST, 0);
     expect_within("the TSC with the leap undone", LONG_NAP..=LEAP / 2, tsc() - before);
+}
+
+fn a_deadline_comes_whatever_cpuid_says() {
+    const TICKS: u64 = 1_000_000;
+    let start = tsc();
+    timer::start(timer::Mode::TscDeadline, TIMER_VECTOR, TICKS);
+    let ending = snippet!("sti", "hlt").run().ending();
+    apic::end_of_interrupt();
+    timer::stop();
+    expect("what ends a halt", Ending::vector(TIMER_VECTOR), ending);
+    expect_within("ticks", TICKS..=u64::MAX, tsc() - start);
 }

@@ -7,12 +7,11 @@ mod moves;
 mod processors;
 mod rdpmc;
 
-use core::arch::x86_64::_rdtsc;
-
 use bare::apic;
 use bare::cpu::{self, write_msr};
 use bare::interrupts::{self, Frame};
 use bare::pmu::Pmu;
+use bare::timer::{self, tsc};
 
 bare::suite! {
     title: "The engines",
@@ -24,22 +23,16 @@ bare::suite! {
 }
 
 const IA32_DEBUGCTL: u32 = 0x1D9;
-const IA32_TSC_DEADLINE: u32 = 0x6E0;
 const DEBUGCTL_LBR: u64 = 1;
 const TIMER_VECTOR: u8 = 0x50;
-const TSC_DEADLINE_MODE: u32 = 2 << 17;
 /// At any host's rate, longer than the machine waits before it returns to KVM.
 const LONG_NAP: u64 = 400_000_000;
 
-fn tsc() -> u64 {
-    // SAFETY: the instruction only reads.
-    unsafe { _rdtsc() }
-}
-
 /// Runs `body` with the APIC's timer set to interrupt once, in `ticks`.
 fn with_timer<T>(ticks: u64, body: impl FnOnce() -> T) -> T {
-    apic::write(apic::LVT_TIMER, TSC_DEADLINE_MODE | u32::from(TIMER_VECTOR));
-    write_msr(IA32_TSC_DEADLINE, tsc() + ticks);
+    let mode =
+        if timer::has_tsc_deadline() { timer::Mode::TscDeadline } else { timer::Mode::OneShot };
+    timer::start(mode, TIMER_VECTOR, ticks);
     interrupts::with_handler(TIMER_VECTOR, |_: &mut Frame| apic::end_of_interrupt(), body)
 }
 

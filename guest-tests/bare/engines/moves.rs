@@ -22,6 +22,7 @@ bare::tests![
     new_page_tables,
     new_code,
     a_single_stepped_wrmsr,
+    single_steps_over_mov_ss,
 ];
 
 fn fpu_registers() {
@@ -168,4 +169,17 @@ fn a_single_stepped_wrmsr() {
     expect("the trap", Ending::vector(DEBUG), after.ending());
     expect("its place", 2, after.rip - after.start);
     expect("the select", Hex(INSTRUCTIONS | USR | EN), Hex(read_msr(IA32_PERFEVTSEL0)));
+}
+
+/// Under forced moves, some of these shadows begin on one engine and would end on the other.
+fn single_steps_over_mov_ss() {
+    const LAPS: u64 = 3000;
+    on_the_software_cpu(|| ());
+    let mut code = snippet!("2: mov ss, bx", "nop", "dec rcx", "jnz 2b");
+    (code.rbx, code.rcx, code.rflags) = (code.ss, LAPS, code.rflags | RFLAGS_TF);
+    let after_nop = code.end - 5;
+    let traps = AtomicU64::new(0);
+    let handler = |frame: &mut Frame| _ = traps.fetch_add((frame.rip == after_nop).into(), Relaxed);
+    interrupts::with_handler(DEBUG, handler, || code.finish());
+    expect("traps after the shadowed instruction", LAPS, traps.into_inner());
 }

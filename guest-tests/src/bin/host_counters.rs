@@ -44,6 +44,8 @@ fn main() {
         "an_overflow_signals" => an_overflow_signals(),
         "a_late_signal_loses_no_count" => a_late_signal_loses_no_count(),
         "too_few_counters_are_noticed" => too_few_counters_are_noticed(),
+        "a_clash_rules_out_only_itself" => a_clash_rules_out_only_itself(),
+        "only_last_level_cache_events_are_used" => only_last_level_cache_events_are_used(),
         "a_lost_pin_is_noticed" => a_lost_pin_is_noticed(),
         "privilege_decides_the_source" => privilege_decides_the_source(),
         other => panic!("there is no test named {other}"),
@@ -234,7 +236,29 @@ fn too_few_counters_are_noticed() {
     assert_near(rig.read(3), LAPS);
 }
 
-/// For the same host.
+/// For a Skylake, where only fixed counter 2 takes perf's reference cycles.
+fn a_clash_rules_out_only_itself() {
+    const REFERENCE_CYCLES: u64 = 0x51_013C;
+    let mut rig = Rig::new(48);
+    rig.select(0, REFERENCE_CYCLES).unwrap();
+    assert_eq!(rig.select(1, REFERENCE_CYCLES), Err(Unserved));
+    rig.select(1, INSTRUCTIONS).unwrap();
+    rig.select(2, BRANCHES).unwrap();
+    spin(LAPS);
+    assert_near(rig.read(2), LAPS);
+}
+
+/// On AMD's processors, perf's generic cache events are the L2's.
+fn only_last_level_cache_events_are_used() {
+    let is_intel = fs::read_to_string("/proc/cpuinfo").unwrap().contains("GenuineIntel");
+    let hardware = find_backing(LAPS).0.hardware;
+    assert!(hardware.contains(&Meaning::Instructions));
+    for meaning in [Meaning::CacheReferences, Meaning::CacheMisses] {
+        assert_eq!(hardware.contains(&meaning), is_intel, "{meaning:?}");
+    }
+}
+
+/// For the same host as `too_few_counters_are_noticed`.
 fn a_lost_pin_is_noticed() {
     let mut rig = Rig::new(48);
     rig.select(0, BRANCHES).unwrap();

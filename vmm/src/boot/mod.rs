@@ -68,8 +68,15 @@ impl Kernel {
     }
 
     pub fn self_test() -> Self {
-        Self::from_reader(Path::new("self-test"), firmware::SELF_TEST)
-            .expect("the self-test is a Multiboot kernel")
+        Self::built_in("self-test", firmware::SELF_TEST)
+    }
+
+    pub fn trial() -> Self {
+        Self::built_in("trial", firmware::TRIAL)
+    }
+
+    fn built_in(name: &str, image: &'static [u8]) -> Self {
+        Self::from_reader(Path::new(name), image).expect("it is a Multiboot kernel")
     }
 
     fn from_reader(path: &Path, mut reader: impl Read + 'static) -> Result<Self, Error> {

@@ -87,6 +87,15 @@ pub struct Identity {
     pub cpus: usize,
     pub clock_hz: u64,
     pub immunity: Immunity,
+    /// The APIC's timer is said to have TSC-deadline mode.
+    pub tsc_deadline: bool,
+}
+
+impl Identity {
+    /// As on the software CPU.
+    pub fn new(pmu: Config, cpus: usize, clock_hz: u64) -> Self {
+        Self { pmu, cpus, clock_hz, immunity: Immunity::of_software_cpu(), tsc_deadline: true }
+    }
 }
 
 pub struct Leaf {
@@ -179,11 +188,11 @@ impl Cpuid {
         }
     }
 
-    fn add_features(&mut self, &Identity { pmu, cpus, immunity, .. }: &Identity) {
+    fn add_features(&mut self, &Identity { pmu, cpus, immunity, tsc_deadline, .. }: &Identity) {
         let (amd, several) = (self.vendor == Vendor::Amd, cpus > 1);
         let signature = pmu.model().signature();
         let ebx = self.apic_id << 24 | (cpus as u32) << 16 | (CacheGeometry::LINE / 8) << 8;
-        let ecx = FEATURES_ECX | TSC_DEADLINE | UNDER_HYPERVISOR;
+        let ecx = FEATURES_ECX | when(tsc_deadline, TSC_DEADLINE) | UNDER_HYPERVISOR;
         self.add(FEATURES, [signature, ebx, ecx, FEATURES_EDX | when(several, HTT)]);
         self.add(POWER, [ARAT, 0, 0, 0]);
 
@@ -288,8 +297,7 @@ mod tests {
     use super::*;
 
     fn cpuid(model: Model, cpus: usize, cpu: usize) -> Cpuid {
-        let (pmu, immunity) = (Config::new(model), Immunity::of_software_cpu());
-        Cpuid::new(&Identity { pmu, cpus, clock_hz: 4_700_000_000, immunity }, cpu)
+        Cpuid::new(&Identity::new(Config::new(model), cpus, 4_700_000_000), cpu)
     }
 
     #[test]

@@ -11,6 +11,7 @@ mod soft;
 mod speculation;
 mod stats;
 mod survey;
+mod trial;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -86,9 +87,15 @@ impl Engine {
             return Err(Error::OldProcessor);
         }
         Ok(match choice {
-            Choice::Kvm => Self::Kvm(kvm::Host::probe()?),
+            Choice::Kvm => {
+                let mut host = kvm::Host::probe()?;
+                if let Err(flaw) = trial::prove(&mut host) {
+                    log::warn!("on this host's KVM {flaw}; --engine soft needs no KVM");
+                }
+                Self::Kvm(host)
+            }
             Choice::Auto if kvm::Support::of_host().module.is_some() => {
-                kvm::Host::probe().map_or(Self::Soft, Self::Kvm)
+                Survey::of_host().into_trusted().map_or(Self::Soft, Self::Kvm)
             }
             Choice::Auto | Choice::Soft => Self::Soft,
         })
@@ -133,23 +140,30 @@ impl Engine {
 
     /// What Linux must be told about the host, which the model hides from it.
     pub fn linux_arguments(&self, model: vpmu::Model) -> &'static str {
+        let Self::Kvm(host) = self else { return "" };
         // AMD's SYSRET can leave SS unusable, which 32-bit code does not survive. Linux allows for
         // that only on a processor that says it is AMD's. Without the vDSO such code uses INT 0x80.
-        let hidden = matches!(self, Self::Kvm(host) if host.support.is_svm());
-        if hidden && model.vendor() == vpmu::Vendor::Intel { " vdso32=0" } else { "" }
+        let hides_amd = host.support.is_svm() && model.vendor() == vpmu::Vendor::Intel;
+        // A kernel without ACPI or TSC deadlines starts on the 8254, and its `check_timer` panics
+        // if a busy host has merged a few ticks.
+        match (hides_amd, host.tsc_deadline) {
+            (false, true) => "",
+            (false, false) => " no_timer_check",
+            (true, true) => " vdso32=0",
+            (true, false) => " vdso32=0 no_timer_check",
+        }
     }
 
     /// Runs the machine to its end. With `report`, tells the user how that went.
     pub fn run(self, machine: Machine, report: bool, gdb: Option<&mut gdb::Server>) -> Outcome {
         let Machine { pmu, cpus, seed, .. } = machine;
-        let immunity = match self {
-            Self::Soft => Immunity::of_software_cpu(),
-            Self::Kvm(_) => Immunity::of_host(),
-        };
-        if let Some(warning) = immunity.warning(pmu.model().vendor()) {
+        let mut identity = Identity::new(pmu, cpus, self.clock_hz());
+        if let Self::Kvm(host) = &self {
+            (identity.immunity, identity.tsc_deadline) = (Immunity::of_host(), host.tsc_deadline);
+        }
+        if let Some(warning) = identity.immunity.warning(pmu.model().vendor()) {
             log::warn!("{warning}");
         }
-        let identity = Identity { pmu, cpus, clock_hz: self.clock_hz(), immunity };
         let journal = Arc::new(Journal::default());
         let processor = |number| {
             let mut processor = Processor::new(&identity, number, journal.clone());
@@ -165,8 +179,10 @@ impl Engine {
             Self::Soft => {
                 run_soft(machine, &mut processors, report.then_some(&journal), gdb, &mut stats)
             }
-            Self::Kvm(host) => host
-                .run(machine, &mut processors, journal.clone(), &mut stats)
+            Self::Kvm(host) => kvm::Pace::from_environment()
+                .and_then(|pace| {
+                    host.run(machine, &mut processors, journal.clone(), pace, &mut stats)
+                })
                 .unwrap_or_else(failure),
         };
         if report {

@@ -116,11 +116,9 @@ mod tests {
     use vpmu::{Config, Model};
 
     use super::*;
-    use crate::engine::speculation::Immunity;
 
     fn msrs(model: Model) -> PlainMsrs {
-        let (pmu, immunity) = (Config::new(model), Immunity::of_software_cpu());
-        PlainMsrs::new(&Identity { pmu, cpus: 1, clock_hz: 3_000_000_000, immunity })
+        PlainMsrs::new(&Identity::new(Config::new(model), 1, 3_000_000_000))
     }
 
     #[test]

@@ -4,12 +4,25 @@ use std::fmt;
 
 use super::counters::{Obstacle, name};
 use super::kvm::{Error, Host};
+use super::trial::{self, Flaw};
 
-pub struct Survey(Result<Host, Error>);
+pub struct Survey(Result<(Host, Result<(), Flaw>), Error>);
 
 impl Survey {
     pub fn of_host() -> Self {
-        Self(Host::probe())
+        Self(Host::probe().map(|mut host| {
+            let verdict = trial::prove(&mut host);
+            (host, verdict)
+        }))
+    }
+
+    /// The host, if `auto` may use its KVM.
+    pub(super) fn into_trusted(self) -> Option<Host> {
+        self.is_trusted().then(|| self.0.ok()).flatten().map(|(host, _)| host)
+    }
+
+    fn is_trusted(&self) -> bool {
+        matches!(&self.0, Ok((host, Ok(()))) if host.support.module.is_some())
     }
 }
 
@@ -17,13 +30,22 @@ impl fmt::Display for Survey {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let mut line = |label: &str, text: &str| writeln!(f, "{label:16}{text}");
         let host = match &self.0 {
+            Ok((host, Ok(()))) => Ok(host),
+            Ok((_, Err(flaw))) => Err(flaw.to_string()),
+            Err(error) => Err(error.to_string()),
+        };
+        let host = match host {
             Ok(host) => host,
-            Err(error) => {
-                line("KVM", &format!("unusable: {error}"))?;
+            Err(reason) => {
+                line("KVM", &format!("unusable: {reason}"))?;
                 return line("auto picks", "soft, which has the whole PMU and is only slower");
             }
         };
         line("KVM", &kvm(host))?;
+        line("tried", "timers, NMIs, RDPMC, a move there and back, and a PMI from each source")?;
+        if !host.tsc_deadline {
+            line("worked round", "KVM drops TSC deadlines, so guests get the other timer modes")?;
+        }
         line("TSC", &format!("{} MHz", host.rate.hz / 1_000_000))?;
         line("host counters", &counters(host))?;
         let clock =
@@ -36,7 +58,7 @@ impl fmt::Display for Survey {
             "CPU flaws",
             "a guest on KVM guards against those of its --cpu model, which may not be this host's",
         )?;
-        line("auto picks", if host.support.module.is_some() { "kvm" } else { "soft" })?;
+        line("auto picks", if self.is_trusted() { "kvm" } else { "soft" })?;
         advice(host).map_or(Ok(()), |advice| line("to improve", advice))
     }
 }

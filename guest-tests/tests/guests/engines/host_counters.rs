@@ -12,14 +12,22 @@ const ANYWHERE: [&str; 4] = [
     "an_overflow_signals",
     "a_late_signal_loses_no_count",
 ];
-const IN_A_GUEST: [&str; 3] =
-    ["events_are_reused", "too_few_counters_are_noticed", "privilege_decides_the_source"];
+const CACHE_EVENTS: &str = "only_last_level_cache_events_are_used";
+const IN_A_GUEST: [&str; 5] = [
+    "events_are_reused",
+    "a_clash_rules_out_only_itself",
+    CACHE_EVENTS,
+    "too_few_counters_are_noticed",
+    "privilege_decides_the_source",
+];
 
 pub fn register(suite: &mut Suite) {
     let check = |name| Check::new(name, move |guest| in_guest(guest, name).map(drop));
     let all =
         ANYWHERE.into_iter().chain(IN_A_GUEST).map(check).chain(checks![a_lost_pin_is_announced]);
     suite.boot("host_counters/in_vmm", Setup::soft(Kernel::V6_12), all.collect());
+    let zen2 = Setup::soft(Kernel::V6_12).options("--cpu zen2");
+    suite.boot("host_counters/in_vmm_zen2", zen2, vec![check(CACHE_EVENTS)]);
 
     for name in ANYWHERE {
         suite.test(format!("host_counters/on_hardware/{name}"), move || {

@@ -2,6 +2,7 @@
 
 mod choice;
 mod host_counters;
+mod hosts;
 mod nested;
 
 use std::process::Stdio;
@@ -26,6 +27,7 @@ pub fn register(suite: &mut Suite) {
     }
     choice::register(suite);
     host_counters::register(suite);
+    hosts::register(suite);
     nested::register(suite);
 }
 

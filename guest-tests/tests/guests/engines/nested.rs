@@ -1,18 +1,21 @@
-//! The KVM engine under Linux's own kvm-amd, on the host that `scripts/nested` starts.
+//! The KVM engine under Linux's own kvm-amd, on a host that `scripts/nested` starts.
 //!
-//! That host has no PMU, so the counts are the software CPU's and are exact.
+//! Those hosts have no PMU, so the counts are the software CPU's and are exact.
 
 use std::ffi::OsString;
 use std::process::Command;
 use std::sync::Arc;
+use std::time::Duration;
 
 use guest_tests::{
     Check, Engine, Guest, Kernel, Launcher, Output, Program, Result, Setup, Suite, Vmm,
 };
-use guest_tests::{checks, files, run, statistic};
+use guest_tests::{checks, files, run, run_for, statistic};
 
-use super::choice::word_after;
 use crate::{perf, records};
+
+/// Ends a hung test. An emulator inside an emulator takes minutes.
+const TIME_LIMIT: Duration = Duration::from_secs(1800);
 
 /// Of counting, sampling, groups and RDPMC. Folding has checks of its own.
 const PERF_CHECKS: [&str; 6] = [
@@ -56,28 +59,35 @@ pub fn register(suite: &mut Suite) {
     let watchdog =
         checks![folding_is_exact_beside_the_watchdog, the_watchdog_runs_on_the_machine_clock];
     boot("watchdog", &["--user"], "--pmu width=26 --cpus 2 --append nmi_watchdog=1", watchdog);
-    suite.test("nested/auto_picks_kvm_and_bare_metal_passes", auto_picks_kvm_and_bare_metal_passes);
     suite.test("nested/ten_thousand_moves", ten_thousand_moves);
 }
 
-struct Nested {
-    options: &'static [&'static str],
+pub struct Nested {
+    /// Of `scripts/nested`.
+    pub options: &'static [&'static str],
     /// A shell script that runs vmm as `"$@"`.
-    wrapper: &'static str,
+    pub wrapper: &'static str,
 }
 
 impl Nested {
-    fn new(options: &'static [&'static str]) -> Self {
+    pub fn new(options: &'static [&'static str]) -> Self {
         Self { options, wrapper: r#""$@""# }
+    }
+
+    fn option(&self, name: &str) -> Option<&str> {
+        self.options.windows(2).find(|pair| pair[0] == name).map(|pair| pair[1])
     }
 }
 
 impl Launcher for Nested {
     fn launch(&self, vmm: &Vmm) -> Result<Output> {
         // Each of these skips the test where the script would fail.
-        Program::installed("qemu-system-x86_64")?;
+        let on_bochs = self.option("--kvm") == Some("intel");
+        for program in if on_bochs { &["bochs", "xorriso"][..] } else { &["qemu-system-x86_64"] } {
+            Program::installed(program)?;
+        }
         Program::busybox()?;
-        files::fetch(&["modules", "6.12"])?;
+        files::fetch(&["modules", self.option("--kernel").unwrap_or("6.12")])?;
 
         let mut command = Command::new(files::in_repository("scripts/nested"));
         command.args(self.options).envs(vmm.environment.iter().cloned());
@@ -88,12 +98,12 @@ impl Launcher for Nested {
         for (name, value) in &vmm.environment {
             command.arg([OsString::from(name), value.clone()].join("=".as_ref()));
         }
-        run(command.arg(files::vmm()?).args(&vmm.arguments))
+        run_for(command.arg(files::vmm()?).args(&vmm.arguments), TIME_LIMIT)
     }
 }
 
 /// This goes last in a boot.
-fn it_boots_and_ends_on_kvm(guest: &mut Guest) -> Result {
+pub fn it_boots_and_ends_on_kvm(guest: &mut Guest) -> Result {
     let init = guest.run("sleep 1; dmesg | grep 'as init process'")?.stdout();
     let booted_at: f64 = init.split(['[', ']']).nth(1).unwrap_or_default().trim().parse()?;
     let figure = |label| statistic(&guest.vmm_stderr, label);
@@ -120,14 +130,6 @@ fn the_watchdog_runs_on_the_machine_clock(guest: &mut Guest) -> Result {
     let report = &guest.vmm_stderr;
     assert!(report.contains("cycles in all rings, from the machine clock"), "{report}");
     Ok(())
-}
-
-fn auto_picks_kvm_and_bare_metal_passes() -> Result {
-    let vmm =
-        Vmm::default().file("--kernel", files::bare_kernel("engines")?).options("--cpus 2 --stats");
-    let output = Nested::new(&[]).launch(&vmm)?;
-    assert_eq!(word_after(&output.stderr(), "engine").as_deref(), Some("kvm"), "{output}");
-    output.verdict()
 }
 
 fn ten_thousand_moves() -> Result {

@@ -168,6 +168,11 @@ impl LocalApic {
         Ok(())
     }
 
+    /// Whether the timer is in TSC-deadline mode.
+    pub fn awaits_tsc_deadline(&self) -> bool {
+        self.timer.awaits_tsc_deadline()
+    }
+
     /// IA32_TSC_DEADLINE, on the machine clock.
     pub fn tsc_deadline(&mut self, now: u64) -> u64 {
         self.advance(now);

@@ -79,6 +79,10 @@ impl Timer {
         }
     }
 
+    pub fn awaits_tsc_deadline(&self) -> bool {
+        self.mode == Mode::TscDeadline
+    }
+
     pub fn tsc_deadline(&self) -> u64 {
         self.expiry.filter(|_| self.mode == Mode::TscDeadline).unwrap_or(0)
     }

@@ -1,10 +1,11 @@
 //! What this host can count for a guest, found by counting a known loop.
 
+use std::arch::x86_64::__cpuid;
 use std::fmt;
 use std::io::ErrorKind;
 use std::path::Path;
 
-use vpmu::{Armed, CounterId, Meaning, Pmu};
+use vpmu::{Armed, Meaning, Pmu};
 
 use super::event::{self, Event, Kind};
 
@@ -24,6 +25,9 @@ const MEANINGS: [Meaning; 7] = [
     Meaning::CacheReferences,
     Meaning::CacheMisses,
 ];
+
+/// How many counters count each of [`MEANINGS`].
+type Mix = [usize; MEANINGS.len()];
 
 /// Where counts come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +58,8 @@ pub enum Obstacle {
     Forbidden,
     #[error("they counted {counted} user-mode instructions in a loop of {expected}")]
     Miscounted { expected: u64, counted: u64 },
+    #[error("an overflow of theirs did not interrupt a test guest")]
+    NoOverflow,
     #[error(transparent)]
     Event(event::Error),
 }
@@ -65,8 +71,9 @@ pub struct Backing {
     /// Hardware may count ring 0 too.
     pub kernel_mode: bool,
     pub task_clock: bool,
-    /// How many hardware counters may run at once, as far as is known.
-    capacity: usize,
+    /// The sets of events that the host has failed to count at once. That need not be for their
+    /// number: before Alder Lake, only one fixed counter takes reference cycles.
+    refused: Vec<Mix>,
     guest_only: bool,
 }
 
@@ -77,7 +84,7 @@ impl Backing {
             hardware: Vec::new(),
             kernel_mode: false,
             task_clock: Event::open(Kind::TaskClock).is_ok(),
-            capacity: CounterId::COUNT,
+            refused: Vec::new(),
             guest_only,
         };
         let obstacle = backing.try_hardware(known).err();
@@ -114,6 +121,8 @@ impl Backing {
         // A hypervisor under this host may accept an event and never count it.
         let works = |&meaning: &Meaning| match meaning {
             Meaning::Instructions => true,
+            // Elsewhere these are not the last level's: see `amd_zen1_perfmon_event_map`.
+            Meaning::CacheReferences | Meaning::CacheMisses if !host_is_intel() => false,
             Meaning::Branches => count(meaning, USER).is_ok_and(|counted| near(branches, counted)),
             _ => count(meaning, USER).is_ok_and(|counted| counted > 0),
         };
@@ -125,9 +134,12 @@ impl Backing {
     /// Whether the host can serve all that the guest has armed.
     pub fn covers(&self, pmu: &Pmu) -> bool {
         let in_hardware = pmu.armed().filter(|armed| self.source(armed) == Source::Hardware);
+        let wanted = mix(in_hardware);
+        let includes =
+            |refused: &Mix| refused.iter().zip(wanted).all(|(&those, these)| those <= these);
         !pmu.needs_every_instruction()
             && pmu.armed().all(|armed| self.source(&armed) != Source::SoftwareCpu)
-            && in_hardware.count() <= self.capacity
+            && !self.refused.iter().any(includes)
     }
 
     pub(super) fn source(&self, armed: &Armed) -> Source {
@@ -150,14 +162,25 @@ impl Backing {
         Kind::Hardware { meaning, rings, guest_only: self.guest_only }
     }
 
-    /// Stops asking for what the host has just failed to give, beside `others` hardware counters.
-    pub(super) fn narrow(&mut self, source: Source, others: usize) {
+    /// Stops asking for what the host has just failed to give, beside `others` in hardware.
+    pub(super) fn narrow(&mut self, failed: Armed, source: Source, others: &[Armed]) {
         match (source, others) {
             (Source::TaskClock, _) => self.task_clock = false,
-            (_, 0) => self.hardware.clear(),
-            _ => self.capacity = others,
+            (_, []) => self.hardware.clear(),
+            _ => self.refused.push(mix(others.iter().copied().chain([failed]))),
         }
     }
+}
+
+fn mix(counters: impl Iterator<Item = Armed>) -> Mix {
+    let mut mix = Mix::default();
+    let place = |armed: Armed| MEANINGS.iter().position(|&meaning| Some(meaning) == armed.meaning);
+    counters.filter_map(place).for_each(|place| mix[place] += 1);
+    mix
+}
+
+fn host_is_intel() -> bool {
+    __cpuid(0).ebx.to_le_bytes() == *b"Genu"
 }
 
 impl fmt::Display for Source {

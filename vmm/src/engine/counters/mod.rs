@@ -97,7 +97,7 @@ impl Counters {
                         armed.id,
                         armed.meaning.map_or("events", name),
                     );
-                    self.narrow(source);
+                    self.narrow(armed, source);
                 }
             }
         }
@@ -113,7 +113,7 @@ impl Counters {
         while self.backing.covers(pmu) {
             match self.try_follow(pmu, &mut started) {
                 Ok(()) => return Ok(()),
-                Err(source) => self.narrow(source),
+                Err((armed, source)) => self.narrow(armed, source),
             }
         }
         self.stop();
@@ -128,12 +128,12 @@ impl Counters {
         }
     }
 
-    /// The error is the source that failed.
+    /// The error is the counter whose source failed.
     fn try_follow(
         &mut self,
         pmu: &Pmu,
         started: &mut impl FnMut(&Armed, Source),
-    ) -> Result<(), Source> {
+    ) -> Result<(), (Armed, Source)> {
         // Hardware counters are scarce, so make room first.
         while let Some(index) = self.feeds.iter().position(|feed| !self.is_wanted(feed, pmu)) {
             let feed = self.feeds.swap_remove(index);
@@ -145,9 +145,9 @@ impl Counters {
             let running = self.feeds.iter().position(|feed| feed.armed.id == armed.id);
             let mut feed = match running {
                 Some(index) => self.feeds.swap_remove(index),
-                None => self.start(armed, source).map_err(|_| source)?,
+                None => self.start(armed, source).map_err(|_| (armed, source))?,
             };
-            self.aim(&mut feed, &armed).map_err(|_| source)?;
+            self.aim(&mut feed, &armed).map_err(|_| (armed, source))?;
             self.feeds.push(feed);
             if running.is_none() {
                 started(&armed, source);
@@ -213,9 +213,10 @@ impl Counters {
         }
     }
 
-    fn narrow(&mut self, failed: Source) {
-        let others = self.feeds.iter().filter(|feed| feed.source == Source::Hardware).count();
-        self.backing.narrow(failed, others);
+    fn narrow(&mut self, failed: Armed, source: Source) {
+        let in_hardware = self.feeds.iter().filter(|feed| feed.source == Source::Hardware);
+        let others: Vec<_> = in_hardware.map(|feed| feed.armed).collect();
+        self.backing.narrow(failed, source, &others);
     }
 }
 

@@ -18,6 +18,8 @@ pub enum Error {
     ForcedMoves(&'static str),
     #[error("KVM failed vmm's test: {0}")]
     Probe(String),
+    #[error("the host's TSC has restarted, as after a suspend, and this KVM cannot hide that")]
+    TscRestarted,
     #[error("KVM stopped the guest with {0}")]
     Exit(String),
 }

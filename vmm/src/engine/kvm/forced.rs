@@ -12,6 +12,7 @@ const LONGEST_ON_KVM: Duration = Duration::from_micros(400);
 const MOST_CYCLES_ON_SOFTWARE: u64 = 4000;
 
 /// Once the machine has moved by itself, it is moved `COUNT` more times, in both directions.
+#[derive(Default)]
 pub struct ForcedMoves {
     count: u64,
     seed: u64,

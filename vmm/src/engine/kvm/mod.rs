@@ -31,6 +31,7 @@ use super::processor::Processor;
 use super::soft::{Parts, Soft};
 use super::stats::{KvmStats, Stats};
 use super::{Machine, failure};
+use crate::devices::Board;
 use crate::outcome::Outcome;
 use crate::trace::Timeline;
 use clock::Clock;
@@ -52,6 +53,19 @@ const DWELL: Duration = Duration::from_millis(50);
 /// The guest time between two looks at that.
 const SLICE: Duration = Duration::from_millis(1);
 
+/// When the machine moves without being made to by its guest.
+#[derive(Default)]
+pub struct Pace {
+    dwell: Duration,
+    forced: ForcedMoves,
+}
+
+impl Pace {
+    pub fn from_environment() -> Result<Self, Error> {
+        Ok(Self { dwell: DWELL, forced: ForcedMoves::from_environment()? })
+    }
+}
+
 impl Host {
     /// What the machine clock reads at the start.
     pub fn first_tick(&self) -> u64 {
@@ -63,9 +77,9 @@ impl Host {
         Machine { memory, board, entry, cpus, control, sandbox, seed, timeline, .. }: Machine,
         processors: &mut Vec<Processor>,
         journal: Arc<Journal>,
+        Pace { dwell, forced }: Pace,
         stats: &mut Stats,
     ) -> Result<Outcome, Error> {
-        let forced = ForcedMoves::from_environment()?;
         let vm = Vm::new(&self.kvm, memory.clone())?;
         let create = |processor: &Processor| vm.create_vcpu(processor.number, &processor.cpuid);
         let mut fds = processors.iter().map(create).collect::<Result<Vec<_>, _>>()?.into_iter();
@@ -76,9 +90,14 @@ impl Host {
         let mut soft = Soft::new(memory.clone(), cpus, control.clone(), self.rate, true, seed);
         soft.set_state(0, &entry);
         let shared = &Shared {
-            devices: Mutex::new(Devices { board, now: 0 }),
+            devices: Mutex::new(Devices {
+                board,
+                clock: Clock::new(self.rate, self.adjustable_tsc),
+            }),
             support: self.support,
-            clock: Clock::new(self.rate, self.adjustable_tsc),
+            rate: self.rate,
+            adjustable_tsc: self.adjustable_tsc,
+            tsc_deadline: self.tsc_deadline,
             control,
             journal,
             patches: Patches::new(memory),
@@ -100,6 +119,7 @@ impl Host {
                 soft,
                 processors,
                 backings: vec![self.backing.clone(); cpus],
+                dwell,
                 forced,
                 timeline,
                 stats: KvmStats::default(),
@@ -163,6 +183,7 @@ struct Mover<'a> {
     processors: &'a mut Vec<Processor>,
     /// What the host can still count for each processor.
     backings: Vec<Backing>,
+    dwell: Duration,
     forced: ForcedMoves,
     timeline: Option<Timeline>,
     stats: KvmStats,
@@ -181,7 +202,7 @@ impl Mover<'_> {
     fn run(&mut self) -> Result<std::convert::Infallible, Outcome> {
         loop {
             let has_moved = self.stats.moves_to_soft > 0;
-            let round = self.forced.next_round(self.shared.clock.rate).filter(|_| has_moved);
+            let round = self.forced.next_round(self.shared.rate).filter(|_| has_moved);
             let work = self.on_kvm(round.map(|(on_kvm, _)| on_kvm))?;
 
             let (start, stores) = (Instant::now(), self.soft.stores);
@@ -200,7 +221,7 @@ impl Mover<'_> {
     }
 
     fn on_kvm(&mut self, move_after: Option<u64>) -> Result<Work, Outcome> {
-        self.shared.clock.resume(self.soft.now);
+        self.shared.devices().clock.resume(self.soft.now).map_err(failure)?;
         let start = Instant::now();
         self.shared.leaving.store(false, SeqCst);
         let mut orders = self.processors.drain(..).map(|processor| Order {
@@ -236,7 +257,7 @@ impl Mover<'_> {
                 Err(outcome) => ended = ended.or(Some(outcome)),
             }
         }
-        self.soft.now = self.shared.devices().now;
+        self.soft.now = self.shared.devices().clock.now();
         self.soft.forget_code();
         self.stats.time += time;
         self.stats.move_time += start.elapsed() - time;
@@ -252,7 +273,7 @@ impl Mover<'_> {
             let mut parts = Parts { board, processors: self.processors, watch: &mut |_, _| {} };
             self.soft.step(&mut parts, number, interrupt)?;
         }
-        if !work.stay && !self.needs_software_cpu() {
+        if !work.stay && !self.needs_software_cpu(board) {
             return Ok(false);
         }
 
@@ -265,7 +286,7 @@ impl Mover<'_> {
         self.processors.iter().for_each(|processor| record(&processor.pmu));
         let (slice, dwell) = match forced {
             Some(cycles) => (cycles, Duration::ZERO),
-            None => (self.shared.clock.rate.ticks(SLICE), DWELL),
+            None => (self.shared.rate.ticks(SLICE), self.dwell),
         };
         let mut last_needed = Instant::now();
         loop {
@@ -276,7 +297,7 @@ impl Mover<'_> {
             };
             let until = self.soft.now + slice;
             self.soft.run(&mut Parts { board, processors: self.processors, watch }, until)?;
-            if needed || self.needs_software_cpu() {
+            if needed || self.needs_software_cpu(board) {
                 last_needed = Instant::now();
             } else if last_needed.elapsed() >= dwell {
                 break;
@@ -294,12 +315,16 @@ impl Mover<'_> {
         }
     }
 
-    fn needs_software_cpu(&mut self) -> bool {
-        let in_long_mode = |state: State| state.system.efer & efer::LMA != 0;
+    fn needs_software_cpu(&mut self, board: &mut Board) -> bool {
         self.processors.iter().zip(&self.backings).any(|(processor, backing)| {
+            let State { rflags, system, .. } = self.soft.state(processor.number);
             !backing.covers(&processor.pmu)
-                || processor.uses_pmu && !in_long_mode(self.soft.state(processor.number))
-                || processor.tsc_adjust != 0 && !self.shared.clock.adjustable
+                || processor.uses_pmu && system.efer & efer::LMA == 0
+                || processor.tsc_adjust != 0 && !self.shared.adjustable_tsc
+                || board.apic(processor.number).awaits_tsc_deadline() && !self.shared.tsc_deadline
+                // KVM cannot be given the trap that a shadow holds back, and without it VMX
+                // refuses the entry (Intel SDM, "Checks on Guest Non-Register State").
+                || system.interrupt_shadow && state::may_trap(rflags, system.dr7)
         })
     }
 }

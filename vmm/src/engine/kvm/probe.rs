@@ -16,10 +16,10 @@ use super::vm::{self, Support, Vm};
 use crate::engine::counters::{Backing, KnownLoop, Obstacle};
 use crate::engine::cpuid::{Cpuid, Identity};
 use crate::engine::rate::Rate;
-use crate::engine::speculation::Immunity;
 use crate::layout::PAGE_SIZE;
 
 const IA32_PMC0: u32 = 0xC1;
+const IA32_TSC_DEADLINE: u32 = 0x6E0;
 /// Where each piece of code ends.
 const PORT: u16 = 0x80;
 /// Flat 32-bit descriptors for ring 0, and what makes them ring 3's.
@@ -30,6 +30,10 @@ const DPL_SHIFT: u32 = 45;
 const READ_TSC: &[u8] = &[
     0x0F, 0x32, // rdmsr
     0x0F, 0x31, // rdtsc
+    0xE6, 0x80, // out 0x80, al
+];
+const WRITE_MSR: &[u8] = &[
+    0x0F, 0x30, // wrmsr
     0xE6, 0x80, // out 0x80, al
 ];
 const READ_COUNTER: &[u8] = &[
@@ -61,6 +65,8 @@ pub struct Host {
     pub support: Support,
     pub rate: Rate,
     pub(super) adjustable_tsc: bool,
+    /// Writes to IA32_TSC_DEADLINE reach vmm.
+    pub tsc_deadline: bool,
     pub backing: Backing,
     pub obstacle: Option<Obstacle>,
 }
@@ -73,6 +79,7 @@ impl Host {
         let khz = khz.ok_or_else(|| Error::Probe("it does not know the rate of the TSC".into()))?;
         let rate = Rate { hz: u64::from(khz) * 1000 };
         let adjustable_tsc = guest.check_msrs_and_tsc(rate)?;
+        let tsc_deadline = guest.passes_on_tsc_deadline()?;
 
         let mut failure = None;
         let run = &mut || failure = guest.run_loops().err().or(failure.take());
@@ -84,7 +91,8 @@ impl Host {
         // With no IDT, the #GP that vmm needs from RDPMC ends in a triple fault.
         guest.start(READ_COUNTER, 0, &[])?;
         guest.expect(Exit::Shutdown, "RDPMC")?;
-        Ok(Self { kvm, support: Support::of_host(), rate, adjustable_tsc, backing, obstacle })
+        let support = Support::of_host();
+        Ok(Self { kvm, support, rate, adjustable_tsc, tsc_deadline, backing, obstacle })
     }
 }
 
@@ -99,8 +107,7 @@ impl Guest {
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), 2 * PAGE_SIZE as usize)]);
         let memory = memory.map_err(std::io::Error::other).during("mmap")?;
         let vm = Vm::new(kvm, memory.clone())?;
-        let (pmu, immunity) = (vpmu::Config::default(), Immunity::default());
-        let cpuid = Cpuid::new(&Identity { pmu, cpus: 1, clock_hz: 0, immunity }, 0);
+        let cpuid = Cpuid::new(&Identity::new(vpmu::Config::default(), 1, 0), 0);
         Ok(Self { fd: vm.create_vcpu(0, &cpuid)?, _vm: vm, memory })
     }
 
@@ -121,6 +128,17 @@ impl Guest {
             return Err(Error::Probe("the guest's TSC does not keep step with the host's".into()));
         }
         Ok(offset != 0)
+    }
+
+    /// KVM's `handle_fastpath_wrmsr` comes before the MSR filter, and drops the value when the APIC
+    /// is not its own: under VMX with the preemption timer, and from Linux 6.18 under SVM too.
+    fn passes_on_tsc_deadline(&mut self) -> Result<bool, Error> {
+        self.start(WRITE_MSR, 0, &[(gpr::RCX, IA32_TSC_DEADLINE.into()), (gpr::RAX, 1)])?;
+        let passed_on = self.next_exit()? == Exit::WriteMsr(IA32_TSC_DEADLINE, 1);
+        if passed_on {
+            self.fd.reply_to_msr(Some(0));
+        }
+        Ok(passed_on)
     }
 
     fn run_loops(&mut self) -> Result<(), Error> {
@@ -151,13 +169,17 @@ impl Guest {
     }
 
     fn expect(&mut self, expected: Exit, what: &str) -> Result<(), Error> {
+        match self.next_exit()? {
+            exit if exit == expected => Ok(()),
+            exit => Err(Error::Probe(format!("{what} gave {exit:x?}, not {expected:x?}"))),
+        }
+    }
+
+    fn next_exit(&mut self) -> Result<Exit, Error> {
         loop {
             match self.fd.run(false)? {
                 Exit::Interrupted => {}
-                exit if exit == expected => return Ok(()),
-                exit => {
-                    return Err(Error::Probe(format!("{what} gave {exit:x?}, not {expected:x?}")));
-                }
+                exit => return Ok(exit),
             }
         }
     }

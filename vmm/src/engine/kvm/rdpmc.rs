@@ -1,10 +1,12 @@
 //! Catching RDPMC, which KVM never hands over: with its own PMU off, it raises #GP in the guest.
 //!
-//! So the first byte of the guest's #GP handler is replaced by a HLT, which does exit. If the frame
-//! points at an RDPMC, the exception is undone and the instruction finished here. Any other #GP
-//! goes on to the handler, with the byte put back for one step on the software CPU. A hardware
-//! breakpoint would leave memory alone, but KVM would take all four debug registers from the guest
-//! for it.
+//! So the first byte of the guest's #GP handler is replaced by an IN, which always exits. If the
+//! frame points at an RDPMC, the exception is undone and the instruction finished here. Any other
+//! #GP goes on to the handler, with the byte put back for one step on the software CPU.
+//!
+//! A hardware breakpoint would leave memory alone, but KVM would take all four debug registers from
+//! the guest for it. A HLT need not exit while an interrupt waits (SVM's INTERCEPT_IDLE_HLT), and
+//! after an OUT, KVM may or may not have advanced RIP.
 //!
 //! Only long mode is handled, and a change to the IDT is seen at the next exit.
 
@@ -21,7 +23,7 @@ use crate::layout::PAGE_SIZE;
 
 pub const GENERAL_PROTECTION: u8 = 13;
 
-const HLT: u8 = 0xF4;
+const IN_AL_DX: u8 = 0xEC;
 const RDPMC: [u8; 2] = [0x0F, 0x33];
 /// Those that RDPMC ignores: all but LOCK.
 const PREFIXES: [u8; 10] = [0x26, 0x2E, 0x36, 0x3E, 0x64, 0x65, 0x66, 0x67, 0xF2, 0xF3];
@@ -52,7 +54,7 @@ impl Patches {
     }
 
     fn is_in_place(&self, address: GuestAddress) -> bool {
-        self.memory.read_obj::<u8>(address).is_ok_and(|byte| byte == HLT)
+        self.memory.read_obj::<u8>(address).is_ok_and(|byte| byte == IN_AL_DX)
     }
 
     fn add(&self, address: GuestAddress, cpu: usize) -> Option<()> {
@@ -62,13 +64,13 @@ impl Patches {
             Some(patch) => {
                 patch.users |= 1 << cpu;
                 // The guest has written new code over it.
-                if byte != HLT {
+                if byte != IN_AL_DX {
                     patch.original = byte;
                 }
             }
             None => list.push(Patch { address, original: byte, users: 1 << cpu }),
         }
-        self.memory.write_obj(HLT, address).ok()
+        self.memory.write_obj(IN_AL_DX, address).ok()
     }
 
     fn remove(&self, cpu: usize) {
@@ -115,7 +117,7 @@ impl<'a> Trap<'a> {
         Self { patches, cpu, site: None }
     }
 
-    /// The linear address of the HLT.
+    /// The linear address of the IN.
     pub fn address(&self) -> Option<u64> {
         self.site.as_ref().map(|site| site.handler)
     }
@@ -204,6 +206,8 @@ impl Rdpmc {
         let sregs = &mut registers.sregs;
         if (sregs.cs, sregs.ss) != (self.cs, self.ss) {
             (sregs.cs, sregs.ss) = (self.cs, self.ss);
+            // `__get_sregs` never clears a bit here, and KVM would inject that old interrupt again.
+            sregs.interrupt_bitmap = Default::default();
             fd.kvm.set_sync_dirty_reg(SyncReg::SystemRegister);
         }
         fd.kvm.set_sync_dirty_reg(SyncReg::Register);

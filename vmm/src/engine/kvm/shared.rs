@@ -9,12 +9,16 @@ use super::signal::Kicker;
 use super::vm::Support;
 use crate::devices::Board;
 use crate::engine::journal::Journal;
+use crate::engine::rate::Rate;
 use crate::host::Control;
 
 pub struct Shared {
     pub devices: Mutex<Devices>,
     pub support: Support,
-    pub clock: Clock,
+    pub rate: Rate,
+    pub adjustable_tsc: bool,
+    /// Writes to IA32_TSC_DEADLINE reach vmm.
+    pub tsc_deadline: bool,
     pub control: Control,
     pub journal: Arc<Journal>,
     pub patches: Patches,
@@ -28,16 +32,15 @@ pub struct Shared {
 
 pub struct Devices {
     pub board: Board,
-    /// The machine clock when the lock was taken.
-    pub now: u64,
+    /// Read when the lock was taken.
+    pub clock: Clock,
 }
 
 impl Shared {
     #[inline]
     pub fn devices(&self) -> MutexGuard<'_, Devices> {
         let mut devices = self.devices.lock().unwrap();
-        // The TSCs of two host cores may differ by a few ticks.
-        devices.now = devices.now.max(self.clock.now());
+        devices.clock.read();
         devices
     }
 

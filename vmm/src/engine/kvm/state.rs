@@ -147,6 +147,12 @@ pub fn load(fd: &mut Fd, state: &State) -> Result<(), Error> {
     fd.kvm.set_vcpu_events(&events).during("KVM_SET_VCPU_EVENTS")
 }
 
+/// Whether an instruction could end in a debug trap.
+pub fn may_trap(rflags: u64, dr7: u64) -> bool {
+    const BREAKPOINT_ENABLES: u64 = 0xFF;
+    rflags & rflags::TF != 0 || dr7 & BREAKPOINT_ENABLES != 0
+}
+
 /// In the order of their encodings.
 fn gprs(regs: &mut kvm_regs) -> [&mut u64; 16] {
     let kvm_regs { rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, .. } = regs;

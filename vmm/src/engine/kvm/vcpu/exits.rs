@@ -18,14 +18,18 @@ impl Vcpu<'_> {
     pub(super) fn answer(&mut self, exit: Exit, processor: &mut Processor) -> Result<(), End> {
         let before = self.trap.address();
         self.set_trap(processor);
-        if !self.unfinished {
-            // Any exit may come between the #GP and the HLT.
-            let at = self.fd.registers().regs.rip.wrapping_sub((exit == Exit::Halt).into());
-            if [before, self.trap.address()].contains(&Some(at)) && exit != Exit::Shutdown {
-                self.exits.count(ExitKind::GeneralProtection);
-                self.trapped(at, processor);
-                return Ok(());
+        let rip = self.fd.registers().regs.rip;
+        let at_handler = match exit {
+            Exit::PortRead(_) => before == Some(rip),
+            // These may come between the #GP and the IN.
+            Exit::Window | Exit::Interrupted | Exit::Stuck => {
+                [before, self.trap.address()].contains(&Some(rip))
             }
+            _ => false,
+        };
+        if at_handler {
+            self.exits.count(ExitKind::GeneralProtection);
+            return Ok(self.trapped(rip, processor)?);
         }
         let kind = match exit {
             Exit::PortRead(_)
@@ -68,7 +72,7 @@ impl Vcpu<'_> {
 
     fn access_device(&mut self, exit: Exit, processor: &mut Processor) -> ExitKind {
         let mut devices = self.shared.devices();
-        let (cpu, now, board) = (self.number, devices.now, &mut devices.board);
+        let (cpu, now, board) = (self.number, devices.clock.now(), &mut devices.board);
         let kind = match exit {
             Exit::PortRead(port) => {
                 for data in self.fd.port_data() {
@@ -96,7 +100,11 @@ impl Vcpu<'_> {
             }
             _ => unreachable!("{exit:?} is not for a device"),
         };
+        let loses_deadlines = !self.shared.tsc_deadline && board.apic(cpu).awaits_tsc_deadline();
         drop(devices);
+        if loses_deadlines {
+            self.ask_to_stay();
+        }
         self.add_back(processor);
         kind
     }
@@ -116,7 +124,7 @@ impl Vcpu<'_> {
             self.collect(processor);
         }
         let mut devices = self.shared.devices();
-        let now = devices.now;
+        let now = devices.clock.now();
         let value = processor.read_msr(msr, devices.board.apic(self.number), now).ok();
         drop(devices);
         self.reply_to_msr(value, processor);
@@ -129,7 +137,7 @@ impl Vcpu<'_> {
     fn write_msr(&mut self, msr: u32, value: u64, processor: &mut Processor) {
         let tsc_adjust = processor.tsc_adjust;
         let mut devices = self.shared.devices();
-        let now = devices.now;
+        let now = devices.clock.now();
         let written = processor.write_msr(msr, value, devices.board.apic(self.number), now);
         drop(devices);
         self.reply_to_msr(written.is_ok().then_some(value), processor);
@@ -170,7 +178,13 @@ impl Vcpu<'_> {
     }
 
     /// The guest has come to its #GP handler.
-    fn trapped(&mut self, handler: u64, processor: &mut Processor) {
+    fn trapped(&mut self, handler: u64, processor: &mut Processor) -> Result<(), Error> {
+        if self.unfinished {
+            // KVM must be done with the IN before any register changes. It reads what AL holds.
+            let al = self.fd.registers().regs.rax as u8;
+            self.fd.port_data().for_each(|data| data.fill(al));
+            self.unfinished = self.fd.run(true)?.is_unfinished();
+        }
         let rdpmc = self.trap.cause(&mut self.fd);
         if let Some(rdpmc) = &rdpmc {
             self.locate(processor, rdpmc.rip);
@@ -195,6 +209,7 @@ impl Vcpu<'_> {
             }
         }
         self.follow_pmu(processor);
+        Ok(())
     }
 
     /// Counts the instruction that caused this exit.

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use kvm_bindings::kvm_vcpu_events;
 use softcpu::{State, rflags};
 
+use super::clock::host_tsc;
 use super::error::{During, Error};
 use super::fd::{Exit, Fd};
 use super::rdpmc::{GENERAL_PROTECTION, Trap};
@@ -103,7 +104,7 @@ impl<'a> Vcpu<'a> {
             alarm,
             alarm_at: u64::MAX,
             trap: Trap::new(&shared.patches, number),
-            counters: Counters::new(backing, shared.clock.rate),
+            counters: Counters::new(backing, shared.rate),
             exits: Exits::default(),
             need: Need::default(),
             unfinished: false,
@@ -120,7 +121,8 @@ impl<'a> Vcpu<'a> {
         let mut time = Duration::ZERO;
         let saved = self.enter(&mut processor, &state).map_err(End::from).and_then(|()| {
             let start = Instant::now();
-            let move_at = move_after.map_or(u64::MAX, |ticks| self.shared.clock.now() + ticks);
+            let now = self.shared.devices().clock.now();
+            let move_at = move_after.map_or(u64::MAX, |ticks| now + ticks);
             let events = self.run_until_leaving(&mut processor, move_at);
             time = start.elapsed();
             Ok(self.save(&events?)?)
@@ -143,8 +145,9 @@ impl<'a> Vcpu<'a> {
     }
 
     fn enter(&mut self, processor: &mut Processor, state: &State) -> Result<(), Error> {
-        if self.shared.clock.adjustable {
-            self.fd.set_tsc_offset(processor.tsc(self.shared.clock.offset()))?;
+        if self.shared.adjustable_tsc {
+            let offset = self.shared.devices().clock.offset();
+            self.fd.set_tsc_offset(processor.tsc(offset))?;
         }
         self.alarm.clear();
         self.alarm_at = u64::MAX;
@@ -202,8 +205,7 @@ impl<'a> Vcpu<'a> {
                 self.set_trap(processor);
             } else if leaving {
                 let events = self.fd.kvm.get_vcpu_events().during("KVM_GET_VCPU_EVENTS")?;
-                // The instruction behind a #DB may have retired, so this one cannot be dropped.
-                if events.exception.injected == 0 || events.exception.nr != DEBUG_EXCEPTION {
+                if !self.owes_a_debug_trap(&events)? {
                     self.collect(processor);
                     return Ok(events);
                 }
@@ -218,11 +220,28 @@ impl<'a> Vcpu<'a> {
         }
     }
 
+    /// Such a trap cannot move: its instruction has retired, and VMX keeps one that a shadow holds
+    /// back where no ioctl reaches.
+    fn owes_a_debug_trap(&mut self, events: &kvm_vcpu_events) -> Result<bool, Error> {
+        if events.exception.injected != 0 {
+            return Ok(events.exception.nr == DEBUG_EXCEPTION);
+        }
+        if events.interrupt.shadow == 0 || self.need.step || self.halted {
+            return Ok(false);
+        }
+        let dr7 = self.fd.kvm.get_debug_regs().during("KVM_GET_DEBUGREGS")?.dr7;
+        Ok(state::may_trap(self.fd.registers().regs.rflags, dr7))
+    }
+
     /// Lets the board have its say, and says whether the processor has anything to run.
     fn attend(&mut self, leaving: bool, move_at: u64) -> Result<bool, End> {
         let shared = self.shared;
         let mut devices = shared.devices();
-        let now = devices.now;
+        let now = devices.clock.now();
+        if devices.clock.has_restarted() {
+            shared.leave(self.number);
+        }
+        let leaving = leaving || devices.clock.has_restarted();
         let board = &mut devices.board;
         let due = board.apic(self.number).next_deadline().is_some_and(|deadline| deadline <= now);
         if shared.control.take_input() || due {
@@ -268,12 +287,12 @@ impl<'a> Vcpu<'a> {
         let timer = match (due, runnable) {
             (false, _) => timer,
             (true, false) => u64::MAX,
-            (true, true) => timer.max(now + shared.clock.rate.ticks(GRACE)),
+            (true, true) => timer.max(now + shared.rate.ticks(GRACE)),
         };
         let overflow = self.counters.ticks_until_overflow().filter(|_| runnable);
         let next = timer.min(move_at).min(now.saturating_add(overflow.unwrap_or(u64::MAX)));
         if next < self.alarm_at && !leaving {
-            self.alarm.ring_in(shared.clock.rate.duration(next.saturating_sub(now)));
+            self.alarm.ring_in(shared.rate.duration(next.saturating_sub(now)));
             self.alarm_at = next;
         }
         Ok(runnable)
@@ -294,11 +313,10 @@ impl<'a> Vcpu<'a> {
     }
 
     fn run_once(&mut self, processor: &mut Processor, finish_only: bool) -> Result<(), End> {
-        let clock = &self.shared.clock;
-        let timed = self.counters.ticks_until_overflow().map(|_| clock.now());
+        let timed = self.counters.ticks_until_overflow().map(|_| host_tsc());
         let exit = self.fd.run(finish_only)?;
         if let Some(start) = timed {
-            self.counters.ran(clock.now().saturating_sub(start));
+            self.counters.ran(host_tsc().saturating_sub(start));
         }
 
         self.unfinished = exit.is_unfinished();
@@ -317,7 +335,7 @@ impl<'a> Vcpu<'a> {
     /// Says where the next events of the trace happen.
     fn locate(&self, processor: &mut Processor, rip: u64) {
         if let Some(tracer) = &mut processor.tracer {
-            tracer.exited(self.shared.devices().now, rip);
+            tracer.exited(self.shared.devices().clock.now(), rip);
         }
     }
 

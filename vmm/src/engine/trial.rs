@@ -1,0 +1,167 @@
+//! Running a small guest on the whole KVM engine, to find out what this host gets wrong before a
+//! real guest would hang on it.
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::{Duration, SystemTime};
+
+use firmware::trial::{Check, PASSED};
+
+use super::Machine;
+use super::counters::Obstacle;
+use super::cpuid::Identity;
+use super::journal::Journal;
+use super::kvm::{Host, Pace};
+use super::processor::Processor;
+use super::stats::Stats;
+use crate::boot::{Kernel, Parameters};
+use crate::devices::{Board, BoardConfig};
+use crate::host::{Console, Control};
+use crate::layout::MIB;
+use crate::memory::Ram;
+use crate::outcome::Outcome;
+use crate::sandbox::Sandbox;
+
+/// A trial takes milliseconds. This is for one that hangs, and allows for a host that is very busy.
+const TIME_LIMIT: Duration = Duration::from_secs(10);
+const MEMORY: u64 = 4 * MIB;
+
+/// What the guest could not do.
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("a test guest failed at {}: {how}", describe(*check))]
+pub struct Flaw {
+    check: Check,
+    how: String,
+}
+
+/// Tries `host`, and stops it from using any source of counts that gives no PMI. The error is a
+/// flaw that there is no way round.
+pub fn prove(host: &mut Host) -> Result<(), Flaw> {
+    let mut offered = host.backing.clone();
+    host.backing.hardware.clear();
+    host.backing.task_clock = false;
+    let is_offered = |&check: &Check| check != Check::TscDeadlineTimer || host.tsc_deadline;
+    let checks: Vec<_> = Check::ALL.into_iter().filter(is_offered).collect();
+    let verdict = run(host, &checks);
+
+    if verdict.is_ok() && offered.task_clock {
+        host.backing.task_clock = true;
+        offered.task_clock = run(host, &[Check::ClockPmi]).is_ok();
+    }
+    host.backing = offered;
+    if verdict.is_ok()
+        && !host.backing.hardware.is_empty()
+        && run(host, &[Check::InstructionPmi]).is_err()
+    {
+        host.backing.hardware.clear();
+        host.obstacle = Some(Obstacle::NoOverflow);
+    }
+    verdict
+}
+
+fn run(host: &Host, checks: &[Check]) -> Result<(), Flaw> {
+    let (passed, mut stats) = (Arc::new(AtomicUsize::new(0)), Stats::default());
+    let outcome = run_guest(host, checks, Tally(passed.clone()), &mut stats);
+    let came_back = stats.kvm.is_some_and(|kvm| kvm.moves_to_kvm > 0);
+    let verdict = judge(checks, passed.load(SeqCst), came_back, outcome);
+    log::debug!("trial of {checks:?} with {:?}: {verdict:?}", host.backing);
+    verdict
+}
+
+fn run_guest(host: &Host, checks: &[Check], console: Tally, stats: &mut Stats) -> Outcome {
+    let ram = match Ram::new(MEMORY) {
+        Ok(ram) => ram,
+        Err(error) => return Outcome::Failure(error.to_string()),
+    };
+    let numbers: Vec<_> = checks.iter().map(|&check| (check as usize).to_string()).collect();
+    let parameters = Parameters {
+        cpus: 1,
+        pci_devices: 0,
+        initrd: None,
+        linux_arguments: "",
+        append: &numbers.join(" "),
+        entropy: Default::default(),
+    };
+    let entry = Kernel::trial().load(&ram, &parameters).expect("the guest fits");
+    let (pmu, clock_hz, control) = (vpmu::Config::default(), host.rate.hz, Control::new());
+    let config = BoardConfig { cpus: 1, clock_hz, date: SystemTime::now(), pmi_masks_lvt: true };
+    let machine = Machine {
+        memory: ram.memory().clone(),
+        board: Board::new(&config, ram.memory().clone(), Box::new(console), Vec::new()),
+        entry,
+        pmu,
+        cpus: 1,
+        control: control.clone(),
+        sandbox: Sandbox::OFF,
+        seed: Default::default(),
+        timeline: None,
+    };
+    let journal = Arc::new(Journal::default());
+    let mut processors = vec![Processor::new(&Identity::new(pmu, 1, clock_hz), 0, journal.clone())];
+
+    let (_running, ended) = mpsc::channel::<()>();
+    let watchdog = thread::Builder::new().spawn(move || {
+        _ = ended.recv_timeout(TIME_LIMIT);
+        control.stop(Outcome::Timeout);
+    });
+    if let Err(error) = watchdog {
+        return Outcome::Failure(format!("cannot start a thread: {error}"));
+    }
+    let ended = host.run(machine, &mut processors, journal, Pace::default(), stats);
+    ended.unwrap_or_else(|error| Outcome::Failure(error.to_string()))
+}
+
+fn judge(checks: &[Check], passed: usize, came_back: bool, outcome: Outcome) -> Result<(), Flaw> {
+    let (check, how) = match (checks.get(passed), outcome) {
+        (None, _) if came_back || !checks.contains(&Check::Move) => return Ok(()),
+        (None, _) => (Check::Move, "it never came back".into()),
+        (Some(&check), Outcome::Timeout) => (check, "it hung".into()),
+        (Some(&check), outcome) => (check, outcome.message().unwrap_or("it went wrong".into())),
+    };
+    Err(Flaw { check, how })
+}
+
+fn describe(check: Check) -> &'static str {
+    match check {
+        Check::OneShotTimer => "the one-shot timer",
+        Check::PeriodicTimer => "the periodic timer",
+        Check::TscDeadlineTimer => "the TSC-deadline timer",
+        Check::Nmi => "NMIs",
+        Check::Rdpmc => "RDPMC with an interrupt waiting",
+        Check::Move => "a move to the software CPU and back",
+        Check::ClockPmi => "a PMI from a clock",
+        Check::InstructionPmi => "a PMI from a count of instructions",
+    }
+}
+
+/// Counts the checks that have passed.
+struct Tally(Arc<AtomicUsize>);
+
+impl Console for Tally {
+    fn transmit(&mut self, byte: u8) {
+        self.0.fetch_add((byte == PASSED).into(), SeqCst);
+    }
+
+    fn receive(&mut self) -> Option<u8> {
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flaw_names_the_check_that_did_not_end() {
+        let flaw = judge(&Check::ALL, 2, false, Outcome::Timeout).unwrap_err();
+        assert_eq!(flaw.to_string(), "a test guest failed at the TSC-deadline timer: it hung");
+    }
+
+    #[test]
+    fn a_machine_that_stays_on_the_software_cpu_has_failed() {
+        let judge = |came_back| judge(&Check::ALL, Check::ALL.len(), came_back, Outcome::Exit(0));
+        assert_eq!(judge(false).unwrap_err().check, Check::Move);
+        assert_eq!(judge(true), Ok(()));
+    }
+}
