@@ -8,10 +8,11 @@ use std::hash::{BuildHasherDefault, Hasher};
 use std::ops::Range;
 
 use iced_x86::{DecoderError, Instruction};
+use x86::{MAX_INSTRUCTION_LENGTH, PHYSICAL_BITS, Physical};
 
 use crate::core::Core;
-use crate::decode::{MAX_LENGTH, OpMaker, decoder};
-use crate::memory::{PAGE_OFFSET, PAGE_SIZE, PHYSICAL_BITS, Ram};
+use crate::decode::{OpMaker, decoder};
+use crate::memory::Ram;
 use crate::op::Op;
 use crate::retired::Counts;
 
@@ -46,7 +47,7 @@ impl Variant {
 
     pub fn of(core: &Core) -> Self {
         Self(
-            (u64::from(core.ring != 0) * Self::USER)
+            (u64::from(core.privilege.is_user()) * Self::USER)
                 | (u64::from(core.limits.trace_branches) * Self::TRACES_BRANCHES)
                 | (u64::from(core.limits.trace_accesses) * Self::TRACES_ACCESSES)
                 | u64::from(64 - core.bitness) << Self::BITNESS_SHIFT,
@@ -86,12 +87,12 @@ impl Key {
     pub const NONE: Self = Self(u64::MAX);
 
     #[inline(always)]
-    pub fn new(physical: u64, variant: Variant) -> Self {
-        Self(physical << Self::PHYSICAL_SHIFT | variant.0)
+    pub fn new(physical: Physical, variant: Variant) -> Self {
+        Self(physical.0 << Self::PHYSICAL_SHIFT | variant.0)
     }
 
-    pub fn physical(self) -> u64 {
-        (self.0 & Self::PHYSICAL) >> Self::PHYSICAL_SHIFT
+    pub fn physical(self) -> Physical {
+        Physical((self.0 & Self::PHYSICAL) >> Self::PHYSICAL_SHIFT)
     }
 
     pub fn variant(self) -> Variant {
@@ -138,7 +139,7 @@ pub(crate) struct Blocks {
     ops: Vec<Op>,
     blocks: Vec<Block>,
     by_key: AddressMap<Key, u32>,
-    by_page: AddressMap<u64, Vec<u32>>,
+    by_page: AddressMap<Physical, Vec<u32>>,
     /// A direct-mapped front to `by_key`, whose entries are checked against the block.
     recent: Box<[u32; RECENT_SLOTS]>,
     pub maker: OpMaker,
@@ -148,7 +149,7 @@ pub(crate) struct Blocks {
 
 impl Blocks {
     /// The most code that one block covers.
-    pub const MAX_BYTES: usize = 8 * MAX_LENGTH;
+    pub const MAX_BYTES: usize = 8 * MAX_INSTRUCTION_LENGTH;
 
     pub fn new() -> Self {
         Self {
@@ -193,9 +194,9 @@ impl Blocks {
 
     /// Decodes the block at `key`, which lies in RAM.
     pub fn decode(&mut self, key: Key, ram: &mut Ram) -> usize {
-        let offset = key.physical() & PAGE_OFFSET;
+        let offset = key.physical().page_offset();
         let mut bytes = [0; Self::MAX_BYTES];
-        let available = bytes.len().min((PAGE_SIZE - offset) as usize);
+        let available = bytes.len().min(key.physical().left_in_page());
         ram.read(key.physical(), &mut bytes[..available]);
         let mut decoder = decoder(key.variant().bitness(), &bytes[..available], offset);
 
@@ -236,12 +237,12 @@ impl Blocks {
         let index = self.blocks.len();
         self.blocks.push(block);
         self.by_key.insert(key, index as u32);
-        self.by_page.entry(key.physical() & !PAGE_OFFSET).or_default().push(index as u32);
+        self.by_page.entry(key.physical().page()).or_default().push(index as u32);
         index
     }
 
     /// Calls `dropped` with the index and key of each block.
-    pub fn drop_page(&mut self, page: u64, mut dropped: impl FnMut(usize, Key)) {
+    pub fn drop_page(&mut self, page: Physical, mut dropped: impl FnMut(usize, Key)) {
         for index in self.by_page.remove(&page).unwrap_or_default() {
             let block = &mut self.blocks[index as usize];
             let key = std::mem::replace(&mut block.key, Key::NONE);
@@ -255,7 +256,7 @@ impl Blocks {
     }
 
     /// The pages that have blocks.
-    pub fn pages(&self) -> impl ExactSizeIterator<Item = u64> {
+    pub fn pages(&self) -> impl ExactSizeIterator<Item = Physical> {
         self.by_page.keys().copied()
     }
 }

@@ -1,14 +1,16 @@
 //! One logical processor: its registers, its TLB and the instruction in flight.
 
+use x86::{Attributes, Cr0, Efer, Gpr, Linear, Rflags, Sreg, State, System};
+
 use crate::decode::missing::MissingInstruction;
+use crate::exec::FloatUnit;
 use crate::exit::{Limits, Reply, Request};
 use crate::fault::{Fault, GP, Result, require};
-use crate::fpu::Fpu;
 use crate::memory::{Ram, Tlb};
 use crate::op::{HIGH_BYTE, Op};
+use crate::privilege::Privilege;
 use crate::retired::{Retired, Trace};
 use crate::run::Deadline;
-use crate::state::{Segment, State, System, cr0, efer, rflags, sreg};
 use crate::status::Status;
 use crate::translate::Frame;
 use crate::traps::Debugger;
@@ -24,11 +26,10 @@ pub(crate) struct Core<T = Tlb> {
     pub frame: Frame,
     pub status: Status,
     /// RFLAGS without the status flags.
-    pub rflags: u64,
+    pub rflags: Rflags,
     /// A power of two long, so that masking an index replaces checking it.
     pub regs: [u64; 32],
-    /// 0 in ring 0, and 1 in the outer rings.
-    pub ring: usize,
+    pub privilege: Privilege,
     /// The default address size in bits.
     pub bitness: u8,
     /// Whether the last conditional branch was taken.
@@ -38,11 +39,9 @@ pub(crate) struct Core<T = Tlb> {
     /// No block is running, so decoded code may be overwritten.
     pub stepping: bool,
     pub sys: System,
-    pub fpu: Fpu,
-    pub fault_address: u64,
+    pub fpu: FloatUnit,
+    pub fault_address: Linear,
     pub flight: Flight,
-    /// The vector that the embedder has acknowledged.
-    pub interrupt: Option<u8>,
     pub limits: Limits,
     pub deadline: Deadline,
     /// The interrupts and exceptions of this run.
@@ -73,12 +72,10 @@ pub(crate) struct Flight {
     pub replies_used: usize,
     /// A single-step trap follows the instruction.
     pub single_step: bool,
-    /// The instruction loaded SS, so debug traps wait for the next.
-    pub loaded_ss: bool,
     /// The instruction is PAUSE.
     pub paused: bool,
-    /// The DR6 bits of the data breakpoints that it has hit.
-    pub watchpoints: u8,
+    /// It follows a load of SS, and waits for a reply.
+    pub after_ss: bool,
     /// A bit for each kind of access that it has traced.
     pub accessed: u8,
     /// The traced accesses from here on are dropped if it does not retire.
@@ -90,18 +87,17 @@ impl Core {
         let head = Core::<[Tlb; 0]> {
             regs: [0; 32],
             status: Status::default(),
-            rflags: 0,
+            rflags: Rflags::NONE,
             frame: Frame::default(),
-            ring: 0,
+            privilege: Privilege::Kernel,
             bitness: 16,
             taken: false,
             observed: false,
             stepping: true,
             sys: System::default(),
-            fpu: Fpu::default(),
-            fault_address: 0,
+            fpu: FloatUnit::default(),
+            fault_address: Linear(0),
             flight: Flight::default(),
-            interrupt: None,
             limits: Limits::cycles(0),
             deadline: Deadline::default(),
             deliveries: 0,
@@ -134,7 +130,7 @@ impl Core {
             rip: self.regs[RIP],
             rflags: self.full_rflags(),
             system: self.sys.clone(),
-            fpu: self.fpu.clone(),
+            fpu: self.fpu.0.clone(),
         }
     }
 
@@ -143,9 +139,8 @@ impl Core {
         self.regs[RIP] = state.rip;
         self.set_rflags(state.rflags);
         self.sys = state.system.clone();
-        self.fpu = state.fpu.clone();
+        self.fpu.0 = state.fpu.clone();
         self.flight = Flight::default();
-        self.interrupt = None;
         self.tlb.flush_all();
         self.mode_changed();
     }
@@ -168,7 +163,7 @@ impl Core {
 
     /// [`Self::set_gpr`] for a size in bytes that is known only at run time.
     #[inline(always)]
-    pub fn set_gpr_sized(&mut self, number: usize, bytes: u8, value: u64) {
+    pub fn set_gpr_sized(&mut self, number: Gpr, bytes: u8, value: u64) {
         match bytes {
             8 => self.set_gpr::<u64>(number as u8, value),
             4 => self.set_gpr::<u32>(number as u8, value),
@@ -176,54 +171,50 @@ impl Core {
         }
     }
 
-    pub fn full_rflags(&self) -> u64 {
+    pub fn full_rflags(&self) -> Rflags {
         self.rflags | self.status.to_rflags()
     }
 
-    pub fn set_rflags(&mut self, value: u64) {
+    pub fn set_rflags(&mut self, value: Rflags) {
         self.status = Status::from_rflags(value);
-        self.rflags = value & !rflags::STATUS | rflags::FIXED;
+        self.rflags = value & !Rflags::STATUS | Rflags::FIXED;
     }
 
     pub fn cpl(&self) -> u8 {
-        self.sys.segments[sreg::SS].dpl()
-    }
-
-    pub fn iopl(&self) -> u8 {
-        (self.rflags >> rflags::IOPL.trailing_zeros() & 3) as u8
+        self.sys.segments[Sreg::SS].dpl()
     }
 
     pub fn require_ring_0(&self) -> Result {
-        require(self.ring == 0, GP)
+        require(!self.privilege.is_user(), GP)
     }
 
     pub fn protected_mode(&self) -> bool {
-        self.sys.cr0 & cr0::PE != 0
+        self.sys.cr0.has(Cr0::PE)
     }
 
     /// 64-bit or compatibility mode.
     pub fn long_mode(&self) -> bool {
-        self.sys.efer & efer::LMA != 0
+        self.sys.efer.has(Efer::LMA)
     }
 
     /// Call after changing CS, SS or EFER.LMA.
     pub fn mode_changed(&mut self) {
-        let cs = &self.sys.segments[sreg::CS];
-        self.bitness = match (self.long_mode() && cs.has(Segment::L), cs.has(Segment::DB)) {
+        let cs = &self.sys.segments[Sreg::CS];
+        self.bitness = match (self.long_mode() && cs.has(Attributes::L), cs.has(Attributes::DB)) {
             (true, _) => 64,
             (false, true) => 32,
             (false, false) => 16,
         };
-        self.ring = usize::from(self.cpl() != 0);
+        self.privilege = Privilege::of_cpl(self.cpl());
     }
 
     /// The linear address of CS:RIP.
     #[inline(always)]
-    pub fn linear_ip(&self) -> u64 {
+    pub fn linear_ip(&self) -> Linear {
         if self.bitness == 64 {
-            self.regs[RIP]
+            Linear(self.regs[RIP])
         } else {
-            self.sys.segments[sreg::CS].base.wrapping_add(self.regs[RIP]) & u32::MASK
+            (Linear(self.sys.segments[Sreg::CS].base) + self.regs[RIP]).wrapped_to_32_bits()
         }
     }
 

@@ -4,13 +4,13 @@ use std::io;
 use std::ops::Range;
 
 use vm_memory::GuestMemoryMmap;
+use x86::{Linear, PAGE_SIZE, Physical, Rflags, Shadow, State, Vector};
 
 use crate::blocks::Blocks;
 use crate::core::{Core, RIP};
 use crate::exit::{Exit, Limits, Reply};
-use crate::memory::{Intent, PAGE_OFFSET, PAGE_SIZE, Ram};
+use crate::memory::{Intent, Ram};
 use crate::retired::{Retired, Trace};
-use crate::state::{State, rflags};
 use crate::statistics::Statistics;
 use crate::translate::{Translation, Translator};
 
@@ -139,26 +139,26 @@ impl Cpu {
     /// Whether only a new interrupt can make the processor do anything.
     pub fn halted(&self) -> bool {
         let sys = &self.core.sys;
-        sys.halted && self.core.interrupt.is_none() && (!sys.nmi_pending || sys.nmi_blocked)
+        sys.halted && sys.interrupt.is_none() && (!sys.nmi_pending || sys.nmi_blocked)
     }
 
     /// Whether [`Self::interrupt`] may be called.
     pub fn interruptible(&self) -> bool {
         let core = &self.core;
-        core.rflags & rflags::IF != 0
-            && !core.sys.interrupt_shadow
+        core.rflags.has(Rflags::IF)
+            && core.sys.shadow == Shadow::None
             && (!core.sys.nmi_pending || core.sys.nmi_blocked)
-            && core.interrupt.is_none()
+            && core.sys.interrupt.is_none()
             && core.flight.waiting.is_none()
     }
 
     /// Takes a maskable interrupt, which the next run delivers before all else.
-    pub fn interrupt(&mut self, vector: u8) {
-        self.core.interrupt = Some(vector);
+    pub fn interrupt(&mut self, vector: Vector) {
+        self.core.sys.interrupt = Some(vector);
     }
 
     /// Reads RAM through the page tables, with supervisor rights.
-    pub fn read_linear(&mut self, address: u64, bytes: &mut [u8]) -> Result<(), Unmapped> {
+    pub fn read_linear(&mut self, address: Linear, bytes: &mut [u8]) -> Result<(), Unmapped> {
         let read =
             self.core.for_each_ram_page(address, bytes.len(), Intent::Read, |core, at, part| {
                 core.ram.read(at, &mut bytes[part]);
@@ -167,9 +167,9 @@ impl Cpu {
     }
 
     /// Writes RAM through the page tables, with supervisor rights: all of `bytes` or none.
-    pub fn write_linear(&mut self, address: u64, bytes: &[u8]) -> Result<(), Unmapped> {
+    pub fn write_linear(&mut self, address: Linear, bytes: &[u8]) -> Result<(), Unmapped> {
         let (core, size) = (&mut self.core, bytes.len());
-        if (address & PAGE_OFFSET) as usize + size > PAGE_SIZE as usize {
+        if size > address.left_in_page() {
             core.for_each_ram_page(address, size, Intent::Write, |_, _, _| ()).ok_or(Unmapped)?;
         }
         core.for_each_ram_page(address, size, Intent::Write, |core, at, part| {
@@ -181,13 +181,13 @@ impl Cpu {
     }
 
     /// Drops decoded code in a range of RAM that something else has written.
-    pub fn memory_changed(&mut self, physical: Range<u64>) {
+    pub fn memory_changed(&mut self, physical: Range<Physical>) {
         let ram = &mut self.core.ram;
-        let pages = physical.start & !PAGE_OFFSET..physical.end;
+        let pages = physical.start.page().0..physical.end.0;
         if pages.end.saturating_sub(pages.start) / PAGE_SIZE < self.blocks.pages().len() as u64 {
-            pages.step_by(PAGE_SIZE as usize).for_each(|page| ram.forget_code(page));
+            pages.step_by(PAGE_SIZE as usize).for_each(|page| ram.forget_code(Physical(page)));
         } else {
-            let changed = self.blocks.pages().filter(|page| pages.contains(page));
+            let changed = self.blocks.pages().filter(|page| pages.contains(&page.0));
             changed.for_each(|page| ram.forget_code(page));
         }
     }

@@ -3,16 +3,17 @@
 pub(crate) mod missing;
 
 use iced_x86::{
-    CodeSize, CpuidFeature, Decoder, DecoderOptions, Instruction, InstructionInfoFactory,
-    InstructionInfoOptions, Mnemonic, OpAccess, OpKind, Register,
+    CodeSize, Decoder, DecoderOptions, Instruction, InstructionInfoFactory, InstructionInfoOptions,
+    Mnemonic, OpAccess, OpKind, Register,
 };
+use x86::{Features, MAX_INSTRUCTION_LENGTH, Sreg};
 
 use crate::core::{RIP, ZERO};
 use crate::exec;
 use crate::op::{HIGH_BYTE, IMMEDIATE, MEMORY, Op};
-use crate::state::sreg;
 
-pub(crate) const MAX_LENGTH: usize = 15;
+/// What this CPU implements.
+pub const FEATURES: Features = Features::V2;
 
 /// Without BMI1 and LZCNT, their encodings are BSF and BSR with a prefix that is ignored.
 const OPTIONS: u32 = DecoderOptions::NO_MPFX_0FBC | DecoderOptions::NO_MPFX_0FBD;
@@ -41,7 +42,7 @@ impl OpMaker {
             base: ZERO as u8,
             index: ZERO as u8,
             scale: 0,
-            segment: sreg::SS as u8,
+            segment: Sreg::SS,
             address_size: 8,
             dst: 0,
             src: 0,
@@ -53,12 +54,14 @@ impl OpMaker {
         };
         if is_undefined(instruction) {
             // The decoder gives up at the longest length.
-            if instruction.is_invalid() && instruction.len() == MAX_LENGTH {
+            if instruction.is_invalid() && instruction.len() == MAX_INSTRUCTION_LENGTH {
                 op.handler = exec::too_long;
             }
             return op;
         }
-        if !instruction.cpuid_features().iter().all(has) && !exec::is_hint(instruction) {
+        if !instruction.cpuid_features().iter().all(|&feature| FEATURES.decodes(feature))
+            && !exec::is_hint(instruction)
+        {
             return Op { handler: exec::missing_extension, ..op };
         }
         self.met_lzcnt |= instruction.mnemonic() == Mnemonic::Bsr && instruction.has_rep_prefix();
@@ -92,46 +95,6 @@ fn is_undefined(instruction: &Instruction) -> bool {
     matches!(instruction.mnemonic(), INVALID | Ud0 | Ud1 | Ud2 | Rsm)
 }
 
-/// Whether this CPU has the feature: x86-64-v2 with x87 and MMX.
-fn has(feature: &CpuidFeature) -> bool {
-    use CpuidFeature::*;
-    matches!(
-        feature,
-        INTEL8086
-            | INTEL186
-            | INTEL286
-            | INTEL386
-            | INTEL486
-            | X64
-            | CLFSH
-            | CMOV
-            | CMPXCHG16B
-            | CPUID
-            | CX8
-            | FPU
-            | FPU287
-            | FPU387
-            | FXSR
-            | MMX
-            | MSR
-            | MULTIBYTENOP
-            | PAUSE
-            | POPCNT
-            | RDPMC
-            | RDTSCP
-            | SEP
-            | SSE
-            | SSE2
-            | SSE3
-            | SSSE3
-            | SSE4_1
-            | SSE4_2
-            | SYSCALL
-            | TSC
-            | WBNOINVD
-    )
-}
-
 /// The cycle model: a fixed cost for each instruction, which is 1 for all but the slowest.
 fn cycles(instruction: &Instruction) -> u8 {
     use Mnemonic::*;
@@ -156,6 +119,10 @@ pub(crate) fn register_number(register: Register) -> u8 {
     }
 }
 
+pub(crate) fn segment_register(register: Register) -> Sreg {
+    Sreg::ALL[register.number()]
+}
+
 fn fill_operands(instruction: &Instruction, op: &mut Op) {
     for operand in 0..instruction.op_count() {
         let place = match instruction.op_kind(operand) {
@@ -166,7 +133,7 @@ fn fill_operands(instruction: &Instruction, op: &mut Op) {
             }
             kind @ (OpKind::MemorySegDI | OpKind::MemorySegEDI | OpKind::MemorySegRDI) => {
                 op.base = register_number(Register::RDI);
-                op.segment = instruction.memory_segment().number() as u8;
+                op.segment = segment_register(instruction.memory_segment());
                 op.address_size = 2 << (kind as u8 - OpKind::MemorySegDI as u8);
                 MEMORY
             }
@@ -202,8 +169,8 @@ fn fill_memory_operand(instruction: &Instruction, op: &mut Op) {
         (Register::None, Register::None) => instruction.memory_displ_size() as u8,
         (Register::None, register) | (register, _) => register.size() as u8,
     };
-    op.segment = instruction.memory_segment().number() as u8;
-    let unbased = usize::from(op.segment) < sreg::FS;
+    op.segment = segment_register(instruction.memory_segment());
+    let unbased = !op.segment.keeps_base();
     if instruction.code_size() == CodeSize::Code64 && op.address_size == 8 && unbased {
         op.traits |= Op::FLAT;
     }

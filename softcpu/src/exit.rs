@@ -1,5 +1,7 @@
 //! What the embedder tells a run, and why a run ends.
 
+use x86::Physical;
+
 /// How far a run may go, and what it records on the way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
@@ -72,15 +74,15 @@ pub enum Request {
     },
     /// A physical address outside RAM.
     MmioRead {
-        address: u64,
+        address: Physical,
         size: u8,
     },
     MmioWrite {
-        address: u64,
+        address: Physical,
         size: u8,
         value: u64,
     },
-    /// An MSR that [`System`](crate::System) does not hold. The privilege check has passed.
+    /// An MSR that [`System`](x86::System) does not hold. The privilege check has passed.
     ReadMsr {
         msr: u32,
     },

@@ -1,5 +1,7 @@
 //! Why an instruction did not retire.
 
+use x86::PageFault;
+
 /// An instruction does what can fault first, so a fault leaves the registers as they were.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fault {
@@ -17,7 +19,7 @@ pub(crate) enum Fault {
     Stack(u16),
     GeneralProtection(u16),
     /// The address is in `Core::fault_address` until delivery moves it to CR2.
-    Page(u16),
+    Page(PageFault),
     X87,
     AlignmentCheck,
     Simd,

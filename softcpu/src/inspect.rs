@@ -4,17 +4,13 @@
 
 use std::ops::Range;
 
+use x86::{Linear, Physical, Rflags, Sreg, State};
+
 use crate::core::{Core, RIP};
 use crate::cpu::{Cpu, Unmapped};
 use crate::exec::control;
 use crate::fault::{GP, Result, require};
-use crate::fpu::MXCSR_MASK;
-use crate::memory::{PAGE_OFFSET, PAGE_SIZE, is_canonical};
 use crate::retired::Retired;
-use crate::state::rflags::*;
-use crate::state::{State, sreg};
-
-const WRITABLE_FLAGS: u64 = STATUS | TF | IF | DF | IOPL | NT | RF | AC | VIF | VIP | ID;
 
 /// A register cannot have that value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,9 +40,9 @@ impl Cpu {
         }
         core.regs[..16].copy_from_slice(&state.gpr);
         core.regs[RIP] = state.rip;
-        core.set_rflags(state.rflags & WRITABLE_FLAGS);
-        core.fpu = state.fpu.clone();
-        core.fpu.mxcsr &= MXCSR_MASK;
+        core.set_rflags(state.rflags & !(Rflags::RESERVED | Rflags::VM));
+        core.fpu.0 = state.fpu.clone();
+        core.fpu.mxcsr &= x86::mxcsr::WRITABLE;
         Ok(())
     }
 
@@ -56,7 +52,7 @@ impl Cpu {
     }
 
     /// Reads through a processor's page tables, as far as they lead to RAM. Returns how many bytes.
-    pub fn peek(&mut self, processor: usize, address: u64, bytes: &mut [u8]) -> usize {
+    pub fn peek(&mut self, processor: usize, address: Linear, bytes: &mut [u8]) -> usize {
         let pieces = self.locate(processor, address, bytes.len());
         for (physical, part) in &pieces {
             self.core.ram.read(*physical, &mut bytes[part.clone()]);
@@ -68,7 +64,7 @@ impl Cpu {
     pub fn poke(
         &mut self,
         processor: usize,
-        address: u64,
+        address: Linear,
         bytes: &[u8],
     ) -> std::result::Result<(), Unmapped> {
         let pieces = self.locate(processor, address, bytes.len());
@@ -80,16 +76,21 @@ impl Cpu {
     }
 
     /// The physical address and the part of `size` bytes in each page, up to one that is not RAM.
-    fn locate(&mut self, processor: usize, linear: u64, size: usize) -> Vec<(u64, Range<usize>)> {
+    fn locate(
+        &mut self,
+        processor: usize,
+        linear: Linear,
+        size: usize,
+    ) -> Vec<(Physical, Range<usize>)> {
         let selected = self.selected;
         self.select(processor);
         let (mut pieces, mut done) = (Vec::new(), 0);
         while done < size
-            && let Some(at) = linear.checked_add(done as u64)
+            && let Some(at) = linear.0.checked_add(done as u64).map(Linear)
             && let Some(physical) = self.core.look_up(at)
             && self.core.ram.host_address(physical).is_some()
         {
-            let end = size.min(done + (PAGE_SIZE - (at & PAGE_OFFSET)) as usize);
+            let end = size.min(done + at.left_in_page());
             pieces.push((physical, done..end));
             done = end;
         }
@@ -109,10 +110,10 @@ impl Core {
         }
         self.sys.cr2 = wanted.cr2;
         let bases =
-            [wanted.segments[sreg::FS].base, wanted.segments[sreg::GS].base, wanted.kernel_gs_base];
-        require(bases.into_iter().all(is_canonical), GP)?;
+            [wanted.segments[Sreg::FS].base, wanted.segments[Sreg::GS].base, wanted.kernel_gs_base];
+        require(bases.into_iter().all(|base| Linear(base).is_canonical()), GP)?;
         let sys = &mut self.sys;
-        [sys.segments[sreg::FS].base, sys.segments[sreg::GS].base, sys.kernel_gs_base] = bases;
+        [sys.segments[Sreg::FS].base, sys.segments[Sreg::GS].base, sys.kernel_gs_base] = bases;
         // These have bits that the processor keeps for itself.
         (wanted.cr0, wanted.efer) = (sys.cr0, sys.efer);
         require(*sys == wanted, GP)

@@ -1,5 +1,7 @@
 //! A decoded instruction, in the form that the interpreter runs.
 
+use x86::Sreg;
+
 use crate::core::Core;
 use crate::fault::Result;
 use crate::retired::{BranchKind, Counts};
@@ -26,7 +28,7 @@ pub(crate) struct Op {
     pub index: u8,
     /// The index is shifted left by this much.
     pub scale: u8,
-    pub segment: u8,
+    pub segment: Sreg,
     /// In bytes.
     pub address_size: u8,
     /// The register numbers of the first and second operands, each in its own register file.

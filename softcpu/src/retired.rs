@@ -1,5 +1,7 @@
 //! What the CPU reports of the instructions that it has retired.
 
+use x86::{Linear, Physical};
+
 /// Totals over retired instructions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
@@ -86,8 +88,8 @@ pub enum AccessKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct Access {
-    pub linear: u64,
-    pub physical: u64,
+    pub linear: Linear,
+    pub physical: Physical,
     pub kind: AccessKind,
     pub user: bool,
     /// Whether this is its instruction's first access of this kind.

@@ -1,14 +1,15 @@
 //! The run loop: events between instructions, then whole blocks while the limits allow.
 
+use x86::{Physical, Rflags, Shadow, Vector};
+
 use crate::blocks::{Key, Variant};
 use crate::core::{Core, RIP};
 use crate::cpu::Cpu;
 use crate::exit::Exit;
 use crate::fault::Result;
-use crate::interrupt::{Event, vector};
+use crate::interrupt::Event;
 use crate::memory::Intent;
 use crate::op::Op;
-use crate::state::rflags;
 use crate::step::Step;
 use crate::translate::{MAX_REGION_CYCLES, Next};
 
@@ -44,7 +45,7 @@ impl Deadline {
         let spent = core.retired.rings.map(|ring| ring.cycles);
         let left = [0, 1].map(|ring| self.rings[ring].saturating_sub(spent[ring]));
         let in_total = self.total.saturating_sub(spent[0] + spent[1]);
-        if left.contains(&0) { 0 } else { in_total.min(left[core.ring % 2]) }
+        if left.contains(&0) { 0 } else { in_total.min(left[core.privilege]) }
     }
 }
 
@@ -52,7 +53,7 @@ impl Cpu {
     pub(crate) fn run_to_limits(&mut self) -> Exit {
         self.core.deadline = Deadline::new(&self.core);
         (self.core.deliveries, self.core.iterations) = (0, 0);
-        if let Some(vector) = self.core.interrupt.take()
+        if let Some(vector) = self.core.sys.interrupt.take()
             && let Some(exit) = self.core.deliver(Event::external(vector))
         {
             return exit;
@@ -67,7 +68,7 @@ impl Cpu {
                 return exit;
             }
             let core = &mut *self.core;
-            let window = core.rflags & rflags::IF != 0 && !core.sys.interrupt_shadow;
+            let window = core.rflags.has(Rflags::IF) && core.sys.shadow == Shadow::None;
             if window && core.limits.interrupt_window {
                 return Exit::Yield;
             }
@@ -97,8 +98,8 @@ impl Cpu {
     /// Runs code in the current mode, until something happens that the outer loop must see.
     fn run_blocks(&mut self, budget: u64) -> Option<Exit> {
         self.drop_stale_code();
-        let ring = self.core.ring % 2;
-        let end = self.core.retired.rings[ring].cycles + budget;
+        let privilege = self.core.privilege;
+        let end = self.core.retired.rings[privilege].cycles + budget;
         let once = self.core.must_step_once();
         let variant = Variant::of(&self.core);
         let translatable = self.core.bitness == 64 && !once && !self.core.checks_accesses();
@@ -109,7 +110,7 @@ impl Cpu {
                 Ok(None) => return self.step_uncached(),
                 Err(fault) => return self.core.raise(fault),
             };
-            let left = end - self.core.retired.rings[ring].cycles;
+            let left = end - self.core.retired.rings[privilege].cycles;
             let bailed = std::mem::replace(&mut next, Next::Any) == Next::Interpreter;
             if !bailed
                 && translatable
@@ -132,14 +133,14 @@ impl Cpu {
             }
             let from = core.linear_ip();
             if let Err(done) = core.run_block(ops) {
-                ops[..done].iter().for_each(|op| core.retired.rings[ring] += op.counts());
+                ops[..done].iter().for_each(|op| core.retired.rings[privilege] += op.counts());
                 return core.step(&ops[done]).exit();
             }
-            core.retired.rings[ring] += block.counts;
+            core.retired.rings[privilege] += block.counts;
             if core.limits.trace_branches {
                 let last = &ops[ops.len() - 1];
                 let offset = block.length - u16::from(last.length);
-                core.trace_branch(last, from.wrapping_add(offset.into()), ring);
+                core.trace_branch(last, from + offset.into(), privilege);
             }
         }
     }
@@ -170,7 +171,7 @@ impl Cpu {
     #[inline(always)]
     fn block_at_rip(&mut self, variant: Variant) -> Result<Option<usize>> {
         let core = &mut *self.core;
-        let physical = core.translate(core.linear_ip(), Intent::Fetch, core.ring % 2)?;
+        let physical = core.physical_address(core.linear_ip(), Intent::Fetch, core.privilege)?;
         let key = Key::new(physical, variant);
         Ok(self.blocks.find(key).or_else(|| self.decode_block(key)))
     }
@@ -206,7 +207,7 @@ impl Cpu {
     }
 
     pub(crate) fn drop_all_code(&mut self) {
-        self.memory_changed(0..u64::MAX);
+        self.memory_changed(Physical(0)..Physical(u64::MAX));
         self.drop_stale_code();
         self.translator.iter_mut().for_each(|translator| translator.clear());
     }
@@ -225,11 +226,11 @@ impl Core {
     #[inline(always)]
     fn take_nmi(&mut self) -> Option<Exit> {
         let sys = &mut self.sys;
-        if !sys.nmi_pending || sys.nmi_blocked || sys.interrupt_shadow {
+        if !sys.nmi_pending || sys.nmi_blocked || sys.shadow != Shadow::None {
             return None;
         }
         (sys.nmi_pending, sys.nmi_blocked) = (false, true);
-        self.deliver(Event::external(vector::NMI))
+        self.deliver(Event::external(Vector::NMI))
     }
 
     /// Runs a whole block with no checks. If an instruction cannot finish, leaves RIP there and
@@ -255,7 +256,7 @@ impl Core {
             if let Step::Diverted(exit) = self.step(op) {
                 return exit;
             }
-            if self.retired.rings[self.ring].cycles >= end
+            if self.retired.rings[self.privilege].cycles >= end
                 || self.iterations >= MAX_ITERATIONS
                 || !self.ram.stale_pages.is_empty()
                 || self.debugger.stop.is_some()

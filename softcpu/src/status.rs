@@ -1,6 +1,7 @@
 //! The six status flags. A flag that the manual leaves undefined is cleared, on every host.
 
-use crate::state::rflags;
+use x86::Rflags;
+
 use crate::word::Word;
 
 /// The flags as `LAHF; SETO AL` leaves them in AX, which translated code can do cheaply.
@@ -18,12 +19,12 @@ impl Status {
     pub const SF: u16 = 1 << 15;
     pub const ALL: u16 = Self::OF | Self::CF | Self::PF | Self::AF | Self::ZF | Self::SF;
 
-    pub fn from_rflags(value: u64) -> Self {
-        Self((value << 8) as u16 & Self::ALL).with(Self::OF, value & rflags::OF != 0)
+    pub fn from_rflags(value: Rflags) -> Self {
+        Self((value.0 << 8) as u16 & Self::ALL).with(Self::OF, value.has(Rflags::OF))
     }
 
-    pub fn to_rflags(self) -> u64 {
-        u64::from(self.0 >> 8) | (u64::from(self.0 & Self::OF) * rflags::OF)
+    pub fn to_rflags(self) -> Rflags {
+        Rflags((self.0 >> 8).into()) | Rflags::OF.when(self.has(Self::OF))
     }
 
     /// SF, ZF and PF of a result, with the other flags clear.

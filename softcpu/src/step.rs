@@ -1,14 +1,15 @@
 //! Running one instruction with every check: the place where it retires, traps or faults.
 
+use x86::{Dr6, Dr7, Linear, MAX_INSTRUCTION_LENGTH, Rflags, Shadow, Sreg};
+
 use crate::core::{Core, RIP};
-use crate::debug::{dr6, dr7};
-use crate::decode::{MAX_LENGTH, decoder};
+use crate::decode::decoder;
 use crate::exit::Exit;
 use crate::fault::{Fault, GP, Result, require};
-use crate::memory::{Intent, PAGE_OFFSET, PAGE_SIZE};
+use crate::memory::Intent;
 use crate::op::Op;
+use crate::privilege::Privilege;
 use crate::retired::{Branch, BranchKind};
-use crate::state::{rflags, sreg};
 
 /// How a step ended.
 pub(crate) enum Step {
@@ -30,37 +31,38 @@ impl Step {
 impl Core {
     /// Whether each access must be checked for alignment or against watchpoints.
     pub fn checks_accesses(&self) -> bool {
-        self.sys.dr7 & dr7::ENABLES != 0 || self.checks_alignment() || self.debugger.watches_reads
+        self.sys.dr7.has_any(Dr7::ENABLES) || self.checks_alignment() || self.debugger.watches_reads
     }
 
     /// Whether something other than a limit or an access concerns the next instruction alone.
     pub fn must_step_once(&self) -> bool {
-        self.rflags & (rflags::TF | rflags::RF) != 0
-            || self.sys.interrupt_shadow
-            || self.flight.watchpoints != 0
+        self.rflags.has_any(Rflags::TF | Rflags::RF)
+            || self.sys.shadow != Shadow::None
+            || self.sys.pending_debug != Dr6::NONE
             || self.debugger.traps.step
     }
 
     /// Whether `length` bytes at RIP lie within CS.
     #[inline(always)]
     pub fn can_fetch(&self, length: usize) -> bool {
-        self.bitness == 64 || self.sys.segments[sreg::CS].contains(self.regs[RIP], length)
+        self.bitness == 64 || self.sys.segments[Sreg::CS].contains(self.regs[RIP], length)
     }
 
     /// Runs `op`, which is the instruction at RIP.
     pub fn step(&mut self, op: &Op) -> Step {
-        let (rip, from, ring) = (self.regs[RIP], self.linear_ip(), self.ring);
-        let resume = self.rflags & rflags::RF;
+        let (rip, from, privilege) = (self.regs[RIP], self.linear_ip(), self.privilege);
+        let resume = self.rflags & Rflags::RF;
+        let after_ss =
+            self.sys.shadow == Shadow::MovSs || std::mem::take(&mut self.flight.after_ss);
         let breakpoints = self.instruction_breakpoints();
-        if breakpoints != 0 && resume == 0 && !self.flight.loaded_ss {
-            return Step::Diverted(self.raise_debug(breakpoints.into()));
+        if breakpoints != Dr6::NONE && resume == Rflags::NONE && !after_ss {
+            return Step::Diverted(self.raise_debug(breakpoints));
         }
         let fetched = require(self.can_fetch(op.length.max(1).into()), GP);
         // A wait needs no shadow, since nothing is delivered before the reply.
-        self.sys.interrupt_shadow = false;
-        let after_ss = std::mem::take(&mut self.flight.loaded_ss);
-        self.rflags &= !rflags::RF;
-        self.flight.single_step = self.rflags & rflags::TF != 0;
+        self.sys.shadow = Shadow::None;
+        self.rflags &= !Rflags::RF;
+        self.flight.single_step = self.rflags.has(Rflags::TF);
         self.flight.replies_used = 0;
         self.begin_accesses();
         self.taken = true;
@@ -72,50 +74,47 @@ impl Core {
         if let Err(fault) = fetched.and_then(|()| (op.handler)(self, op)) {
             self.regs[RIP] = rip;
             self.rflags |= resume;
-            if fault == Fault::Wait {
-                self.flight.loaded_ss = after_ss;
-            }
+            self.flight.after_ss = after_ss && fault == Fault::Wait;
             return Step::Diverted(self.abandon(op, fault));
         }
         self.flight.replies.clear();
-        self.retired.rings[ring] += op.counts();
-        self.retired.last_ip = from;
+        self.retired.rings[privilege] += op.counts();
+        self.retired.last_ip = from.0;
         if self.limits.trace_branches {
-            self.trace_branch(op, from, ring);
+            self.trace_branch(op, from, privilege);
         }
         let branched = op.branch.is_some() && self.taken;
         self.flight.single_step &= branched || !self.limits.branch_step;
         let paused = std::mem::take(&mut self.flight.paused) && self.limits.yield_on_pause;
         match self.take_debug_traps() {
-            0 if paused => Step::Diverted(Some(Exit::Pause)),
-            0 => Step::Retired,
+            Dr6::NONE if paused => Step::Diverted(Some(Exit::Pause)),
+            Dr6::NONE => Step::Retired,
             causes => Step::Diverted(self.raise_debug(causes)),
         }
     }
 
-    /// The DR6 bits of the traps that are due now.
-    fn take_debug_traps(&mut self) -> u64 {
+    /// The traps that are due now.
+    fn take_debug_traps(&mut self) -> Dr6 {
         let single_step = std::mem::take(&mut self.flight.single_step);
-        if self.flight.loaded_ss {
-            return 0;
+        if self.sys.shadow == Shadow::MovSs || self.flight.after_ss {
+            return Dr6::NONE;
         }
-        let watchpoints = std::mem::take(&mut self.flight.watchpoints);
-        u64::from(watchpoints) | if single_step { dr6::BS } else { 0 }
+        std::mem::take(&mut self.sys.pending_debug) | Dr6::BS.when(single_step)
     }
 
     /// Records the instruction that has just retired, if it is a branch.
     #[inline]
-    pub fn trace_branch(&mut self, op: &Op, from: u64, ring: usize) {
+    pub fn trace_branch(&mut self, op: &Op, from: Linear, privilege: Privilege) {
         if let Some(kind) = op.branch {
             self.trace.branches.push(Branch {
-                from,
-                to: self.linear_ip(),
+                from: from.0,
+                to: self.linear_ip().0,
                 tsc: self.tsc(),
                 kind,
                 taken: self.taken || !matches!(kind, BranchKind::Conditional | BranchKind::Far),
                 length: op.length,
-                from_user: ring != 0,
-                to_user: self.ring != 0,
+                from_user: privilege.is_user(),
+                to_user: self.privilege.is_user(),
             });
         }
     }
@@ -150,42 +149,42 @@ impl Core {
         match fault {
             Fault::Unfinished => {
                 // RF keeps an instruction breakpoint from firing again for the same instruction.
-                self.rflags |= rflags::RF;
-                if traps == 0 { Some(Exit::Yield) } else { self.raise_debug(traps) }
+                self.rflags |= Rflags::RF;
+                if traps == Dr6::NONE { Some(Exit::Yield) } else { self.raise_debug(traps) }
             }
             Fault::MissingExtension => {
                 self.note_missing_instruction();
                 self.raise(fault)
             }
-            Fault::GeneralDetect => self.raise_debug(dr6::BD),
-            Fault::NonCanonical if usize::from(op.segment) == sreg::SS => {
-                self.raise(Fault::Stack(0))
-            }
+            Fault::GeneralDetect => self.raise_debug(Dr6::BD),
+            Fault::NonCanonical if op.segment == Sreg::SS => self.raise(Fault::Stack(0)),
             _ => self.raise(fault),
         }
     }
 
     /// Decodes the instruction at RIP by itself, touching a second page only if it reaches there.
-    pub fn fetch(&mut self) -> Result<(iced_x86::Instruction, [u8; MAX_LENGTH])> {
+    pub fn fetch(&mut self) -> Result<(iced_x86::Instruction, [u8; MAX_INSTRUCTION_LENGTH])> {
         let linear = self.linear_ip();
-        let mut bytes = [0; MAX_LENGTH];
-        let in_page = MAX_LENGTH.min((PAGE_SIZE - (linear & PAGE_OFFSET)) as usize);
-        let physical = self.translate(linear, Intent::Fetch, self.ring)?;
+        let mut bytes = [0; MAX_INSTRUCTION_LENGTH];
+        let in_page = MAX_INSTRUCTION_LENGTH.min(linear.left_in_page());
+        let physical = self.physical_address(linear, Intent::Fetch, self.privilege)?;
         self.ram.read(physical, &mut bytes[..in_page]);
         let mut first_try = decoder(self.bitness, &bytes[..in_page], 0);
         let instruction = first_try.decode();
-        if first_try.last_error() != iced_x86::DecoderError::NoMoreBytes || in_page == MAX_LENGTH {
+        if first_try.last_error() != iced_x86::DecoderError::NoMoreBytes
+            || in_page == MAX_INSTRUCTION_LENGTH
+        {
             return Ok((instruction, bytes));
         }
-        let next = linear.wrapping_add(in_page as u64);
-        let next = if self.bitness == 64 { next } else { next & 0xFFFF_FFFF };
-        let physical = self.translate(next, Intent::Fetch, self.ring)?;
+        let next = linear + in_page as u64;
+        let next = if self.bitness == 64 { next } else { next.wrapped_to_32_bits() };
+        let physical = self.physical_address(next, Intent::Fetch, self.privilege)?;
         self.ram.read(physical, &mut bytes[in_page..]);
         Ok((decoder(self.bitness, &bytes, 0).decode(), bytes))
     }
 
     pub fn unimplemented(&mut self) -> Exit {
         let bytes = self.fetch().map(|(instruction, bytes)| bytes[..instruction.len()].to_vec());
-        Exit::Unimplemented { rip: self.linear_ip(), bytes: bytes.unwrap_or_default() }
+        Exit::Unimplemented { rip: self.linear_ip().0, bytes: bytes.unwrap_or_default() }
     }
 }

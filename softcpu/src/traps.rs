@@ -5,17 +5,18 @@
 //! only there is its address compared. A page with a write watchpoint is kept off the fast path
 //! for stores, as one that holds code is. Reads have no such means, so watching them is slow.
 
+use x86::{Linear, PAGE_SIZE};
+
 use crate::core::Core;
 use crate::cpu::Cpu;
 use crate::exit::Exit;
 use crate::fault::{Fault, Result, require};
-use crate::memory::{PAGE_OFFSET, PAGE_SIZE};
 use crate::op::Op;
 
-/// What stops one processor. Addresses are linear, and need not be mapped yet.
+/// What stops one processor. Addresses need not be mapped yet.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Traps {
-    pub breakpoints: Vec<u64>,
+    pub breakpoints: Vec<Linear>,
     pub watchpoints: Vec<Watchpoint>,
     /// Stop after each instruction, and after each delivery of an interrupt or exception.
     pub step: bool,
@@ -24,15 +25,15 @@ pub struct Traps {
 /// Bytes to watch, and for what.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Watchpoint {
-    pub address: u64,
+    pub address: Linear,
     pub length: u64,
     pub reads: bool,
     pub writes: bool,
 }
 
 impl Watchpoint {
-    fn overlaps(&self, linear: u64, size: u64) -> bool {
-        linear.wrapping_sub(self.address) < self.length || self.address.wrapping_sub(linear) < size
+    fn overlaps(&self, linear: Linear, size: u64) -> bool {
+        linear - self.address < self.length || self.address - linear < size
     }
 }
 
@@ -40,7 +41,7 @@ impl Watchpoint {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
     /// The instruction at this address is next.
-    Breakpoint(u64),
+    Breakpoint(Linear),
     /// The last instruction, or what the processor did after it, touched these bytes.
     Watchpoint(Watchpoint),
     Step,
@@ -52,7 +53,7 @@ pub(crate) struct Debugger {
     pub traps: Traps,
     pub watches_reads: bool,
     /// The address and TSC of the last stop at a breakpoint, which going on must not repeat.
-    passed: Option<(u64, u64)>,
+    passed: Option<(Linear, u64)>,
 }
 
 impl Debugger {
@@ -66,7 +67,7 @@ impl Debugger {
 
     /// Whether the access hits a watchpoint, which then stops the processor.
     #[inline(always)]
-    pub fn note_access(&mut self, linear: u64, size: usize, write: bool) -> bool {
+    pub fn note_access(&mut self, linear: Linear, size: usize, write: bool) -> bool {
         let hit = self.traps.watchpoints.iter().find(|watchpoint| {
             (if write { watchpoint.writes } else { watchpoint.reads })
                 && watchpoint.overlaps(linear, size as u64)
@@ -78,8 +79,8 @@ impl Debugger {
     }
 
     #[inline(always)]
-    pub fn watches_page(&self, linear: u64) -> bool {
-        let page = linear & !PAGE_OFFSET;
+    pub fn watches_page(&self, linear: Linear) -> bool {
+        let page = linear.page();
         self.traps.watchpoints.iter().any(|watchpoint| watchpoint.overlaps(page, PAGE_SIZE))
     }
 }
@@ -109,7 +110,7 @@ impl Core {
 
     /// Has an instruction that hits a watchpoint stepped, so that the stop can follow it.
     #[inline(always)]
-    pub fn watch(&mut self, linear: u64, size: usize, write: bool) -> Result {
+    pub fn watch(&mut self, linear: Linear, size: usize, write: bool) -> Result {
         let hit = self.debugger.note_access(linear, size, write);
         require(!hit || self.stepping, Fault::Retry)
     }
@@ -128,7 +129,7 @@ impl Cpu {
             core.tlb.untag_writes();
         }
         let breakpoints = traps.iter().flat_map(|traps| &traps.breakpoints);
-        let mut offsets: Vec<_> = breakpoints.map(|address| address & PAGE_OFFSET).collect();
+        let mut offsets: Vec<_> = breakpoints.map(|address| address.page_offset()).collect();
         offsets.sort_unstable();
         offsets.dedup();
         // A debugger takes a breakpoint away to step over it, which is not worth a new cache.

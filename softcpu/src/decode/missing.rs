@@ -1,16 +1,16 @@
 //! Telling the embedder of a #UD that a processor with more extensions would not have raised.
 
 use iced_x86::{CpuidFeature, Instruction};
+use x86::Linear;
 
-use super::has;
+use super::FEATURES;
 use crate::core::Core;
 use crate::cpu::Cpu;
 
 /// An instruction that raised #UD because this CPU lacks its extension.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MissingInstruction {
-    /// Linear.
-    pub address: u64,
+    pub address: Linear,
     pub cpl: u8,
     pub cr3: u64,
     /// In Intel's syntax.
@@ -38,7 +38,7 @@ impl Core {
     pub fn note_missing_instruction(&mut self) {
         let Ok((_, bytes)) = self.fetch() else { return };
         let address = self.linear_ip();
-        let instruction = super::decoder(self.bitness, &bytes, address).decode();
+        let instruction = super::decoder(self.bitness, &bytes, address.0).decode();
         self.missing = Some(MissingInstruction {
             address,
             cpl: self.cpl(),
@@ -50,7 +50,8 @@ impl Core {
 }
 
 fn extension(instruction: &Instruction) -> String {
-    let lacking = instruction.cpuid_features().iter().filter(|feature| !has(feature));
+    let lacking =
+        instruction.cpuid_features().iter().filter(|&&feature| !FEATURES.decodes(feature));
     let mut names: Vec<_> = lacking.map(|&feature| name(feature)).collect();
     names.sort();
     names.dedup();

@@ -1,13 +1,13 @@
 //! Addition, subtraction, comparison and logic.
 
 use iced_x86::{Instruction, Mnemonic};
+use x86::Gpr::{RAX, RBX, RCX, RDX};
 
 use super::operand_size;
 use super::place::{Dst, First, Mem, Source, Target, two_operands};
 use crate::core::Core;
 use crate::fault::Result;
 use crate::op::{Handler, MEMORY, Op};
-use crate::state::gpr::{RAX, RBX, RCX, RDX};
 use crate::status::Status;
 use crate::word::{Word, sized};
 

@@ -45,7 +45,7 @@ fn bit_test<T: Word, const OPERATION: u8>(core: &mut Core, op: &Op) -> Result {
         let words = T::signed(position) >> T::BITS.ilog2();
         let offset = core.offset(op).wrapping_add_signed(words * T::BYTES as i64);
         let offset = offset & mask(op.address_size);
-        let linear = core.segmented(op.segment.into(), offset, T::BYTES, writes)?;
+        let linear = core.segmented(op.segment, offset, T::BYTES, writes)?;
         let value = if writes { core.read_for_write::<T>(linear) } else { core.read(linear) };
         let value = value?.zero_extend();
         if writes {

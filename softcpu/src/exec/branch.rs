@@ -1,16 +1,15 @@
 //! Near jumps, calls and returns.
 
 use iced_x86::{Instruction, Mnemonic, OpKind};
+use x86::Gpr::{RCX, RSP};
+use x86::{Linear, Sreg};
 
 use super::place::{First, Source};
 use super::{condition, operand_size};
 use crate::core::{Core, RIP};
 use crate::fault::{GP, Result, require};
-use crate::memory::is_canonical;
 use crate::op::{Handler, Op};
 use crate::retired::BranchKind;
-use crate::state::gpr::{RCX, RSP};
-use crate::state::sreg;
 use crate::status::Status;
 use crate::word::{Word, mask, sized};
 
@@ -70,9 +69,9 @@ fn decode_conditional(instruction: &Instruction, op: &mut Op, size: u8) -> Optio
 #[inline(always)]
 fn checked<T: Word, const INDIRECT: bool>(core: &Core, offset: u64) -> Result<u64> {
     let valid = if T::BYTES == 8 {
-        !INDIRECT || is_canonical(offset)
+        !INDIRECT || Linear(offset).is_canonical()
     } else {
-        core.bitness == 64 || offset <= core.sys.segments[sreg::CS].limit.into()
+        core.bitness == 64 || offset <= core.sys.segments[Sreg::CS].limit.into()
     };
     require(valid, GP).map(|()| offset)
 }

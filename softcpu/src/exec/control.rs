@@ -1,16 +1,14 @@
 //! Control and debug registers, and the TLB and cache instructions.
 
 use iced_x86::{Instruction, Mnemonic};
+use x86::{Attributes, Cr0, Cr4, Dr6, Dr7, Efer, PHYSICAL_BITS, Sreg};
 
 use super::place::{First, Source, Target};
 use super::{alone, operand_size};
 use crate::core::Core;
-use crate::debug::{dr6, dr7};
 use crate::exit::Request;
 use crate::fault::{Fault, GP, Result, require};
-use crate::memory::PHYSICAL_BITS;
 use crate::op::{Handler, Op};
-use crate::state::{Segment, cr0, cr4, efer, sreg};
 use crate::word::{Word, sized};
 
 pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> {
@@ -34,10 +32,10 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
 fn read_control<T: Word>(core: &mut Core, op: &Op) -> Result {
     core.require_ring_0()?;
     let value = match op.src {
-        0 => core.sys.cr0,
+        0 => core.sys.cr0.0,
         2 => core.sys.cr2,
         3 => core.sys.cr3,
-        4 => core.sys.cr4,
+        4 => core.sys.cr4.0,
         _ => core.ask_value(Request::ReadCr8)?,
     };
     core.set_gpr::<T>(op.dst, value);
@@ -48,10 +46,10 @@ fn write_control<T: Word>(core: &mut Core, op: &Op) -> Result {
     core.require_ring_0()?;
     let value = core.gpr::<T>(op.src);
     match op.dst {
-        0 => write_cr0(core, value)?,
+        0 => write_cr0(core, Cr0(value))?,
         2 => core.sys.cr2 = value,
         3 => write_cr3(core, value)?,
-        4 => write_cr4(core, value)?,
+        4 => write_cr4(core, Cr4(value))?,
         _ => {
             require(value < 16, GP)?;
             core.ask(Request::WriteCr8 { value: value as u8 })?;
@@ -60,19 +58,29 @@ fn write_control<T: Word>(core: &mut Core, op: &Op) -> Result {
     Ok(())
 }
 
-pub(crate) fn write_cr0(core: &mut Core, value: u64) -> Result {
-    use cr0::*;
-    let needs = |bit, other| value & bit == 0 || value & other != 0;
-    require(value >> 32 == 0 && needs(PG, PE) && needs(NW, CD), GP)?;
+pub(crate) fn write_cr0(core: &mut Core, value: Cr0) -> Result {
+    let needs = |bit, other| !value.has(bit) || value.has(other);
+    require(value.0 >> 32 == 0 && needs(Cr0::PG, Cr0::PE) && needs(Cr0::NW, Cr0::CD), GP)?;
     let changed = value ^ core.sys.cr0;
-    if changed & PG != 0 && core.sys.efer & efer::LME != 0 {
-        let entering = value & PG != 0;
-        require(!core.sys.segments[sreg::CS].has(Segment::L), GP)?;
-        require(!entering || core.sys.cr4 & cr4::PAE != 0, GP)?;
-        core.sys.efer = core.sys.efer & !efer::LMA | if entering { efer::LMA } else { 0 };
+    if changed.has(Cr0::PG) && core.sys.efer.has(Efer::LME) {
+        let entering = value.has(Cr0::PG);
+        require(!core.sys.segments[Sreg::CS].has(Attributes::L), GP)?;
+        require(!entering || core.sys.cr4.has(Cr4::PAE), GP)?;
+        core.sys.efer = core.sys.efer & !Efer::LMA | Efer::LMA.when(entering);
     }
-    core.sys.cr0 = value & (PE | MP | EM | TS | NE | WP | AM | NW | CD | PG) | ET;
-    if changed & (PG | WP) != 0 {
+    core.sys.cr0 = value
+        & (Cr0::PE
+            | Cr0::MP
+            | Cr0::EM
+            | Cr0::TS
+            | Cr0::NE
+            | Cr0::WP
+            | Cr0::AM
+            | Cr0::NW
+            | Cr0::CD
+            | Cr0::PG)
+        | Cr0::ET;
+    if changed.has_any(Cr0::PG | Cr0::WP) {
         core.tlb.flush_all();
     }
     core.mode_changed();
@@ -86,32 +94,39 @@ pub(crate) fn write_cr3(core: &mut Core, value: u64) -> Result {
     Ok(())
 }
 
-pub(crate) fn write_cr4(core: &mut Core, value: u64) -> Result {
-    use cr4::*;
+pub(crate) fn write_cr4(core: &mut Core, value: Cr4) -> Result {
     let changed = value ^ core.sys.cr4;
-    let known = TSD | DE | PSE | PAE | MCE | PGE | PCE | OSFXSR | OSXMMEXCPT;
-    require(changed & value & !known == 0 && (value & PAE != 0 || !core.long_mode()), GP)?;
+    let known = Cr4::TSD
+        | Cr4::DE
+        | Cr4::PSE
+        | Cr4::PAE
+        | Cr4::MCE
+        | Cr4::PGE
+        | Cr4::PCE
+        | Cr4::OSFXSR
+        | Cr4::OSXMMEXCPT;
+    require(known.has(changed & value) && (value.has(Cr4::PAE) || !core.long_mode()), GP)?;
     core.sys.cr4 = value;
-    if changed & (PSE | PAE | PGE) != 0 {
+    if changed.has_any(Cr4::PSE | Cr4::PAE | Cr4::PGE) {
         core.tlb.flush_all();
     }
     Ok(())
 }
 
 fn smsw<T: Word>(core: &mut Core, op: &Op) -> Result {
-    First::write::<T>(core, op, core.sys.cr0)
+    First::write::<T>(core, op, core.sys.cr0.0)
 }
 
 /// It can set PE, but not clear it.
 fn lmsw(core: &mut Core, op: &Op) -> Result {
     core.require_ring_0()?;
     let word = First::read::<u16>(core, op)?;
-    write_cr0(core, core.sys.cr0 & !(cr0::MP | cr0::EM | cr0::TS) | word & 0xF)
+    write_cr0(core, core.sys.cr0 & !(Cr0::MP | Cr0::EM | Cr0::TS) | Cr0(word & 0xF))
 }
 
 fn clts(core: &mut Core, _: &Op) -> Result {
     core.require_ring_0()?;
-    core.sys.cr0 &= !cr0::TS;
+    core.sys.cr0 &= !Cr0::TS;
     Ok(())
 }
 
@@ -127,16 +142,16 @@ fn invlpg(core: &mut Core, op: &Op) -> Result {
 fn debug_register(core: &Core, number: u8) -> Result<usize> {
     core.require_ring_0()?;
     let alias = matches!(number, 4 | 5);
-    require(!alias || core.sys.cr4 & cr4::DE == 0, Fault::InvalidOpcode)?;
-    require(core.sys.dr7 & dr7::GD == 0, Fault::GeneralDetect)?;
+    require(!alias || !core.sys.cr4.has(Cr4::DE), Fault::InvalidOpcode)?;
+    require(!core.sys.dr7.has(Dr7::GD), Fault::GeneralDetect)?;
     Ok(usize::from(if alias { number + 2 } else { number }))
 }
 
 fn read_debug<T: Word>(core: &mut Core, op: &Op) -> Result {
     let value = match debug_register(core, op.src)? {
         number @ 0..4 => core.sys.dr[number],
-        6 => core.sys.dr6,
-        _ => core.sys.dr7,
+        6 => core.sys.dr6.0,
+        _ => core.sys.dr7.0,
     };
     core.set_gpr::<T>(op.dst, value);
     Ok(())
@@ -147,8 +162,11 @@ fn write_debug<T: Word>(core: &mut Core, op: &Op) -> Result {
     match debug_register(core, op.dst)? {
         number @ 0..4 => core.sys.dr[number] = value,
         _ if value >> 32 != 0 => return Err(GP),
-        6 => core.sys.dr6 = value & (dr6::BREAKPOINTS | dr6::BD | dr6::BS | dr6::BT) | dr6::FIXED,
-        _ => core.sys.dr7 = value & dr7::WRITABLE | dr7::FIXED,
+        6 => {
+            core.sys.dr6 =
+                Dr6(value) & (Dr6::BREAKPOINTS | Dr6::BD | Dr6::BS | Dr6::BT) | Dr6::FIXED
+        }
+        _ => core.sys.dr7 = Dr7(value) & Dr7::WRITABLE | Dr7::FIXED,
     }
     Ok(())
 }

@@ -1,12 +1,12 @@
 //! Decimal arithmetic and the other instructions that 64-bit mode dropped.
 
 use iced_x86::{Instruction, Mnemonic};
+use x86::Gpr::RAX;
 
 use super::operand_size;
 use crate::core::Core;
 use crate::fault::{Fault, Result, require};
 use crate::op::{HIGH_BYTE, Handler, Op};
-use crate::state::gpr::RAX;
 use crate::status::Status;
 use crate::word::Word;
 

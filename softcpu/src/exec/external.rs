@@ -1,18 +1,15 @@
 //! The instructions that reach outside the CPU: ports, MSRs, CPUID, counters and waiting.
 
 use iced_x86::{Instruction, Mnemonic};
+use x86::Gpr::{RAX, RBX, RCX, RDX};
+use x86::{Cr4, Linear, Msr};
 
 use super::{alone, operand_size};
 use crate::core::Core;
 use crate::exit::{Reply, Request};
 use crate::fault::{GP, Result, require};
 use crate::op::{Handler, IMMEDIATE, Op};
-use crate::state::cr4;
-use crate::state::gpr::{RAX, RBX, RCX, RDX};
 use crate::word::{Word, sized};
-
-/// Where a TSS keeps the offset of its I/O permission bitmap.
-const TSS_IO_MAP_BASE: u64 = 0x66;
 
 pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> {
     use Mnemonic::*;
@@ -33,15 +30,15 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
 }
 
 pub(super) fn check_port(core: &mut Core, port: u16, size: usize) -> Result {
-    if core.cpl() <= core.iopl() {
+    if core.cpl() <= core.rflags.iopl() {
         return Ok(());
     }
     let tss = core.sys.tr;
     let mut read = |offset: u64| {
         require(offset < tss.limit.into(), GP)?;
-        core.read_system::<u16>(tss.base.wrapping_add(offset))
+        core.read_system::<u16>(Linear(tss.base) + offset)
     };
-    let bitmap = read(TSS_IO_MAP_BASE)?;
+    let bitmap = read(x86::tss::IO_MAP_BASE)?;
     let denied = read(u64::from(bitmap) + u64::from(port / 8))? >> (port % 8);
     require(denied & ((1 << size) - 1) == 0, GP)
 }
@@ -88,23 +85,23 @@ fn set_edx_eax(core: &mut Core, value: u64) -> Result {
 
 fn rdmsr(core: &mut Core, _: &Op) -> Result {
     core.require_ring_0()?;
-    let value = core.read_msr(core.regs[RCX] as u32)?;
+    let value = core.read_msr(Msr(core.regs[RCX] as u32))?;
     set_edx_eax(core, value)
 }
 
 fn wrmsr(core: &mut Core, _: &Op) -> Result {
     core.require_ring_0()?;
-    core.write_msr(core.regs[RCX] as u32, core.regs[RDX] << 32 | core.regs[RAX] & u32::MASK)
+    core.write_msr(Msr(core.regs[RCX] as u32), core.regs[RDX] << 32 | core.regs[RAX] & u32::MASK)
 }
 
 fn rdpmc(core: &mut Core, _: &Op) -> Result {
-    require(core.ring == 0 || core.sys.cr4 & cr4::PCE != 0, GP)?;
+    require(!core.privilege.is_user() || core.sys.cr4.has(Cr4::PCE), GP)?;
     let value = core.ask_value(Request::Rdpmc { counter: core.regs[RCX] as u32 })?;
     set_edx_eax(core, value)
 }
 
 fn rdtsc(core: &mut Core, _: &Op) -> Result {
-    require(core.ring == 0 || core.sys.cr4 & cr4::TSD == 0, GP)?;
+    require(!core.privilege.is_user() || !core.sys.cr4.has(Cr4::TSD), GP)?;
     set_edx_eax(core, core.tsc())
 }
 

@@ -3,17 +3,18 @@
 //! Call gates, task switches and virtual-8086 mode are not implemented, and say so.
 
 use iced_x86::{Code, Instruction, Mnemonic, OpKind};
+use x86::Gpr::RSP;
+use x86::selector::{self, rpl, without_rpl};
+use x86::{Attributes, Dr6, Kind, Linear, Rflags, Segment, Sreg, Vector};
 
 use super::alone;
 use super::flags::restore_flags;
 use crate::core::{Core, RIP};
-use crate::descriptor::{TABLE_INDICATOR, bad_selector, kind, rpl, without_rpl};
+use crate::descriptor::bad_selector;
 use crate::fault::{Fault, GP, Result, require};
-use crate::interrupt::{Event, vector};
+use crate::interrupt::Event;
 use crate::op::{Handler, MEMORY, Op};
 use crate::retired::BranchKind;
-use crate::state::gpr::RSP;
-use crate::state::{Segment, rflags, sreg};
 use crate::status::Status;
 use crate::word::{Word, sized};
 
@@ -33,8 +34,8 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
         }
         Retf => sized!(size(), retf),
         Iret | Iretd | Iretq => sized!(size(), iret),
-        Int => |core, op| software_interrupt(core, op.imm as u8),
-        Int3 => |core, _| software_interrupt(core, vector::BREAKPOINT),
+        Int => |core, op| software_interrupt(core, Vector(op.imm as u8)),
+        Int3 => |core, _| software_interrupt(core, Vector::BP),
         Into => into,
         _ if instruction.code() == Code::Int1 => int1,
         _ => return None,
@@ -59,19 +60,19 @@ fn transfer<T: Word, const CALL: bool>(core: &mut Core, op: &Op) -> Result {
     };
     let code = if core.protected_mode() {
         let target = core.descriptor(selector)?;
-        let legacy = [kind::CALL_GATE_16, kind::TASK_GATE, kind::TSS, kind::TSS_16];
-        let gate_or_task = target.kind() == kind::CALL_GATE
+        let legacy = [Kind::CALL_GATE_16, Kind::TASK_GATE, Kind::TSS, Kind::TSS_16];
+        let gate_or_task = target.kind() == Kind::CALL_GATE
             || !core.long_mode() && legacy.contains(&target.kind());
         require(!(gate_or_task && target.is_visible(core.cpl())), Fault::Unimplemented)?;
         require(target.is_conforming() || rpl(selector) <= core.cpl(), bad_selector(selector))?;
         core.code_segment(target, core.cpl())?
     } else {
-        core.sys.segments[sreg::CS].in_real_mode(selector)
+        core.sys.segments[Sreg::CS].in_real_mode(selector)
     };
     let offset = core.entry_point(&code, offset)?;
     if CALL {
         let mut pointer = core.regs[RSP];
-        core.push_at::<T>(&mut pointer, core.sys.segments[sreg::CS].selector.into())?;
+        core.push_at::<T>(&mut pointer, core.sys.segments[Sreg::CS].selector.into())?;
         core.push_at::<T>(&mut pointer, core.regs[RIP])?;
         core.set_stack_pointer(pointer);
     }
@@ -86,7 +87,7 @@ fn retf<T: Word>(core: &mut Core, op: &Op) -> Result {
 fn iret<T: Word>(core: &mut Core, _: &Op) -> Result {
     // Even an IRET that faults ends NMI blocking.
     core.sys.nmi_blocked = false;
-    if core.protected_mode() && core.rflags & rflags::NT != 0 {
+    if core.protected_mode() && core.rflags.has(Rflags::NT) {
         return if core.long_mode() { Err(GP) } else { return_to_task(core) };
     }
     far_return::<T>(core, true, 0)
@@ -94,12 +95,12 @@ fn iret<T: Word>(core: &mut Core, _: &Op) -> Result {
 
 /// Any program can set NT, so the fault for having no task to return to is implemented.
 fn return_to_task(core: &mut Core) -> Result {
-    let link = core.read_system::<u16>(core.sys.tr.base)?;
+    let link = core.read_system::<u16>(Linear(core.sys.tr.base))?;
     let is_busy = match core.descriptor(link) {
         Err(Fault::GeneralProtection(_)) => false,
-        task => matches!(task?.kind(), kind::BUSY_TSS | kind::BUSY_TSS_16),
+        task => matches!(task?.kind(), Kind::BUSY_TSS | Kind::BUSY_TSS_16),
     };
-    require(is_busy && link & TABLE_INDICATOR == 0, Fault::InvalidTss(without_rpl(link)))?;
+    require(is_busy && link & selector::TI == 0, Fault::InvalidTss(without_rpl(link)))?;
     Err(Fault::Unimplemented)
 }
 
@@ -108,13 +109,13 @@ fn far_return<T: Word>(core: &mut Core, is_iret: bool, released: u64) -> Result 
     let mut pointer = core.regs[RSP];
     let offset = core.pop_at::<T>(&mut pointer)?;
     let selector = core.pop_at::<T>(&mut pointer)? as u16;
-    let flags = if is_iret { Some(core.pop_at::<T>(&mut pointer)?) } else { None };
+    let flags = if is_iret { Some(Rflags(core.pop_at::<T>(&mut pointer)?)) } else { None };
     pointer = pointer.wrapping_add(released);
 
-    let (mut code, mut stack) = (core.sys.segments[sreg::CS].in_real_mode(selector), None);
+    let (mut code, mut stack) = (core.sys.segments[Sreg::CS].in_real_mode(selector), None);
     let old_cpl = core.cpl();
     if core.protected_mode() {
-        let to_vm86 = flags.is_some_and(|flags| flags & rflags::VM != 0);
+        let to_vm86 = flags.is_some_and(|flags| flags.has(Rflags::VM));
         require(!(to_vm86 && old_cpl == 0 && !core.long_mode()), Fault::Unimplemented)?;
         let cpl = rpl(selector);
         require(cpl >= old_cpl, bad_selector(selector))?;
@@ -137,7 +138,7 @@ fn far_return<T: Word>(core: &mut Core, is_iret: bool, released: u64) -> Result 
         core.enter_code(code, offset);
         return Ok(());
     };
-    core.sys.segments[sreg::SS] = stack;
+    core.sys.segments[Sreg::SS] = stack;
     core.enter_code(code, offset);
     core.set_stack_pointer(pointer);
     if core.cpl() > old_cpl {
@@ -148,15 +149,15 @@ fn far_return<T: Word>(core: &mut Core, is_iret: bool, released: u64) -> Result 
 
 fn drop_inner_segments(core: &mut Core) {
     let cpl = core.cpl();
-    for register in [sreg::ES, sreg::DS, sreg::FS, sreg::GS] {
+    for register in [Sreg::ES, Sreg::DS, Sreg::FS, Sreg::GS] {
         let segment = &mut core.sys.segments[register];
-        if segment.has(Segment::P) && !segment.is_conforming() && segment.dpl() < cpl {
+        if segment.has(Attributes::P) && !segment.is_conforming() && segment.dpl() < cpl {
             *segment = Segment { base: segment.base, ..Segment::null(0, 0) };
         }
     }
 }
 
-fn software_interrupt(core: &mut Core, vector: u8) -> Result {
+fn software_interrupt(core: &mut Core, vector: Vector) -> Result {
     core.vector_to(Event::software(vector))?;
     core.flight.single_step = false;
     Ok(())
@@ -164,13 +165,13 @@ fn software_interrupt(core: &mut Core, vector: u8) -> Result {
 
 fn into(core: &mut Core, _: &Op) -> Result {
     core.taken = core.status.has(Status::OF);
-    if core.taken { software_interrupt(core, vector::OVERFLOW) } else { Ok(()) }
+    if core.taken { software_interrupt(core, Vector::OF) } else { Ok(()) }
 }
 
 /// Unlike the others, it ignores the gate's DPL, and its #DB stands for any that a load of SS has
 /// put off. A second would overwrite the first one's frame on an interrupt stack.
 fn int1(core: &mut Core, _: &Op) -> Result {
-    core.vector_to(Event::external(vector::DEBUG)).map_err(Fault::external)?;
-    (core.flight.single_step, core.flight.watchpoints) = (false, 0);
+    core.vector_to(Event::external(Vector::DB)).map_err(Fault::external)?;
+    (core.flight.single_step, core.sys.pending_debug) = (false, Dr6::NONE);
     Ok(())
 }

@@ -1,13 +1,13 @@
 //! The instructions that work on RFLAGS itself.
 
 use iced_x86::{Instruction, Mnemonic};
+use x86::Gpr::{RAX, RSP};
+use x86::{Rflags, Shadow};
 
 use super::alone;
 use crate::core::Core;
 use crate::fault::{GP, Result, require};
 use crate::op::{HIGH_BYTE, Handler, Op};
-use crate::state::gpr::{RAX, RSP};
-use crate::state::rflags::{AC, DF, ID, IF, IOPL, NT, OF, RF, STATUS, TF, VM};
 use crate::status::Status;
 use crate::word::{Word, sized};
 
@@ -20,8 +20,8 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
         Clc => |core, _| set_carry(core, false),
         Stc => |core, _| set_carry(core, true),
         Cmc => |core, _| set_carry(core, !core.status.carry()),
-        Cld => set_direction::<0>,
-        Std => set_direction::<DF>,
+        Cld => set_direction::<false>,
+        Std => set_direction::<true>,
         Cli => cli,
         Sti => alone(op, sti),
         Lahf => lahf,
@@ -37,55 +37,64 @@ fn set_carry(core: &mut Core, carry: bool) -> Result {
     Ok(())
 }
 
-fn set_direction<const VALUE: u64>(core: &mut Core, _: &Op) -> Result {
-    core.rflags = core.rflags & !DF | VALUE;
+fn set_direction<const SET: bool>(core: &mut Core, _: &Op) -> Result {
+    core.rflags = core.rflags & !Rflags::DF | Rflags::DF.when(SET);
     Ok(())
 }
 
 fn cli(core: &mut Core, _: &Op) -> Result {
-    require(core.cpl() <= core.iopl(), GP)?;
-    core.rflags &= !IF;
+    require(core.cpl() <= core.rflags.iopl(), GP)?;
+    core.rflags &= !Rflags::IF;
     Ok(())
 }
 
 fn sti(core: &mut Core, _: &Op) -> Result {
-    require(core.cpl() <= core.iopl(), GP)?;
-    core.sys.interrupt_shadow = core.rflags & IF == 0;
-    core.rflags |= IF;
+    require(core.cpl() <= core.rflags.iopl(), GP)?;
+    if !core.rflags.has(Rflags::IF) {
+        core.sys.shadow = Shadow::Sti;
+    }
+    core.rflags |= Rflags::IF;
     Ok(())
 }
 
 fn lahf(core: &mut Core, _: &Op) -> Result {
-    core.set_gpr::<u8>(AH, core.full_rflags());
+    core.set_gpr::<u8>(AH, core.full_rflags().0);
     Ok(())
 }
 
 fn sahf(core: &mut Core, _: &Op) -> Result {
-    core.status = Status::from_rflags(core.gpr::<u8>(AH) | core.status.to_rflags() & OF);
+    core.status =
+        Status::from_rflags(Rflags(core.gpr::<u8>(AH)) | core.status.to_rflags() & Rflags::OF);
     Ok(())
 }
 
 fn pushf<T: Word>(core: &mut Core, _: &Op) -> Result {
-    core.push::<T>(core.full_rflags() & !(RF | VM))
+    core.push::<T>((core.full_rflags() & !(Rflags::RF | Rflags::VM)).0)
 }
 
 fn popf<T: Word>(core: &mut Core, _: &Op) -> Result {
     let mut pointer = core.regs[RSP];
     let value = core.pop_at::<T>(&mut pointer)?;
     core.set_stack_pointer(pointer);
-    restore_flags(core, value & !RF, T::MASK);
+    restore_flags(core, Rflags(value) & !Rflags::RF, T::MASK);
     Ok(())
 }
 
 /// Takes from `value` those flags within `width` that the current ring may change.
-pub(super) fn restore_flags(core: &mut Core, value: u64, width: u64) {
-    let mut changeable = STATUS | TF | DF | NT | RF | AC | ID;
-    if core.cpl() <= core.iopl() {
-        changeable |= IF;
+pub(super) fn restore_flags(core: &mut Core, value: Rflags, width: u64) {
+    let mut changeable = Rflags::STATUS
+        | Rflags::TF
+        | Rflags::DF
+        | Rflags::NT
+        | Rflags::RF
+        | Rflags::AC
+        | Rflags::ID;
+    if core.cpl() <= core.rflags.iopl() {
+        changeable |= Rflags::IF;
     }
     if core.cpl() == 0 {
-        changeable |= IOPL;
+        changeable |= Rflags::IOPL;
     }
-    changeable &= width;
+    changeable &= Rflags(width);
     core.set_rflags(core.full_rflags() & !changeable | value & changeable);
 }

@@ -22,6 +22,7 @@ mod x87;
 use iced_x86::{Instruction, OpKind};
 
 pub(crate) use self::moves::is_hint;
+pub(crate) use self::x87::FloatUnit;
 use crate::core::Core;
 use crate::fault::{Fault, Result};
 use crate::op::{Handler, Op};

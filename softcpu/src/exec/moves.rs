@@ -1,6 +1,8 @@
 //! Moves, exchanges, conversions, and the hints that do nothing here.
 
 use iced_x86::{Code, ConditionCode, FlowControl, Instruction, Mnemonic, OpKind};
+use x86::Gpr::{RAX, RDX};
+use x86::{Linear, Sreg};
 
 use super::place::{Dst, First, Mem, Second, Source, Src, Target, two_operands};
 use super::{condition, nothing, operand_size};
@@ -8,8 +10,6 @@ use crate::core::Core;
 use crate::fault::Result;
 use crate::op::{Handler, MEMORY, Op};
 use crate::retired::AccessKind;
-use crate::state::gpr::{RAX, RDX};
-use crate::state::sreg;
 use crate::word::{Word, sized};
 
 pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> {
@@ -109,7 +109,7 @@ fn mov<T: Word, D: Target, S: Source>(core: &mut Core, op: &Op) -> Result {
 }
 
 fn mov_absolute<T: Word>(core: &mut Core, op: &Op) -> Result {
-    let linear = core.segmented(op.segment.into(), op.imm, T::BYTES, op.dst == MEMORY)?;
+    let linear = core.segmented(op.segment, op.imm, T::BYTES, op.dst == MEMORY)?;
     if op.dst == MEMORY {
         return core.write(linear, T::truncate(core.regs[RAX]));
     }
@@ -159,14 +159,14 @@ fn xlat(core: &mut Core, op: &Op) -> Result {
 
 fn clflush(core: &mut Core, op: &Op) -> Result {
     // Unlike a load, it may name an execute-only segment.
-    let (code, offset) = (&core.sys.segments[sreg::CS], core.offset(op));
-    let in_code = core.bitness != 64 && usize::from(op.segment) == sreg::CS;
+    let (code, offset) = (&core.sys.segments[Sreg::CS], core.offset(op));
+    let in_code = core.bitness != 64 && op.segment == Sreg::CS;
     let linear = if in_code && code.contains(offset, 1) {
-        code.base.wrapping_add(offset) & u32::MASK
+        (Linear(code.base) + offset).wrapped_to_32_bits()
     } else {
         core.address(op, 1, false)?
     };
-    let physical = core.translate_data(linear, false, core.ring)?;
+    let physical = core.data_address(linear, false, core.privilege)?;
     core.trace_access(linear, physical, AccessKind::Flush);
     Ok(())
 }

@@ -1,13 +1,13 @@
 //! Multiplication and division.
 
 use iced_x86::{Instruction, Mnemonic};
+use x86::Gpr::{RAX, RDX};
 
 use super::operand_size;
 use super::place::{Dst, First, Second, Source, Target};
 use crate::core::Core;
 use crate::fault::{Fault, Result, require};
 use crate::op::{HIGH_BYTE, Handler, Op};
-use crate::state::gpr::{RAX, RDX};
 use crate::status::Status;
 use crate::word::{Word, sized};
 

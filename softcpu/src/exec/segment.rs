@@ -1,19 +1,18 @@
 //! Segment registers, descriptor-table registers, and questions about descriptors.
 
 use iced_x86::{Code, Instruction, MemorySize, Mnemonic, Register};
+use x86::Gpr::RSP;
+use x86::selector::{self, is_null, rpl, without_rpl};
+use x86::{Attributes, DescriptorTable, Kind, Linear, Segment, Shadow, Sreg};
 
 use super::far::far_pointer;
 use super::place::{First, Second, Source, Target};
 use super::{alone, operand_size};
 use crate::core::Core;
-use crate::descriptor::{
-    ACCESS_BYTE, TABLE_INDICATOR, bad_selector, is_null, kind, rpl, without_rpl,
-};
+use crate::descriptor::bad_selector;
 use crate::fault::{Fault, GP, Result, require};
-use crate::memory::is_canonical;
 use crate::op::{Handler, Op};
-use crate::state::gpr::RSP;
-use crate::state::{DescriptorTable, Segment, sreg};
+use crate::privilege::Privilege;
 use crate::status::Status;
 use crate::word::{Word, sized};
 
@@ -69,12 +68,16 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
 
 fn swapgs(core: &mut Core, _: &Op) -> Result {
     core.require_ring_0()?;
-    std::mem::swap(&mut core.sys.segments[sreg::GS].base, &mut core.sys.kernel_gs_base);
+    std::mem::swap(&mut core.sys.segments[Sreg::GS].base, &mut core.sys.kernel_gs_base);
     Ok(())
 }
 
+fn numbered(register: u8) -> Sreg {
+    Sreg::ALL[usize::from(register)]
+}
+
 fn selector(core: &Core, register: u8) -> u64 {
-    core.sys.segments[usize::from(register)].selector.into()
+    core.sys.segments[numbered(register)].selector.into()
 }
 
 fn store_selector<T: Word>(core: &mut Core, op: &Op) -> Result {
@@ -86,31 +89,32 @@ fn push_selector<T: Word>(core: &mut Core, op: &Op) -> Result {
 }
 
 /// After MOV SS or POP SS, events wait for the instruction that loads the stack pointer.
-fn load_with_shadow(core: &mut Core, register: usize, segment: Segment) {
+fn load_with_shadow(core: &mut Core, register: Sreg, segment: Segment) {
     core.sys.segments[register] = segment;
-    core.flight.loaded_ss = register == sreg::SS;
-    core.sys.interrupt_shadow = register == sreg::SS;
+    if register == Sreg::SS {
+        core.sys.shadow = Shadow::MovSs;
+    }
 }
 
 fn mov_to_segment(core: &mut Core, op: &Op) -> Result {
     let selector = Second::read::<u16>(core, op)? as u16;
-    let segment = core.data_segment(op.dst.into(), selector)?;
-    load_with_shadow(core, op.dst.into(), segment);
+    let segment = core.data_segment(numbered(op.dst), selector)?;
+    load_with_shadow(core, numbered(op.dst), segment);
     Ok(())
 }
 
 fn pop_segment<T: Word>(core: &mut Core, op: &Op) -> Result {
     let mut pointer = core.regs[RSP];
     let selector = core.pop_at::<T>(&mut pointer)? as u16;
-    let segment = core.data_segment(op.dst.into(), selector)?;
+    let segment = core.data_segment(numbered(op.dst), selector)?;
     core.set_stack_pointer(pointer);
-    load_with_shadow(core, op.dst.into(), segment);
+    load_with_shadow(core, numbered(op.dst), segment);
     Ok(())
 }
 
 fn load_far_pointer<T: Word>(core: &mut Core, op: &Op) -> Result {
     let (selector, offset) = far_pointer::<T>(core, op)?;
-    core.sys.segments[usize::from(op.aux)] = core.data_segment(op.aux.into(), selector)?;
+    core.sys.segments[numbered(op.aux)] = core.data_segment(numbered(op.aux), selector)?;
     core.set_gpr::<T>(op.dst, offset);
     Ok(())
 }
@@ -122,7 +126,7 @@ fn load_table(core: &mut Core, op: &Op) -> Result<DescriptorTable> {
     core.load_bytes(op, &mut bytes[..op.aux.into()])?;
     let operand = u128::from_le_bytes(bytes);
     let base = (operand >> 16) as u64 & op.imm;
-    require(is_canonical(base), GP)?;
+    require(Linear(base).is_canonical(), GP)?;
     Ok(DescriptorTable { base, limit: operand as u16 })
 }
 
@@ -142,15 +146,18 @@ fn privileged_selector(core: &mut Core, op: &Op) -> Result<u16> {
 }
 
 /// An LDT or TSS descriptor from the GDT, where long mode doubles its size, and its address.
-fn system_segment(core: &mut Core, selector: u16, kinds: &[u16]) -> Result<(Segment, u64)> {
-    require(selector & TABLE_INDICATOR == 0, bad_selector(selector))?;
+fn system_segment(core: &mut Core, selector: u16, kinds: &[Kind]) -> Result<(Segment, Linear)> {
+    require(selector & selector::TI == 0, bad_selector(selector))?;
     let address = core.descriptor_address(selector, if core.long_mode() { 16 } else { 8 })?;
     let mut segment = core.descriptor(selector)?;
     if core.long_mode() {
-        segment.base |= u64::from(core.read_system::<u32>(address.wrapping_add(8))?) << 32;
+        segment.base |= u64::from(core.read_system::<u32>(address + 8)?) << 32;
     }
-    require(kinds.contains(&segment.kind()) && is_canonical(segment.base), bad_selector(selector))?;
-    require(segment.has(Segment::P), Fault::SegmentNotPresent(without_rpl(selector)))?;
+    require(
+        kinds.contains(&segment.kind()) && Linear(segment.base).is_canonical(),
+        bad_selector(selector),
+    )?;
+    require(segment.has(Attributes::P), Fault::SegmentNotPresent(without_rpl(selector)))?;
     Ok((segment, address))
 }
 
@@ -159,17 +166,21 @@ fn lldt(core: &mut Core, op: &Op) -> Result {
     core.sys.ldtr = if is_null(selector) {
         Segment::null(selector, 0)
     } else {
-        system_segment(core, selector, &[kind::LDT])?.0
+        system_segment(core, selector, &[Kind::LDT])?.0
     };
     Ok(())
 }
 
 fn ltr(core: &mut Core, op: &Op) -> Result {
     let selector = privileged_selector(core, op)?;
-    let kinds: &[u16] = if core.long_mode() { &[kind::TSS] } else { &[kind::TSS, kind::TSS_16] };
+    let kinds: &[Kind] = if core.long_mode() { &[Kind::TSS] } else { &[Kind::TSS, Kind::TSS_16] };
     let (mut tss, address) = system_segment(core, selector, kinds)?;
-    tss.attributes |= kind::BUSY_TSS ^ kind::TSS;
-    core.write_system(address.wrapping_add(ACCESS_BYTE), &[tss.attributes as u8], 0)?;
+    tss.attributes |= Attributes::BUSY;
+    core.write_system(
+        address + Attributes::ACCESS_BYTE,
+        &[tss.attributes.0 as u8],
+        Privilege::Kernel,
+    )?;
     core.sys.tr = tss;
     Ok(())
 }
@@ -198,21 +209,21 @@ fn inspect<S: Source>(
 
 fn has_limit(segment: &Segment, long_mode: bool) -> bool {
     match segment.kind() {
-        kind::LDT | kind::TSS | kind::BUSY_TSS => true,
-        kind::TSS_16 | kind::BUSY_TSS_16 => !long_mode,
-        _ => segment.has(Segment::S),
+        Kind::LDT | Kind::TSS | Kind::BUSY_TSS => true,
+        Kind::TSS_16 | Kind::BUSY_TSS_16 => !long_mode,
+        _ => segment.has(Attributes::S),
     }
 }
 
 fn lar<T: Word>(core: &mut Core, op: &Op) -> Result {
     let long_mode = core.long_mode();
     let has_rights = |segment: &Segment| match segment.kind() {
-        kind::CALL_GATE => true,
-        kind::CALL_GATE_16 | kind::TASK_GATE => !long_mode,
+        Kind::CALL_GATE => true,
+        Kind::CALL_GATE_16 | Kind::TASK_GATE => !long_mode,
         _ => has_limit(segment, long_mode),
     };
     if let Some(segment) = inspect::<Second>(core, op, has_rights)? {
-        core.set_gpr::<T>(op.dst, u64::from(segment.attributes) << 8);
+        core.set_gpr::<T>(op.dst, u64::from(segment.attributes.0) << 8);
     }
     Ok(())
 }
@@ -236,7 +247,7 @@ fn arpl(core: &mut Core, op: &Op) -> Result {
     let raised = rpl(selector) < floor;
     if raised {
         First::write::<u16>(core, op, u64::from(without_rpl(selector)) | u64::from(floor))?;
-        core.retired.rings[core.ring].stores += u64::from(op.has_memory());
+        core.retired.rings[core.privilege].stores += u64::from(op.has_memory());
     }
     core.status = core.status.with(Status::ZF, raised);
     Ok(())

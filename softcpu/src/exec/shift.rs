@@ -1,13 +1,13 @@
 //! Shifts and rotates. OF is defined for a count of one only, and a count of zero keeps the flags.
 
 use iced_x86::{Instruction, Mnemonic, OpKind};
+use x86::Gpr::RCX;
 
 use super::operand_size;
 use super::place::{Dst, First, Target};
 use crate::core::Core;
 use crate::fault::Result;
 use crate::op::{Handler, MEMORY, Op};
-use crate::state::gpr::RCX;
 use crate::status::Status;
 use crate::word::{Word, sized};
 

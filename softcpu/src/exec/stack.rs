@@ -1,12 +1,12 @@
 //! Pushes, pops and stack frames.
 
 use iced_x86::{Instruction, Mnemonic};
+use x86::Gpr::{RBP, RSP};
 
 use super::place::{Dst, Imm, Mem, Source, Target};
 use crate::core::Core;
 use crate::fault::Result;
 use crate::op::{Handler, IMMEDIATE, MEMORY, Op};
-use crate::state::gpr::{RBP, RSP};
 use crate::word::{Word, mask, sized};
 
 pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> {
@@ -72,7 +72,7 @@ fn pop_all<T: Word>(core: &mut Core, _: &Op) -> Result {
     for value in values.iter_mut().rev() {
         *value = core.pop_at::<T>(&mut pointer)?;
     }
-    for number in (0..8).filter(|&number| number != RSP) {
+    for number in (0..8).filter(|&number| number != RSP as usize) {
         core.set_gpr::<T>(number as u8, values[number]);
     }
     core.set_stack_pointer(pointer);

@@ -3,18 +3,19 @@
 use std::ptr::with_exposed_provenance_mut;
 
 use iced_x86::{Instruction, Mnemonic, OpKind};
+use x86::Gpr::{RAX, RCX, RDI, RDX, RSI};
+use x86::{Dr6, Gpr, Linear, PAGE_SIZE, Rflags, Sreg};
 
 use super::alone;
 use super::arithmetic::subtract;
 use super::external::{check_port, read_port, write_port};
 use crate::core::Core;
+use crate::decode::segment_register;
 use crate::fault::{Fault, Result, require};
-use crate::memory::{LINE_SIZE, PAGE_OFFSET, PAGE_SIZE};
+use crate::memory::{Intent, LINE_SIZE};
 use crate::op::{Handler, Op};
 use crate::retired::AccessKind;
 use crate::run::MAX_ITERATIONS;
-use crate::state::gpr::{RAX, RCX, RDI, RDX, RSI};
-use crate::state::{rflags, sreg};
 use crate::status::Status;
 use crate::word::{Word, mask, sized};
 
@@ -45,7 +46,7 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
         OpKind::MemorySegRSI | OpKind::MemoryESRDI => Some(8),
         _ => None,
     })?;
-    op.segment = instruction.memory_segment().number() as u8;
+    op.segment = segment_register(instruction.memory_segment());
     if instruction.has_repe_prefix() || instruction.has_repne_prefix() {
         op.aux = if instruction.has_repe_prefix() { REPE } else { REPNE };
         // Whether it loads or stores depends on its count, so the handler reports that.
@@ -101,7 +102,7 @@ fn repeat<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
     let mut first = true;
     while count > 0 {
         // A watchpoint that a load of SS has put off waits for the first iteration.
-        require(first || allowance > 0 && core.flight.watchpoints == 0, Fault::Unfinished)?;
+        require(first || allowance > 0 && core.sys.pending_debug == Dr6::NONE, Fault::Unfinished)?;
         let traces_all = first && core.observed;
         let mut done =
             if traces_all { 0 } else { in_bulk::<T, KIND>(core, op, count.min(allowance)) };
@@ -120,7 +121,7 @@ fn repeat<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
             break;
         }
     }
-    let counts = &mut core.retired.rings[core.ring];
+    let counts = &mut core.retired.rings[core.privilege];
     counts.loads += u64::from(!matches!(KIND, STOS | INS));
     counts.stores += u64::from(stores(KIND));
     Ok(())
@@ -129,27 +130,27 @@ fn repeat<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
 /// Whether it is a forward MOVS or STOS within pages that the TLB has ready.
 fn cannot_fail<T: Word, const KIND: u8>(core: &Core, op: &Op, count: u64) -> bool {
     let bytes = count as usize * T::BYTES;
-    let ready = |linear: Result<u64>, write| {
-        linear.is_ok_and(|at| core.tlb.data[core.ring].host_address(at, bytes, write).is_some())
+    let ready = |linear: Result<Linear>, write| {
+        linear.is_ok_and(|at| core.tlb.host_address(at, bytes, write, core.privilege).is_some())
     };
     matches!(KIND, MOVS | STOS)
-        && core.rflags & rflags::DF == 0
+        && !core.rflags.has(Rflags::DF)
         && op.address_size == 8
         && bytes <= PAGE_SIZE as usize
         && ready(destination(core, op, bytes, true), true)
         && (KIND == STOS || ready(source(core, op, bytes), false))
 }
 
-fn source(core: &Core, op: &Op, size: usize) -> Result<u64> {
-    core.segmented(op.segment.into(), core.regs[RSI] & mask(op.address_size), size, false)
+fn source(core: &Core, op: &Op, size: usize) -> Result<Linear> {
+    core.segmented(op.segment, core.regs[RSI] & mask(op.address_size), size, false)
 }
 
-fn destination(core: &Core, op: &Op, size: usize, write: bool) -> Result<u64> {
-    core.segmented(sreg::ES, core.regs[RDI] & mask(op.address_size), size, write)
+fn destination(core: &Core, op: &Op, size: usize, write: bool) -> Result<Linear> {
+    core.segmented(Sreg::ES, core.regs[RDI] & mask(op.address_size), size, write)
 }
 
 fn advance<const KIND: u8>(core: &mut Core, op: &Op, bytes: u64) {
-    let step = if core.rflags & rflags::DF == 0 { bytes } else { bytes.wrapping_neg() };
+    let step = if !core.rflags.has(Rflags::DF) { bytes } else { bytes.wrapping_neg() };
     for (used, register) in [(uses_source(KIND), RSI), (uses_destination(KIND), RDI)] {
         if used {
             core.set_gpr_sized(register, op.address_size, core.regs[register].wrapping_add(step));
@@ -181,10 +182,10 @@ fn iteration<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
 }
 
 fn keep_accesses_that_enter_lines<T: Word>(core: &mut Core) {
-    let backward = core.rflags & rflags::DF != 0;
+    let backward = core.rflags.has(Rflags::DF);
     let mut at = core.flight.first_access;
     while let Some(access) = core.trace.accesses.get(at).filter(|_| core.observed) {
-        let depth = if backward { !access.linear } else { access.linear } % LINE_SIZE;
+        let depth = if backward { !access.linear.0 } else { access.linear.0 } % LINE_SIZE;
         if depth < T::BYTES as u64 {
             at += 1;
         } else {
@@ -196,7 +197,7 @@ fn keep_accesses_that_enter_lines<T: Word>(core: &mut Core) {
 /// Does up to `count` iterations of a forward MOVS or STOS at once, within pages that the TLB has
 /// ready. Returns how many.
 fn in_bulk<T: Word, const KIND: u8>(core: &mut Core, op: &Op, count: u64) -> u64 {
-    if !matches!(KIND, MOVS | STOS) || core.rflags & rflags::DF != 0 || core.checks_accesses() {
+    if !matches!(KIND, MOVS | STOS) || core.rflags.has(Rflags::DF) || core.checks_accesses() {
         return 0;
     }
     let size = T::BYTES as u64;
@@ -204,10 +205,10 @@ fn in_bulk<T: Word, const KIND: u8>(core: &mut Core, op: &Op, count: u64) -> u64
         return 0;
     };
     let from = if KIND == MOVS { from } else { to };
-    let room = PAGE_SIZE - (to & PAGE_OFFSET).max(from & PAGE_OFFSET);
+    let room = PAGE_SIZE - to.page_offset().max(from.page_offset());
     let count = count.min(room / size);
     let bytes = (count * size) as usize;
-    let wraps = |register: usize| !core.regs[register] & mask(op.address_size) < bytes as u64;
+    let wraps = |register: Gpr| !core.regs[register] & mask(op.address_size) < bytes as u64;
     if count == 0
         || wraps(RDI)
         || destination(core, op, bytes, true).is_err()
@@ -215,10 +216,8 @@ fn in_bulk<T: Word, const KIND: u8>(core: &mut Core, op: &Op, count: u64) -> u64
     {
         return 0;
     }
-    let table = &core.tlb.data[core.ring];
-    let (Some(to_host), Some(from_host)) =
-        (table.host_address(to, bytes, true), table.host_address(from, bytes, false))
-    else {
+    let host = |linear, write| core.tlb.host_address(linear, bytes, write, core.privilege);
+    let (Some(to_host), Some(from_host)) = (host(to, true), host(from, false)) else {
         return 0;
     };
     let target = with_exposed_provenance_mut::<T>(to_host);
@@ -244,12 +243,12 @@ fn in_bulk<T: Word, const KIND: u8>(core: &mut Core, op: &Op, count: u64) -> u64
 
 /// Records just what single iterations would, in their order. Which way a copy goes depends on the
 /// code cache, and the trace must not.
-fn trace_lines<T: Word>(core: &mut Core, from: Option<u64>, to: u64, bytes: u64) {
+fn trace_lines<T: Word>(core: &mut Core, from: Option<Linear>, to: Linear, bytes: u64) {
     let mut streams =
         [(from, AccessKind::Load), (Some(to), AccessKind::Store)].map(|(start, kind)| {
             let start = start?;
-            let physical = core.tlb.data[core.ring].physical(start, false)?;
-            let to_line = (start.wrapping_neg() % LINE_SIZE).next_multiple_of(T::BYTES as u64);
+            let physical = core.tlb.physical(start, Intent::Read, core.privilege)?;
+            let to_line = (start.0.wrapping_neg() % LINE_SIZE).next_multiple_of(T::BYTES as u64);
             Some((to_line % LINE_SIZE, start, physical, kind))
         });
     streams.sort_by_key(|stream| stream.map(|(lead, ..)| lead));

@@ -1,19 +1,16 @@
 //! The fast system calls. Both pairs work in 64-bit and in compatibility mode.
 
 use iced_x86::{Code, Instruction};
+use x86::Gpr::{R11, RCX, RDX};
+use x86::selector::{is_null, without_rpl};
+use x86::{Attributes, Efer, Rflags, Segment, Sreg};
 
 use super::alone;
 use crate::core::{Core, RIP};
-use crate::descriptor::{is_null, without_rpl};
 use crate::fault::{Fault, GP, Result, require};
 use crate::op::{Handler, Op};
 use crate::retired::BranchKind;
-use crate::state::gpr::{R11, RCX, RDX};
-use crate::state::{Segment, efer, rflags, sreg};
 use crate::word::Word;
-
-/// The flags that SYSRET takes from R11.
-const SYSRET_FLAGS: u64 = 0x3C_7FD7;
 
 pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> {
     let handler: Handler = match instruction.code() {
@@ -30,34 +27,35 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
 }
 
 /// Loads flat segments, as these instructions do without reading the GDT.
-fn enter(core: &mut Core, [code, stack]: [u16; 2], cpl: u16, is_64_bit: bool, rip: u64) -> Result {
+fn enter(core: &mut Core, [code, stack]: [u16; 2], cpl: u8, is_64_bit: bool, rip: u64) -> Result {
     let flat = |selector: u16, attributes| Segment {
-        selector: without_rpl(selector) | cpl,
+        selector: without_rpl(selector) | u16::from(cpl),
         base: 0,
         limit: u32::MAX,
         attributes: attributes
-            | Segment::G
-            | Segment::P
-            | cpl << 5
-            | Segment::S
-            | Segment::READ_WRITE
-            | Segment::ACCESSED,
+            | Attributes::G
+            | Attributes::P
+            | Attributes::of_dpl(cpl)
+            | Attributes::S
+            | Attributes::READ_WRITE
+            | Attributes::ACCESSED,
     };
-    let code = flat(code, Segment::CODE | if is_64_bit { Segment::L } else { Segment::DB });
+    let code =
+        flat(code, Attributes::CODE | if is_64_bit { Attributes::L } else { Attributes::DB });
     let rip = core.entry_point(&code, rip)?;
-    core.sys.segments[sreg::SS] = flat(stack, Segment::DB);
+    core.sys.segments[Sreg::SS] = flat(stack, Attributes::DB);
     core.enter_code(code, rip);
     Ok(())
 }
 
 fn require_enabled(core: &Core) -> Result {
-    require(core.long_mode() && core.sys.efer & efer::SCE != 0, Fault::InvalidOpcode)
+    require(core.long_mode() && core.sys.efer.has(Efer::SCE), Fault::InvalidOpcode)
 }
 
 /// For SYSCALL and SYSRET the new TF decides on a single-step trap, not the old.
-fn set_flags(core: &mut Core, flags: u64) {
+fn set_flags(core: &mut Core, flags: Rflags) {
     core.set_rflags(flags);
-    core.flight.single_step = flags & rflags::TF != 0;
+    core.flight.single_step = flags.has(Rflags::TF);
 }
 
 fn syscall(core: &mut Core, _: &Op) -> Result {
@@ -68,8 +66,8 @@ fn syscall(core: &mut Core, _: &Op) -> Result {
     require(core.bitness == 64 || entry != 0, Fault::InvalidOpcode)?;
     let selector = (core.sys.star >> 32) as u16;
     enter(core, [selector, selector.wrapping_add(8)], 0, true, entry)?;
-    (core.regs[RCX], core.regs[R11]) = (back, flags);
-    set_flags(core, flags & !core.sys.fmask);
+    (core.regs[RCX], core.regs[R11]) = (back, flags.0);
+    set_flags(core, flags & !Rflags(core.sys.fmask));
     Ok(())
 }
 
@@ -80,7 +78,7 @@ fn sysret<T: Word>(core: &mut Core, _: &Op) -> Result {
     let base = (core.sys.star >> 48) as u16;
     let selectors = [if is_64_bit { 16 } else { 0 }, 8].map(|offset| base.wrapping_add(offset));
     enter(core, selectors, 3, is_64_bit, core.regs[RCX])?;
-    set_flags(core, core.regs[R11] & SYSRET_FLAGS);
+    set_flags(core, Rflags(core.regs[R11]) & !(Rflags::RESERVED | Rflags::RF | Rflags::VM));
     Ok(())
 }
 
@@ -93,7 +91,7 @@ fn sysenter(core: &mut Core, _: &Op) -> Result {
     let selector = sysenter_selector(core)?;
     enter(core, [selector, selector.wrapping_add(8)], 0, core.long_mode(), core.sys.sysenter_eip)?;
     core.set_stack_pointer(core.sys.sysenter_esp);
-    core.rflags &= !rflags::IF;
+    core.rflags &= !Rflags::IF;
     Ok(())
 }
 

@@ -4,22 +4,24 @@ use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
 
 use vm_memory::ByteValued;
+use x86::{Linear, Physical};
 
-use super::{Intent, PAGE_OFFSET, PAGE_SIZE};
+use super::Intent;
 use crate::core::Core;
 use crate::exit::Request;
 use crate::fault::{Fault, Result, require};
+use crate::privilege::Privilege;
 use crate::retired::{Access, AccessKind};
 
 /// The part of an access that lies in one page.
 struct Piece {
-    physical: u64,
+    physical: Physical,
     bytes: Range<usize>,
 }
 
 impl Piece {
     /// The piece in parts that a device can take.
-    fn device_accesses(&self) -> impl Iterator<Item = (u64, Range<usize>)> {
+    fn device_accesses(&self) -> impl Iterator<Item = (Physical, Range<usize>)> {
         let Range { start, end } = self.bytes;
         let physical = self.physical;
         (start..end).step_by(8).map(move |at| (physical + (at - start) as u64, at..end.min(at + 8)))
@@ -28,14 +30,14 @@ impl Piece {
 
 impl Core {
     #[inline(always)]
-    fn fast_pointer<T>(&self, linear: u64, write: bool, ring: usize) -> Option<*mut T> {
-        let host = self.tlb.data[ring % 2].host_address(linear, size_of::<T>(), write)?;
+    fn fast_pointer<T>(&self, linear: Linear, write: bool, privilege: Privilege) -> Option<*mut T> {
+        let host = self.tlb.host_address(linear, size_of::<T>(), write, privilege)?;
         (!self.observed).then(|| with_exposed_provenance_mut(host))
     }
 
     #[inline(always)]
-    fn read_as<T: ByteValued>(&mut self, linear: u64, will_write: bool) -> Result<T> {
-        if let Some(host) = self.fast_pointer::<T>(linear, will_write, self.ring) {
+    fn read_as<T: ByteValued>(&mut self, linear: Linear, will_write: bool) -> Result<T> {
+        if let Some(host) = self.fast_pointer::<T>(linear, will_write, self.privilege) {
             // SAFETY: the TLB holds only pages of mapped RAM, and the access lies in one of them.
             return Ok(unsafe { host.read_unaligned() });
         }
@@ -46,20 +48,20 @@ impl Core {
 
     /// An instruction's own read.
     #[inline(always)]
-    pub fn read<T: ByteValued>(&mut self, linear: u64) -> Result<T> {
+    pub fn read<T: ByteValued>(&mut self, linear: Linear) -> Result<T> {
         self.read_as(linear, false)
     }
 
     /// The read of a read-modify-write, which faults as a write.
     #[inline(always)]
-    pub fn read_for_write<T: ByteValued>(&mut self, linear: u64) -> Result<T> {
+    pub fn read_for_write<T: ByteValued>(&mut self, linear: Linear) -> Result<T> {
         self.read_as(linear, true)
     }
 
     /// An instruction's own write.
     #[inline(always)]
-    pub fn write<T: ByteValued>(&mut self, linear: u64, value: T) -> Result {
-        if let Some(host) = self.fast_pointer::<T>(linear, true, self.ring) {
+    pub fn write<T: ByteValued>(&mut self, linear: Linear, value: T) -> Result {
+        if let Some(host) = self.fast_pointer::<T>(linear, true, self.privilege) {
             // SAFETY: the TLB holds only pages of mapped RAM, and the access lies in one of them.
             unsafe { host.write_unaligned(value) };
             return Ok(());
@@ -68,13 +70,19 @@ impl Core {
     }
 
     /// Translates an access of at most a page. The second piece is often empty.
-    fn pieces(&mut self, linear: u64, size: usize, write: bool, ring: usize) -> Result<[Piece; 2]> {
-        let split = size.min((PAGE_SIZE - (linear & PAGE_OFFSET)) as usize);
-        let first = self.translate_data(linear, write, ring)?;
+    fn pieces(
+        &mut self,
+        linear: Linear,
+        size: usize,
+        write: bool,
+        privilege: Privilege,
+    ) -> Result<[Piece; 2]> {
+        let split = size.min(linear.left_in_page());
+        let first = self.data_address(linear, write, privilege)?;
         let second = if split < size {
-            let next = linear.wrapping_add(split as u64);
-            let next = if self.long_mode() { next } else { next & 0xFFFF_FFFF };
-            self.translate_data(next, write, ring)?
+            let next = linear + split as u64;
+            let next = if self.long_mode() { next } else { next.wrapped_to_32_bits() };
+            self.data_address(next, write, privilege)?
         } else {
             first
         };
@@ -85,23 +93,23 @@ impl Core {
     }
 
     /// Faults if a write would.
-    pub fn probe_write(&mut self, linear: u64, size: usize) -> Result {
-        self.pieces(linear, size, true, self.ring).map(drop)
+    pub fn probe_write(&mut self, linear: Linear, size: usize) -> Result {
+        self.pieces(linear, size, true, self.privilege).map(drop)
     }
 
     /// Does all that a write would, but for changing memory.
-    pub fn suppressed_write(&mut self, linear: u64, size: usize) -> Result {
-        let [first, _] = self.pieces(linear, size, true, self.ring)?;
+    pub fn suppressed_write(&mut self, linear: Linear, size: usize) -> Result {
+        let [first, _] = self.pieces(linear, size, true, self.privilege)?;
         self.observe(linear, first.physical, size, AccessKind::Store)
     }
 
-    pub fn read_bytes(&mut self, linear: u64, bytes: &mut [u8]) -> Result {
+    pub fn read_bytes(&mut self, linear: Linear, bytes: &mut [u8]) -> Result {
         self.read_slowly(linear, bytes, false)
     }
 
     #[inline(never)]
-    fn read_slowly(&mut self, linear: u64, bytes: &mut [u8], will_write: bool) -> Result {
-        let pieces = self.pieces(linear, bytes.len(), will_write, self.ring)?;
+    fn read_slowly(&mut self, linear: Linear, bytes: &mut [u8], will_write: bool) -> Result {
+        let pieces = self.pieces(linear, bytes.len(), will_write, self.privilege)?;
         self.observe(linear, pieces[0].physical, bytes.len(), AccessKind::Load)?;
         for piece in pieces.into_iter().filter(|piece| !piece.bytes.is_empty()) {
             if self.ram.host_address(piece.physical).is_some() {
@@ -118,8 +126,8 @@ impl Core {
     }
 
     #[inline(never)]
-    pub fn write_bytes(&mut self, linear: u64, bytes: &[u8]) -> Result {
-        let pieces = self.pieces(linear, bytes.len(), true, self.ring)?;
+    pub fn write_bytes(&mut self, linear: Linear, bytes: &[u8]) -> Result {
+        let pieces = self.pieces(linear, bytes.len(), true, self.privilege)?;
         self.observe(linear, pieces[0].physical, bytes.len(), AccessKind::Store)?;
         let pieces = || pieces.iter().filter(|piece| !piece.bytes.is_empty());
         for piece in pieces() {
@@ -143,7 +151,13 @@ impl Core {
 
     /// Applies alignment checking, data breakpoints and tracing to an instruction's access.
     #[inline(always)]
-    fn observe(&mut self, linear: u64, physical: u64, size: usize, kind: AccessKind) -> Result {
+    fn observe(
+        &mut self,
+        linear: Linear,
+        physical: Physical,
+        size: usize,
+        kind: AccessKind,
+    ) -> Result {
         if self.observed {
             // Operands of 16 bytes and more have alignment rules of their own.
             let alignment = match size {
@@ -151,7 +165,7 @@ impl Core {
                 10 => 8,
                 _ => 1,
             };
-            let misaligned = !linear.is_multiple_of(alignment);
+            let misaligned = !linear.0.is_multiple_of(alignment);
             require(!(misaligned && self.checks_alignment()), Fault::AlignmentCheck)?;
             self.match_watchpoints(linear, size, kind == AccessKind::Store);
             self.trace_access(linear, physical, kind);
@@ -159,11 +173,11 @@ impl Core {
         self.watch(linear, size, kind == AccessKind::Store)
     }
 
-    pub fn trace_access(&mut self, linear: u64, physical: u64, kind: AccessKind) {
+    pub fn trace_access(&mut self, linear: Linear, physical: Physical, kind: AccessKind) {
         if self.limits.trace_accesses {
             let first = self.flight.accessed & 1 << kind as u8 == 0;
             self.flight.accessed |= 1 << kind as u8;
-            let user = self.ring != 0;
+            let user = self.privilege.is_user();
             self.trace.accesses.push(Access { linear, physical, kind, user, first });
         }
     }
@@ -171,21 +185,21 @@ impl Core {
     /// The processor's own read, of a descriptor table for instance. It has supervisor rights, is
     /// not observed and reaches no device.
     #[inline]
-    pub fn read_system<T: ByteValued>(&mut self, linear: u64) -> Result<T> {
-        if let Some(host) = self.fast_pointer::<T>(linear, false, 0) {
+    pub fn read_system<T: ByteValued>(&mut self, linear: Linear) -> Result<T> {
+        if let Some(host) = self.fast_pointer::<T>(linear, false, Privilege::Kernel) {
             // SAFETY: the TLB holds only pages of mapped RAM, and the access lies in one of them.
             return Ok(unsafe { host.read_unaligned() });
         }
         let mut value = T::zeroed();
-        for piece in self.pieces(linear, size_of::<T>(), false, 0)? {
+        for piece in self.pieces(linear, size_of::<T>(), false, Privilege::Kernel)? {
             self.ram.read(piece.physical, &mut value.as_mut_slice()[piece.bytes]);
         }
         Ok(value)
     }
 
-    /// The processor's own write, with the rights of `ring`.
-    pub fn write_system(&mut self, linear: u64, bytes: &[u8], ring: usize) -> Result {
-        for piece in self.pieces(linear, bytes.len(), true, ring)? {
+    /// The processor's own write, with the rights of `privilege`.
+    pub fn write_system(&mut self, linear: Linear, bytes: &[u8], privilege: Privilege) -> Result {
+        for piece in self.pieces(linear, bytes.len(), true, privilege)? {
             self.ram.write(piece.physical, &bytes[piece.bytes]);
         }
         self.debugger.note_access(linear, bytes.len(), true);
@@ -196,17 +210,17 @@ impl Core {
     /// as that is RAM which ring 0 may reach.
     pub fn for_each_ram_page(
         &mut self,
-        linear: u64,
+        linear: Linear,
         size: usize,
         intent: Intent,
-        mut each: impl FnMut(&mut Self, u64, Range<usize>),
+        mut each: impl FnMut(&mut Self, Physical, Range<usize>),
     ) -> Option<()> {
         let mut done = 0;
         while done < size {
-            let at = linear.checked_add(done as u64)?;
-            let physical = self.translate(at, intent, 0).ok()?;
+            let at = Linear(linear.0.checked_add(done as u64)?);
+            let physical = self.physical_address(at, intent, Privilege::Kernel).ok()?;
             self.ram.host_address(physical)?;
-            let end = size.min(done + (PAGE_SIZE - (at & PAGE_OFFSET)) as usize);
+            let end = size.min(done + at.left_in_page());
             each(self, physical, done..end);
             done = end;
         }

@@ -1,12 +1,12 @@
 //! Memory operands and the stack: effective addresses and segmentation.
 
 use vm_memory::ByteValued;
+use x86::Gpr::RSP;
+use x86::{Attributes, Linear, Sreg};
 
 use crate::core::Core;
 use crate::fault::{Fault, GP, Result, require};
 use crate::op::Op;
-use crate::state::gpr::RSP;
-use crate::state::{Segment, sreg};
 use crate::word::{Word, mask};
 
 impl Core {
@@ -26,26 +26,35 @@ impl Core {
 
     /// The linear address of the memory operand, once its segment allows the access.
     #[inline(always)]
-    pub fn address(&self, op: &Op, size: usize, write: bool) -> Result<u64> {
+    pub fn address(&self, op: &Op, size: usize, write: bool) -> Result<Linear> {
         let offset = self.unmasked_offset(op);
         if op.is(Op::FLAT) {
-            return Ok(offset);
+            return Ok(Linear(offset));
         }
-        self.segmented(op.segment.into(), offset & mask(op.address_size), size, write)
+        self.segmented(op.segment, offset & mask(op.address_size), size, write)
     }
 
     /// The linear address of `size` bytes in a segment.
     #[inline]
-    pub fn segmented(&self, segment: usize, offset: u64, size: usize, write: bool) -> Result<u64> {
+    pub fn segmented(
+        &self,
+        segment: Sreg,
+        offset: u64,
+        size: usize,
+        write: bool,
+    ) -> Result<Linear> {
         let hidden = &self.sys.segments[segment];
         if self.bitness == 64 {
-            let base = if segment >= sreg::FS { hidden.base } else { 0 };
-            return Ok(base.wrapping_add(offset));
+            let base = if segment.keeps_base() { hidden.base } else { 0 };
+            return Ok(Linear(base) + offset);
         }
-        let fault = if segment == sreg::SS { Fault::Stack(0) } else { GP };
-        require(!self.protected_mode() || hidden.permits(write), fault)?;
+        let fault = if segment == Sreg::SS { Fault::Stack(0) } else { GP };
+        require(
+            !self.protected_mode() || hidden.has(Attributes::P) && hidden.permits(write),
+            fault,
+        )?;
         require(hidden.contains(offset, size), fault)?;
-        Ok(hidden.base.wrapping_add(offset) & u32::MASK)
+        Ok((Linear(hidden.base) + offset).wrapped_to_32_bits())
     }
 
     #[inline(always)]
@@ -60,9 +69,9 @@ impl Core {
 
     /// [`Self::address`] for an operand that must lie on a 16-byte boundary.
     #[inline(always)]
-    pub fn aligned_address(&self, op: &Op, size: usize, write: bool) -> Result<u64> {
+    pub fn aligned_address(&self, op: &Op, size: usize, write: bool) -> Result<Linear> {
         let linear = self.address(op, size, write)?;
-        require(linear.is_multiple_of(16), GP)?;
+        require(linear.0.is_multiple_of(16), GP)?;
         Ok(linear)
     }
 
@@ -79,18 +88,18 @@ impl Core {
     pub fn stack_size(&self) -> u8 {
         match self.bitness {
             64 => 8,
-            _ if self.sys.segments[sreg::SS].has(Segment::DB) => 4,
+            _ if self.sys.segments[Sreg::SS].has(Attributes::DB) => 4,
             _ => 2,
         }
     }
 
     /// The linear address of a `T` at `pointer` on the stack.
     #[inline(always)]
-    pub fn stack_address<T>(&self, pointer: u64, write: bool) -> Result<u64> {
+    pub fn stack_address<T>(&self, pointer: u64, write: bool) -> Result<Linear> {
         if self.bitness == 64 {
-            return Ok(pointer);
+            return Ok(Linear(pointer));
         }
-        self.segmented(sreg::SS, pointer & mask(self.stack_size()), size_of::<T>(), write)
+        self.segmented(Sreg::SS, pointer & mask(self.stack_size()), size_of::<T>(), write)
     }
 
     /// Pushes through a copy of the stack pointer, for [`Self::set_stack_pointer`] to commit.
@@ -125,20 +134,4 @@ impl Core {
 /// The instruction's own segment may be that of another operand.
 fn on_stack(fault: Fault) -> Fault {
     if fault == Fault::NonCanonical { Fault::Stack(0) } else { fault }
-}
-
-impl Segment {
-    fn permits(&self, write: bool) -> bool {
-        let (code, read_write) = (self.has(Self::CODE), self.has(Self::READ_WRITE));
-        self.has(Self::P) && if write { !code && read_write } else { !code || read_write }
-    }
-
-    pub(crate) fn contains(&self, offset: u64, size: usize) -> bool {
-        let last = offset.saturating_add(size as u64 - 1);
-        if self.has(Self::DOWN_CONFORMING) && !self.has(Self::CODE) {
-            offset > self.limit.into() && last <= mask(if self.has(Self::DB) { 4 } else { 2 })
-        } else {
-            last <= self.limit.into()
-        }
-    }
 }

@@ -1,6 +1,7 @@
 //! The state of a region under construction, and the loop over its instructions.
 
 use iced_x86::Instruction;
+use x86::PAGE_SIZE;
 
 use super::Constant;
 use super::exits::Cold;
@@ -14,7 +15,6 @@ use super::routines::Routines;
 use super::section::{Condition, Section, Site};
 use super::vector::Vectors;
 use crate::blocks::Variant;
-use crate::memory::PAGE_SIZE;
 use crate::retired::Counts;
 
 /// What has happened since the tally was last charged. Exits add it up; instructions pay nothing.

@@ -3,6 +3,8 @@
 use std::io;
 use std::num::NonZeroU32;
 
+use x86::Physical;
+
 use super::Constant;
 use super::arena::{Arena, Part};
 use super::builder::Region;
@@ -11,7 +13,6 @@ use super::routines::{Routines, Stopped};
 use super::targets::Targets;
 use crate::blocks::{AddressMap, Key};
 use crate::core::Core;
-use crate::memory::PAGE_OFFSET;
 
 /// Where a region starts in the arena.
 type Entry = NonZeroU32;
@@ -98,13 +99,13 @@ impl Cache {
         let Directory { entries, targets, links, .. } = &mut self.directory;
         if entries.get_mut(block).and_then(Option::take).is_some() {
             targets.remove(key);
-            links.cut(&mut self.arena, key.physical() & !PAGE_OFFSET);
+            links.cut(&mut self.arena, key.physical().page());
         }
     }
 
     /// Points the jump that ends at `site` to this block's region, if it has one. For a jump from
     /// another page, `across` is the block's physical address.
-    pub fn link(&mut self, site: usize, block: usize, across: Option<u64>) {
+    pub fn link(&mut self, site: usize, block: usize, across: Option<Physical>) {
         let Some(entry) = self.entry(block) else { return };
         match across {
             Some(physical) => self.directory.links.across(&mut self.arena, site, physical, entry),
@@ -137,7 +138,7 @@ mod tests {
 
     #[test]
     fn emptying_the_arena_empties_all_that_points_into_it() {
-        const PHYSICAL: u64 = 0x5000;
+        const PHYSICAL: Physical = Physical(0x5000);
         let mut cache = Cache::new().unwrap();
         let (empty, key) = (cache.origins(), Key::new(PHYSICAL, Variant::default()));
         let mut builder = Builder::new(cache.routines());

@@ -1,5 +1,7 @@
 //! The ways out of a region, and the code that lies off its main path.
 
+use x86::{PAGE_OFFSET, PAGE_SIZE};
+
 use super::builder::{Builder, Point, Progress};
 use super::layout::{MISS_SIZE, NEXT_ACCESS, NEXT_BRANCH, PAGE, SHADOW_BASE, TSC, TlbPlace};
 use super::links::{self, NO_PAGE};
@@ -7,7 +9,6 @@ use super::plan::End;
 use super::routines::stop;
 use super::section::{Condition, Site};
 use super::{Constant, pack};
-use crate::memory::{PAGE_OFFSET, PAGE_SIZE};
 use crate::retired::{Access, Branch};
 
 /// Code that seldom runs, which a jump from the main path leads to.

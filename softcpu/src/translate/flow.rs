@@ -8,6 +8,7 @@
 use std::mem::offset_of;
 
 use iced_x86::{Code, Instruction};
+use x86::PAGE_SIZE;
 
 use super::builder::{Builder, Progress};
 use super::exits::{Cold, Transfer};
@@ -15,7 +16,6 @@ use super::flags::Flags;
 use super::layout::{GUEST_RSP, NEXT_BRANCH, PAGE, RAX, SCRATCH, SHADOW_LIMIT, TSC};
 use super::plan::Item;
 use super::section::Condition;
-use crate::memory::PAGE_SIZE;
 use crate::retired::{Branch, BranchKind};
 
 /// One outcome of a branch, with all that is needed to emit it later.

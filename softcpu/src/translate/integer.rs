@@ -11,7 +11,6 @@ use super::plan::Item;
 use super::section::Condition;
 use crate::exec::{is_hint, operand_size};
 use crate::op::{IMMEDIATE, MEMORY, Op};
-use crate::state::sreg;
 use crate::status::Status;
 
 /// These two lists stand in for `Code::op_code`, whose first use builds a table that costs as much
@@ -167,7 +166,7 @@ impl Builder {
         }
         // The bit offset can reach anywhere, so it goes into the address that is checked.
         let size = operand_size(instruction, 0);
-        let segmented = usize::from(op.segment) >= sreg::FS;
+        let segmented = op.segment.keeps_base();
         let suits = size >= 4 && (op.is(Op::FLAT) || segmented && op.address_size == 8);
         let Some(mut renamed) = rename(item, usage).filter(|_| suits) else { return false };
         self.linear_address(item);

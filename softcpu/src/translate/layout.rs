@@ -2,11 +2,12 @@
 
 use std::mem::offset_of;
 
+use x86::{Linear, Segment, Sreg};
+
 use super::section::Section;
 use crate::core::{Core, RIP};
-use crate::memory::{CODE_SLOTS, DATA_SLOTS, Table, TlbEntry};
+use crate::memory::TableLayout;
 use crate::retired::{Access, Branch};
-use crate::state::Segment;
 
 /// The part of a core that only translated code uses.
 #[derive(Default)]
@@ -17,7 +18,7 @@ pub(crate) struct Frame {
     /// The host's stack pointer with an empty shadow stack.
     shadow_base: usize,
     /// The linear address of the running region's page. The code itself holds only offsets.
-    pub(super) page: u64,
+    pub(super) page: Linear,
     pub(super) targets: usize,
     /// The host's stack pointer with a full shadow stack.
     shadow_limit: usize,
@@ -132,7 +133,7 @@ pub(super) const TALLY: i32 = far(offset_of!(Core, frame.tally));
 pub(super) const CR0: i32 = far(offset_of!(Core, sys.cr0));
 pub(super) const CR4: i32 = far(offset_of!(Core, sys.cr4));
 pub(super) const TSC_AUX: i32 = far(offset_of!(Core, sys.tsc_aux));
-pub(super) const MXCSR: i32 = far(offset_of!(Core, fpu.mxcsr));
+pub(super) const MXCSR: i32 = far(offset_of!(Core, fpu.0.mxcsr));
 pub(super) const INTERRUPT_WINDOW: i32 = far(offset_of!(Core, limits.interrupt_window));
 
 const _: () = assert!(offset_of!(Frame, stack_page).is_multiple_of(16), "SSE loads it");
@@ -143,11 +144,11 @@ pub(super) const fn register(number: u8) -> i8 {
 }
 
 pub(super) const fn xmm(number: u8) -> i32 {
-    far(offset_of!(Core, fpu.xmm) + 16 * number as usize)
+    far(offset_of!(Core, fpu.0.xmm) + 16 * number as usize)
 }
 
-pub(super) const fn segment_base(number: u8) -> i32 {
-    let segment = offset_of!(Core, sys.segments) + size_of::<Segment>() * number as usize;
+pub(super) const fn segment_base(register: Sreg) -> i32 {
+    let segment = offset_of!(Core, sys.segments) + size_of::<Segment>() * register as usize;
     far(segment + offset_of!(Segment, base))
 }
 
@@ -160,20 +161,19 @@ pub(super) struct TlbPlace {
 }
 
 impl TlbPlace {
-    pub const SHIFT: i8 = 12 - size_of::<TlbEntry>().ilog2() as i8;
+    pub const SHIFT: i8 = 12 - TableLayout::ENTRY_SIZE.ilog2() as i8;
 
-    fn new<const N: usize>(tables: usize, user: bool) -> Self {
-        let table = tables + usize::from(user) * size_of::<Table<N>>();
-        let entries = far(table + offset_of!(Table<N>, entries));
-        Self { entries, mask: ((N - 1) * size_of::<TlbEntry>()) as i32 }
+    fn new(TableLayout { offset, slots }: TableLayout) -> Self {
+        let entries = far(offset_of!(Core, tlb) + offset);
+        Self { entries, mask: ((slots - 1) * TableLayout::ENTRY_SIZE) as i32 }
     }
 
     pub fn data(user: bool) -> Self {
-        Self::new::<DATA_SLOTS>(offset_of!(Core, tlb.data), user)
+        Self::new(TableLayout::data(user))
     }
 
     pub fn code(user: bool) -> Self {
-        Self::new::<CODE_SLOTS>(offset_of!(Core, tlb.code), user)
+        Self::new(TableLayout::code(user))
     }
 
     /// Finds the entry for the linear address in R11. Leaves the entry's offset in RAX, and the
@@ -188,15 +188,14 @@ impl TlbPlace {
     }
 
     pub fn tag(self, write: bool) -> i32 {
-        self.entries
-            + if write { offset_of!(TlbEntry, write_tag) } else { offset_of!(TlbEntry, tag) } as i32
+        self.entries + if write { TableLayout::WRITE_TAG } else { TableLayout::TAG } as i32
     }
 
     pub fn host(self) -> i32 {
-        self.entries + offset_of!(TlbEntry, host) as i32
+        self.entries + TableLayout::HOST as i32
     }
 
     pub fn physical(self) -> i32 {
-        self.entries + offset_of!(TlbEntry, physical) as i32
+        self.entries + TableLayout::PHYSICAL as i32
     }
 }

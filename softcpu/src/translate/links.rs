@@ -3,9 +3,10 @@
 //! A link within a page dies with the page. A link across pages first compares the code TLB's
 //! frame with one that is patched in too, and is cut by making that comparison fail.
 
+use x86::{PHYSICAL_BITS, Physical};
+
 use super::arena::Arena;
 use crate::blocks::AddressMap;
-use crate::memory::{PAGE_OFFSET, PHYSICAL_BITS};
 
 /// The comparison takes four bytes of the physical address, from this one on.
 pub(super) const FRAME_BYTE: i32 = PHYSICAL_BITS as i32 / 8 - 4;
@@ -19,7 +20,7 @@ const MAX_LINKS: usize = 1 << 20;
 #[derive(Default)]
 pub(super) struct Links {
     /// For each page, the frame comparisons that have been pointed at it.
-    incoming: AddressMap<u64, Vec<u32>>,
+    incoming: AddressMap<Physical, Vec<u32>>,
     count: usize,
 }
 
@@ -34,13 +35,13 @@ impl Links {
     }
 
     /// Links the jump that ends at `site` to the region at `physical` in another page.
-    pub fn across(&mut self, arena: &mut Arena, site: usize, physical: u64, entry: usize) {
+    pub fn across(&mut self, arena: &mut Arena, site: usize, physical: Physical, entry: usize) {
         if self.is_full() {
             return;
         }
-        let (page, comparison) = (physical & !PAGE_OFFSET, site - FRAME_TO_JUMP);
+        let (page, comparison) = (physical.page(), site - FRAME_TO_JUMP);
         arena.patch_jump(site, entry);
-        if arena.patch(comparison, (page >> (8 * FRAME_BYTE)) as u32) {
+        if arena.patch(comparison, (page.0 >> (8 * FRAME_BYTE)) as u32) {
             let incoming = self.incoming.entry(page).or_default();
             if !incoming.contains(&(comparison as u32)) {
                 incoming.push(comparison as u32);
@@ -49,7 +50,7 @@ impl Links {
         }
     }
 
-    pub fn cut(&mut self, arena: &mut Arena, page: u64) {
+    pub fn cut(&mut self, arena: &mut Arena, page: Physical) {
         for comparison in self.incoming.remove(&page).unwrap_or_default() {
             arena.patch(comparison as usize, NO_PAGE);
             self.count -= 1;

@@ -3,6 +3,8 @@
 use std::mem::offset_of;
 
 use iced_x86::{Code, Instruction, MemoryOperand, Register};
+use x86::Gpr::RSP;
+use x86::PAGE_SIZE;
 
 use super::Constant;
 use super::builder::Builder;
@@ -12,11 +14,9 @@ use super::layout::{self, *};
 use super::plan::Item;
 use super::section::{Condition, Section};
 use crate::core::{RIP, ZERO};
-use crate::memory::{PAGE_SIZE, TlbEntry};
+use crate::memory::TableLayout;
 use crate::op::Op;
 use crate::retired::{Access, AccessKind};
-use crate::state::gpr::RSP;
-use crate::state::sreg;
 
 /// Proof that the code just emitted has pointed R11 at guest RAM. Only the checks in this file make
 /// one, and it holds until R11 changes.
@@ -138,7 +138,7 @@ impl Builder {
     pub fn linear_address(&mut self, item: &Item) {
         self.clobber_flags();
         self.effective_address(item, R11, 8);
-        if usize::from(item.op.segment) >= sreg::FS {
+        if item.op.segment.keeps_base() {
             emit!(self.code ; add r11, [r15 + layout::segment_base(item.op.segment)]);
         }
     }
@@ -157,7 +157,7 @@ impl Builder {
             self.bail_if(Condition::NE);
         }
         let size = item.instruction.memory_size().size();
-        let on_stack = usize::from(item.op.base) == RSP && usize::from(item.op.index) == ZERO;
+        let on_stack = item.op.base == RSP as u8 && usize::from(item.op.index) == ZERO;
         let checked = if on_stack {
             self.check_stack_access(size, traits)
         } else {
@@ -243,7 +243,7 @@ impl Builder {
         add_addresses: impl FnOnce(&mut Section),
         add_host: impl FnOnce(&mut Section),
     ) {
-        const { assert!(offset_of!(TlbEntry, physical) == offset_of!(TlbEntry, tag) + 8) };
+        const { assert!(TableLayout::PHYSICAL == TableLayout::TAG + 8) };
         const { assert!(offset_of!(Access, linear) == 0 && offset_of!(Access, physical) == 8) };
         if !self.variant.traces_accesses() {
             return add_host(&mut self.code);

@@ -56,9 +56,11 @@ mod vector;
 
 use std::io;
 
+use x86::Linear;
+
 use crate::blocks::{Blocks, Key, Variant};
 use crate::core::{Core, RIP};
-use crate::memory::PAGE_OFFSET;
+use crate::memory::Intent;
 use crate::op::Op;
 use crate::retired::Counts;
 use crate::statistics::Statistics;
@@ -185,7 +187,7 @@ impl Translator {
     ) -> Next {
         let slice = (budget - MAX_REGION_CYCLES - 1).min(MAX_SLICE);
         let key = blocks.get(block).0.key;
-        core.frame.page = core.regs[RIP] & !PAGE_OFFSET;
+        core.frame.page = Linear(core.regs[RIP]).page();
         core.frame.tsc = core.tsc();
         core.frame.tsc_at_slice_end = core.frame.tsc.wrapping_add(slice);
         let traced = key.variant().is_traced();
@@ -206,7 +208,7 @@ impl Translator {
         tally[0] = tally[0].wrapping_add(slice as u16);
         let mut retire = |lanes| {
             let counts = counts(lanes);
-            core.retired.rings[core.ring % 2] += counts;
+            core.retired.rings[core.privilege] += counts;
             statistics.translated += counts.instructions;
         };
         retire(tally.map(u64::from));
@@ -215,7 +217,7 @@ impl Translator {
             core.regs[RIP] = stopped.value;
             return Next::Any;
         }
-        core.regs[RIP] = core.frame.page.wrapping_add(stopped.value >> stop::OFFSET_SHIFT);
+        core.regs[RIP] = (core.frame.page + (stopped.value >> stop::OFFSET_SHIFT)).0;
         if stopped.kind == stop::BAILED {
             retire(stopped.value.to_le_bytes().map(u64::from));
             statistics.bailouts += 1;
@@ -228,7 +230,8 @@ impl Translator {
     /// Points the jump that has stopped to the region at RIP, if there is one yet.
     fn link(&mut self, stopped: &Stopped, core: &Core, blocks: &mut Blocks, variant: Variant) {
         let site = stopped.value as u32 as usize;
-        if let Some(physical) = core.tlb.code[core.ring % 2].physical(core.regs[RIP], false)
+        if let Some(physical) =
+            core.tlb.physical(Linear(core.regs[RIP]), Intent::Fetch, core.privilege)
             && let Some(block) = blocks.find(Key::new(physical, variant))
         {
             self.cache.link(site, block, (stopped.kind != stop::UNLINKED).then_some(physical));

@@ -1,13 +1,14 @@
 //! Choosing the path that a region takes through the blocks of its page.
 
 use iced_x86::{Instruction, OpKind};
+use x86::{Linear, MAX_INSTRUCTION_LENGTH, PAGE_SIZE};
 
 use super::cache::Cache;
 use super::{MAX_REGION_CYCLES, flow, system};
 use crate::blocks::{Blocks, Key};
 use crate::core::{Core, RIP};
-use crate::decode::{MAX_LENGTH, decoder};
-use crate::memory::{PAGE_OFFSET, PAGE_SIZE};
+use crate::decode::decoder;
+use crate::memory::Intent;
 use crate::op::Op;
 use crate::retired::BranchKind;
 
@@ -46,7 +47,7 @@ pub(super) struct Plan {
     pub items: Vec<Item>,
     pub end: End,
     /// How the next page began, for an instruction that runs on into it.
-    pub next_page: [u8; MAX_LENGTH],
+    pub next_page: [u8; MAX_INSTRUCTION_LENGTH],
 }
 
 impl Plan {
@@ -68,7 +69,7 @@ impl Plan {
         let mut cycles = 0;
         while let Some(index) = next {
             let block = blocks.get(index).0;
-            let offset = block.key.physical() & PAGE_OFFSET;
+            let offset = block.key.physical().page_offset();
             let mut buffer = [0; Blocks::MAX_BYTES];
             let (bytes, most) = match usize::from(block.length) {
                 0 => (self.read_overhanging(block.key, core, &mut buffer), 1),
@@ -101,15 +102,15 @@ impl Plan {
     /// The bytes of an instruction that runs on into the next page, cut short unless the code TLB
     /// has that page.
     fn read_overhanging<'a>(&mut self, key: Key, core: &Core, buffer: &'a mut [u8]) -> &'a [u8] {
-        let in_page = MAX_LENGTH.min((PAGE_SIZE - (key.physical() & PAGE_OFFSET)) as usize);
+        let in_page = MAX_INSTRUCTION_LENGTH.min(key.physical().left_in_page());
         core.ram.read(key.physical(), &mut buffer[..in_page]);
-        let next_page = (core.regs[RIP] | PAGE_OFFSET).wrapping_add(1);
-        let Some(physical) = core.tlb.code[core.ring].physical(next_page, false) else {
+        let next_page = Linear(core.regs[RIP]).page() + PAGE_SIZE;
+        let Some(physical) = core.tlb.physical(next_page, Intent::Fetch, core.privilege) else {
             return &buffer[..in_page];
         };
         core.ram.read(physical, &mut self.next_page);
-        buffer[in_page..][..MAX_LENGTH].copy_from_slice(&self.next_page);
-        &buffer[..MAX_LENGTH]
+        buffer[in_page..][..MAX_INSTRUCTION_LENGTH].copy_from_slice(&self.next_page);
+        &buffer[..MAX_INSTRUCTION_LENGTH]
     }
 
     /// Of two that are as hot, it is the one that follows in memory.
@@ -122,7 +123,7 @@ impl Plan {
             Some(BranchKind::Jump) => &[target],
             Some(_) => &[],
         };
-        let page = start.physical() & !PAGE_OFFSET;
+        let page = start.physical().page();
         let is_new = |offset| self.items.iter().all(|item| item.instruction.ip() != offset);
         let candidates = successors.iter().filter(|&&offset| offset < PAGE_SIZE && is_new(offset));
         let heats = candidates.filter_map(|&offset| {

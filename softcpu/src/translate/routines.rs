@@ -1,14 +1,14 @@
 //! The host code that all regions share: the ways in and out, and the calls into Rust.
 
+use x86::{Cr0, Cr4, Linear, PAGE_OFFSET, PAGE_SIZE};
+
 use super::arena::Arena;
 use super::layout::{self, *};
 use super::section::{Condition, Section};
 use super::targets::{MULTIPLIER, SLOT_BITS, Slot};
 use crate::blocks::{Key, Variant};
 use crate::core::Core;
-use crate::memory::{PAGE_OFFSET, PAGE_SIZE};
 use crate::op::Op;
-use crate::state::{cr0, cr4};
 
 /// Why translated code returned, and what [`Stopped::value`] then holds.
 pub(super) mod stop {
@@ -30,7 +30,7 @@ pub(super) struct Stopped {
 }
 
 /// The MXCSR that Rust code runs under: every exception masked.
-const DEFAULT_MXCSR: i32 = 0x1F80;
+const DEFAULT_MXCSR: i32 = x86::mxcsr::MASKS as i32;
 
 /// Each ring, reading and writing.
 const ACCESS_KINDS: [(bool, bool); 4] =
@@ -301,18 +301,18 @@ impl Routines {
 
     fn assemble_ready_vectors(&mut self, code: &mut Section) {
         /// The exception masks and the reserved bits.
-        const CHECKED: i32 = DEFAULT_MXCSR | !0xFFFF;
+        const CHECKED: i32 = DEFAULT_MXCSR | !x86::mxcsr::WRITABLE as i32;
         self.ready_vectors = code.here();
         emit!(code
             ; mov eax, [r15 + MXCSR]
             ; xor eax, DEFAULT_MXCSR
             ; and eax, CHECKED
             ; mov r11d, [r15 + CR0]
-            ; and r11d, (cr0::EM | cr0::TS) as i32
+            ; and r11d, (Cr0::EM | Cr0::TS).0 as i32
             ; or eax, r11d
             ; mov r11d, [r15 + CR4]
             ; not r11d
-            ; and r11d, cr4::OSFXSR as i32
+            ; and r11d, Cr4::OSFXSR.0 as i32
             ; or eax, r11d
         );
         let unusable = code.jump(Condition::NE);
@@ -353,11 +353,11 @@ fn store_guest(code: &mut Section) {
 }
 
 /// Whether the access can take the fast path now.
-extern "sysv64" fn fill_tlb(core: &mut Core, linear: u64, write: bool) -> bool {
-    let (size, ring) = (core.frame.miss_size, core.ring % 2);
-    (linear & PAGE_OFFSET) + u64::from(size) <= PAGE_SIZE
-        && core.translate_data(linear, write, ring).is_ok()
-        && core.tlb.data[ring].host_address(linear, size.into(), write).is_some()
+extern "sysv64" fn fill_tlb(core: &mut Core, linear: Linear, write: bool) -> bool {
+    let (size, privilege) = (core.frame.miss_size, core.privilege);
+    usize::from(size) <= linear.left_in_page()
+        && core.data_address(linear, write, privilege).is_ok()
+        && core.tlb.host_address(linear, size.into(), write, privilege).is_some()
 }
 
 /// Whether the instruction finished.

@@ -1,13 +1,13 @@
 //! Pushes and pops of 64 bits. A run of them shares one TLB check.
 
 use iced_x86::Code;
+use x86::Gpr::{RBP, RSP};
 
 use super::builder::Builder;
 use super::layout::{GUEST_RSP, HOST_REGISTERS, MAX_STACK_ACCESS, RAX, SCRATCH};
 use super::memory::Checked;
 use super::plan::Item;
 use crate::op::{IMMEDIATE, MEMORY, Op};
-use crate::state::gpr::{RBP, RSP};
 
 fn is_push(item: &Item) -> bool {
     use Code::{Push_r64, Pushq_imm8, Pushq_imm32};
@@ -22,7 +22,7 @@ impl Builder {
     /// Emits some of the first of `items` and returns how many, or emits nothing.
     pub fn stack(&mut self, items: &[Item]) -> Option<usize> {
         let run = |kind: fn(&Item) -> bool| {
-            let member = |item: &&Item| kind(item) && usize::from(item.op.dst) != RSP;
+            let member = |item: &&Item| kind(item) && item.op.dst != RSP as u8;
             &items[..items.iter().take(MAX_STACK_ACCESS / 8).take_while(member).count()]
         };
         let first = &items[0];

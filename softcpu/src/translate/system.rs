@@ -1,13 +1,13 @@
 //! The system instructions that kernels run too often to leave a region for.
 
 use iced_x86::{Instruction, Mnemonic};
+use x86::{Cr4, Rflags};
 
 use super::builder::Builder;
 use super::layout::*;
 use super::plan::Item;
 use super::section::Condition;
 use crate::blocks::Variant;
-use crate::state::{cr4, rflags};
 
 /// Whether an instruction that the interpreter runs alone can be part of a region.
 pub(super) fn is_inlined(instruction: &Instruction, variant: Variant) -> bool {
@@ -24,26 +24,26 @@ impl Builder {
         use Mnemonic::*;
         let mnemonic = item.instruction.mnemonic();
         match mnemonic {
-            Cli if !self.variant.is_user() => self.clear_flag(rflags::IF),
-            Cld => self.clear_flag(rflags::DF),
+            Cli if !self.variant.is_user() => self.clear_flag(Rflags::IF),
+            Cld => self.clear_flag(Rflags::DF),
             // With no interrupt waiting the shadow cannot matter, as the run goes on past it.
             Sti => {
                 self.bail_if_set(INTERRUPT_WINDOW, 1);
-                emit!(self.code ; or QWORD [BYTE r15 + RFLAGS], rflags::IF as i32);
+                emit!(self.code ; or QWORD [BYTE r15 + RFLAGS], Rflags::IF.0 as i32);
             }
             Pushfq => {
                 let room = self.grow_stack(1);
                 emit!(self.code
                     ; movzx eax, BYTE [BYTE r15 + STATUS]
-                    ; shl eax, rflags::OF.ilog2() as i8
+                    ; shl eax, Rflags::OF.0.ilog2() as i8
                     ; mov al, [BYTE r15 + STATUS + 1]
                     ; or rax, [BYTE r15 + RFLAGS]
-                    ; and rax, !rflags::VM as i32
+                    ; and rax, !Rflags::VM.0 as i32
                 );
                 self.store(&room, 0, 8, RAX);
             }
             Rdtsc | Rdtscp => {
-                self.bail_if_set(CR4, if self.variant.is_user() { cr4::TSD as i8 } else { 0 });
+                self.bail_if_set(CR4, if self.variant.is_user() { Cr4::TSD.0 as i8 } else { 0 });
                 emit!(self.code
                     ; pextrw eax, xmm15, 0
                     ; mov rdx, [r15 + TSC_AT_SLICE_END]
@@ -61,9 +61,9 @@ impl Builder {
         true
     }
 
-    fn clear_flag(&mut self, flag: u64) {
+    fn clear_flag(&mut self, flag: Rflags) {
         self.clobber_flags();
-        emit!(self.code ; and QWORD [BYTE r15 + RFLAGS], !flag as i32);
+        emit!(self.code ; and QWORD [BYTE r15 + RFLAGS], !flag.0 as i32);
     }
 
     fn bail_if_set(&mut self, byte: i32, bits: i8) {

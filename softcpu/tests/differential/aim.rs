@@ -2,6 +2,7 @@
 //! This is what keeps a case away from the test's own memory on the host.
 
 use iced_x86::{CodeSize, InstructionInfoFactory, Mnemonic, OpKind, Register, UsedMemory};
+use x86::Sreg;
 
 use crate::case::Case;
 use crate::layout::*;
@@ -86,7 +87,7 @@ fn is_operand(case: &Case, access: &UsedMemory) -> bool {
 
 fn linear(case: &Case, access: &UsedMemory) -> u64 {
     let value = |register: Register, _, _| match register.is_segment_register() {
-        true => Some(case.segment_base(register.number())),
+        true => Some(case.segment_base(Sreg::ALL[register.number()])),
         false => Some(case.context.get(register)),
     };
     let linear = access.virtual_address(0, value).expect("every register has a value");

@@ -3,33 +3,18 @@
 use std::fmt::{self, Write};
 
 use iced_x86::{ConstantOffsets, Instruction, OpKind, Register};
-use softcpu::{Fpu, rflags, sreg};
+use x86::{Fpu, Gpr, Rflags, Sreg, Vector};
 
 use crate::encode::decode;
 use crate::forms::{Family, family};
 use crate::layout::{self, CODE, DATA, Data, FS_BASE, GS_BASE, INT3, LOW_WINDOW};
-
-/// Exception vectors.
-pub mod vector {
-    pub const DE: u8 = 0;
-    pub const DB: u8 = 1;
-    pub const BP: u8 = 3;
-    pub const UD: u8 = 6;
-    pub const NM: u8 = 7;
-    pub const SS: u8 = 12;
-    pub const GP: u8 = 13;
-    pub const PF: u8 = 14;
-    pub const MF: u8 = 16;
-    pub const AC: u8 = 17;
-    pub const XM: u8 = 19;
-}
 
 /// The registers of ring 3.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Context {
     pub gpr: [u64; 16],
     pub rip: u64,
-    pub rflags: u64,
+    pub rflags: Rflags,
     pub selectors: [u16; 6],
     pub fpu: Fpu,
 }
@@ -70,13 +55,13 @@ impl Case {
         let mut context = Context {
             gpr: [0; 16],
             rip: LOW_WINDOW + CODE.start,
-            rflags: rflags::FIXED | rflags::IF,
+            rflags: Rflags::FIXED | Rflags::IF,
             selectors: [0; 6],
             fpu: Fpu::default(),
         };
-        context.selectors[sreg::CS] = layout::USER_CODE;
-        context.selectors[sreg::SS] = layout::USER_DATA;
-        for number in softcpu::gpr::RBX..=softcpu::gpr::RDI {
+        context.selectors[Sreg::CS as usize] = layout::USER_CODE;
+        context.selectors[Sreg::SS as usize] = layout::USER_DATA;
+        for number in Gpr::RBX as usize..=Gpr::RDI as usize {
             context.gpr[number] = LOW_WINDOW + DATA.start + 0x200 * number as u64;
         }
         let instruction = decode(bytes, 64, context.rip).0;
@@ -84,18 +69,18 @@ impl Case {
         Self { bitness: 64, bytes: bytes.to_vec(), instruction, context, data, operand: None }
     }
 
-    pub fn segment_base(&self, segment: usize) -> u64 {
+    pub fn segment_base(&self, segment: Sreg) -> u64 {
         match (self.bitness, segment) {
-            (64, sreg::FS) => FS_BASE,
-            (64, sreg::GS) => GS_BASE,
+            (64, Sreg::FS) => FS_BASE,
+            (64, Sreg::GS) => GS_BASE,
             (64, _) => 0,
-            _ => layout::segment(self.context.selectors[segment]).base,
+            _ => layout::segment(self.context.selectors[segment as usize]).base,
         }
     }
 
     /// The instruction's offset in the window.
     pub fn code_offset(&self) -> u64 {
-        let linear = self.segment_base(sreg::CS) + self.context.rip;
+        let linear = self.segment_base(Sreg::CS) + self.context.rip;
         layout::window_offset(linear).expect("the instruction is in the window")
     }
 
@@ -155,7 +140,7 @@ impl fmt::Display for Case {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let Context { gpr, rip, rflags, selectors, fpu } = &self.context;
         writeln!(out, "`{}` {:02x?} at {rip:#x}", self.instruction, self.bytes)?;
-        writeln!(out, "  rflags {rflags:#x}, selectors {selectors:x?}, gpr {gpr:x?}")?;
+        writeln!(out, "  {rflags:?}, selectors {selectors:x?}, gpr {gpr:x?}")?;
         let Fpu { control, status, tags, mxcsr, .. } = fpu;
         writeln!(out, "  fcw {control:#x}, fsw {status:#x}, tags {tags:#x}, mxcsr {mxcsr:#x}")?;
         for register in (0..self.instruction.op_count()).map(|i| self.instruction.op_register(i)) {
@@ -180,7 +165,7 @@ impl fmt::Display for Case {
 /// The exception that ends every run: the instruction's own, or that of the INT3 after it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Exception {
-    pub vector: u8,
+    pub vector: Vector,
     pub error_code: u64,
     /// CR2 for a page fault, and otherwise zero.
     pub address: u64,
@@ -197,7 +182,7 @@ impl Outcome {
     /// Whether the instruction of `case` faulted.
     pub fn faulted(&self, case: &Case) -> bool {
         self.context.rip == case.context.rip
-            && ![vector::DB, vector::BP].contains(&self.exception.vector)
+            && ![Vector::DB, Vector::BP].contains(&self.exception.vector)
     }
 
     /// A line for each part that differs, with `self` first.

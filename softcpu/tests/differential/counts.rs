@@ -1,8 +1,9 @@
 //! What instructions add to the retired counts, by the manual's description of each.
 
-use softcpu::gpr::RCX;
+use x86::Gpr::RCX;
+use x86::Vector;
 
-use crate::case::{Case, vector};
+use crate::case::Case;
 use crate::soft::Soft;
 
 const UD2: &[u8] = &[0x0F, 0x0B];
@@ -91,11 +92,11 @@ pub fn each_kind_of_instruction_counts_as_described() {
 pub fn an_instruction_that_faults_counts_as_nothing() {
     let mut soft = Soft::new(true);
     // RAX and the memory at RBX are zero.
-    let faulting: [(&str, &[u8], u8); 4] = [
-        ("push [rax]", &[0xFF, 0x30], vector::PF),
-        ("call [rax]", &[0xFF, 0x10], vector::PF),
-        ("div dword [rbx]", &[0xF7, 0x33], vector::DE),
-        ("movaps [rbx + 8], xmm0", &[0x0F, 0x29, 0x43, 8], vector::GP),
+    let faulting: [(&str, &[u8], Vector); 4] = [
+        ("push [rax]", &[0xFF, 0x30], Vector::PF),
+        ("call [rax]", &[0xFF, 0x10], Vector::PF),
+        ("div dword [rbx]", &[0xF7, 0x33], Vector::DE),
+        ("movaps [rbx + 8], xmm0", &[0x0F, 0x29, 0x43, 8], Vector::GP),
     ];
     for (name, bytes, vector) in faulting {
         let report = soft.run(&Case::of_bytes(bytes)).unwrap();

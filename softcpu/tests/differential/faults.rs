@@ -1,17 +1,17 @@
 //! What a processor may choose when an instruction faults.
 
 use iced_x86::{Code, Mnemonic as M, OpKind};
-use softcpu::gpr::RSP;
-use softcpu::{rflags, sreg};
+use x86::Gpr::RSP;
+use x86::{Rflags, Sreg, Vector};
 
-use crate::case::{Case, Outcome, vector};
+use crate::case::{Case, Outcome};
 use crate::layout::{DATA, PAGE, window_offset};
 use crate::undefined::{shift_count, take};
 
 /// Copies from `soft` to `host` whatever a processor may choose.
 pub fn reconcile(case: &Case, host: &mut Outcome, soft: &Outcome) {
     let vectors = [host.exception.vector, soft.exception.vector];
-    let of_memory = |vector| matches!(vector, vector::SS | vector::GP | vector::PF | vector::AC);
+    let of_memory = |vector| matches!(vector, Vector::SS | Vector::GP | Vector::PF | Vector::AC);
     if has_optional_access(case) && vectors.into_iter().any(of_memory) {
         *host = soft.clone();
     }
@@ -25,13 +25,13 @@ pub fn reconcile(case: &Case, host: &mut Outcome, soft: &Outcome) {
     if case.repeat_counter().is_some() && unfinished(host) && unfinished(soft) {
         // At a fault or a trap, Intel has the flags from before the instruction, and AMD those of
         // the last iteration.
-        take(&mut host.context.rflags, soft.context.rflags, rflags::STATUS);
+        take(&mut host.context.rflags, soft.context.rflags, Rflags::STATUS);
     }
     if !(host.faulted(case) && soft.faulted(case)) {
         return;
     }
     // Faults in executing one instruction have no fixed priority.
-    let pending = vectors.contains(&vector::MF) && vectors.into_iter().any(of_memory);
+    let pending = vectors.contains(&Vector::MF) && vectors.into_iter().any(of_memory);
     let both_of_memory = vectors.into_iter().all(of_memory);
     // Intel's BOUND tests the lower bound before it reads the upper, and a selector may likewise
     // be refused before the rest of its far pointer is read.
@@ -98,9 +98,9 @@ fn releases_far(case: &Case) -> bool {
     if instruction.mnemonic() != M::Retf || instruction.op_count() == 0 {
         return false;
     }
-    let top = case.segment_base(sreg::SS).wrapping_add(case.context.gpr[RSP]);
+    let top = case.segment_base(Sreg::SS).wrapping_add(case.context.gpr[RSP]);
     let released = u64::from(instruction.immediate16());
-    let misaligned = case.context.rflags & rflags::AC != 0 && !released.is_multiple_of(8);
+    let misaligned = case.context.rflags.has(Rflags::AC) && !released.is_multiple_of(8);
     top % PAGE + released + 4 * 8 > PAGE || misaligned
 }
 
@@ -112,7 +112,7 @@ fn is_far(case: &Case) -> bool {
         || matches!(code.mnemonic(), M::Retf | M::Iret | M::Iretd | M::Iretq)
 }
 
-fn may_fault_twice(case: &Case, vectors: [u8; 2]) -> bool {
+fn may_fault_twice(case: &Case, vectors: [Vector; 2]) -> bool {
     let instruction = &case.instruction;
     let two_strings = instruction.is_string_instruction()
         && instruction.op_kinds().all(|kind| kind != OpKind::Register);
@@ -123,8 +123,8 @@ fn may_fault_twice(case: &Case, vectors: [u8; 2]) -> bool {
     let overridden = case.bitness == 64 && instruction.has_segment_prefix();
     two_places
         || has_several_parts(case) && vectors[0] != vectors[1]
-        || vectors.contains(&vector::AC)
-        || overridden && !vectors.contains(&vector::PF)
+        || vectors.contains(&Vector::AC)
+        || overridden && !vectors.contains(&Vector::PF)
 }
 
 /// Whether a processor may split the instruction's accesses, and order them as it likes.

@@ -13,39 +13,6 @@ pub enum Family {
 
 const X87: &[Feature] = &[Feature::FPU, Feature::FPU287, Feature::FPU387, Feature::FXSR];
 
-const ADVERTISED: &[Feature] = {
-    use Feature::*;
-    &[
-        INTEL8086,
-        INTEL186,
-        INTEL286,
-        INTEL386,
-        INTEL486,
-        X64,
-        CPUID,
-        MSR,
-        TSC,
-        RDTSCP,
-        RDPMC,
-        SEP,
-        SYSCALL,
-        CMOV,
-        CX8,
-        CMPXCHG16B,
-        CLFSH,
-        PAUSE,
-        MULTIBYTENOP,
-        POPCNT,
-        MMX,
-        SSE,
-        SSE2,
-        SSE3,
-        SSSE3,
-        SSE4_1,
-        SSE4_2,
-    ]
-};
-
 pub fn family(code: Code) -> Family {
     use iced_x86::OpCodeOperandKind::*;
     let vector = [mm_reg, mm_rm, mm_or_mem, xmm_reg, xmm_rm, xmm_or_mem];
@@ -64,7 +31,7 @@ pub fn family(code: Code) -> Family {
 pub fn advertised(bitness: u32) -> impl Iterator<Item = Code> {
     Code::values().filter(move |code| {
         let info = code.op_code();
-        let has = |feature| ADVERTISED.contains(feature) || X87.contains(feature);
+        let has = |&feature: &Feature| softcpu::FEATURES.decodes(feature);
         // These are NOPs until a feature is enabled, so compilers emit them everywhere.
         let hint =
             matches!(code, Code::Endbr32 | Code::Endbr64 | Code::Rdsspd_r32 | Code::Rdsspq_r64);

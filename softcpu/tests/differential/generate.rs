@@ -3,8 +3,8 @@
 use std::sync::LazyLock;
 
 use iced_x86::{Code, FlowControl, MemorySize, Mnemonic as M, OpKind, Register};
-use softcpu::gpr::{RAX, RBP, RCX, RDX, RSP};
-use softcpu::{Fpu, rflags, sreg};
+use x86::Gpr::{RAX, RBP, RCX, RDX, RSP};
+use x86::{Fpu, Rflags, Sreg};
 
 use crate::aim::Aim;
 use crate::case::{Case, Context};
@@ -46,7 +46,7 @@ fn attempt(code: Code, bitness: u32, values: &mut Values) -> Option<Case> {
         Family::Vector => simd::prepare(&mut case, values),
     }
     // The upper half of ESP does not survive the way into a 16-bit stack.
-    let small_stack = case.context.selectors[sreg::SS] == DATA_16;
+    let small_stack = case.context.selectors[Sreg::SS as usize] == DATA_16;
     (!small_stack || case.context.gpr[RSP] <= 0xFFFF).then_some(case)
 }
 
@@ -54,15 +54,16 @@ fn attempt(code: Code, bitness: u32, values: &mut Values) -> Option<Case> {
 fn place(bytes: Vec<u8>, bitness: u32, values: &mut Values) -> Case {
     let mut selectors = [0; 6];
     if bitness == 64 {
-        (selectors[sreg::CS], selectors[sreg::SS]) = (USER_CODE, USER_DATA);
+        (selectors[Sreg::CS as usize], selectors[Sreg::SS as usize]) = (USER_CODE, USER_DATA);
     } else {
         let usual = [USER_DATA, DATA_32, DATA_32, DATA_16];
         let odd = [SHORT_DATA, EXPAND_DOWN, READ_ONLY_DATA, CODE_32, 0];
         selectors = selectors
             .map(|_| if values.one_in(6) { values.pick(&odd) } else { values.pick(&usual) });
-        selectors[sreg::SS] = values.pick(&[USER_DATA, DATA_32, DATA_16, SHORT_DATA, EXPAND_DOWN]);
+        selectors[Sreg::SS as usize] =
+            values.pick(&[USER_DATA, DATA_32, DATA_16, SHORT_DATA, EXPAND_DOWN]);
         let code_32 = values.pick(&[FLAT_CODE_32, FLAT_CODE_32, CODE_32, EXECUTE_ONLY]);
-        selectors[sreg::CS] = if bitness == 32 { code_32 } else { CODE_16 };
+        selectors[Sreg::CS as usize] = if bitness == 32 { code_32 } else { CODE_16 };
     }
     // An invalid instruction that is also cut short may raise either fault.
     let plain = decode(&bytes, bitness, 0).0;
@@ -74,17 +75,17 @@ fn place(bytes: Vec<u8>, bitness: u32, values: &mut Values) -> Case {
         _ => values.rng.u64(CODE.start + 0x100..CODE.end - 0x100),
     };
     let window = if bitness == 64 && values.one_in(2) { HIGH_WINDOW } else { LOW_WINDOW };
-    let rip = window + offset - segment(selectors[sreg::CS]).base;
+    let rip = window + offset - segment(selectors[Sreg::CS as usize]).base;
     let mut gpr = [0; 16].map(|_| values.integer());
     if bitness != 64 {
         gpr = gpr.map(|value| value & 0xFFFF_FFFF);
     }
-    if bitness == 16 || selectors[sreg::SS] == DATA_16 {
+    if bitness == 16 || selectors[Sreg::SS as usize] == DATA_16 {
         gpr[RSP] &= 0xFFFF;
         gpr[RBP] &= 0xFFFF;
     }
-    let free = rflags::STATUS | rflags::DF | rflags::ID;
-    let rflags = values.rng.u64(..) & free | rflags::FIXED | rflags::IF;
+    let free = Rflags::STATUS | Rflags::DF | Rflags::ID;
+    let rflags = Rflags(values.rng.u64(..)) & free | Rflags::FIXED | Rflags::IF;
     let fpu = Fpu { xmm: [0; 16].map(|_| values.rng.u128(..)), ..Fpu::default() };
     let instruction = decode(&bytes, bitness, rip).0;
     let context = Context { gpr, rip, rflags, selectors, fpu };
@@ -160,7 +161,7 @@ fn choose_traps(case: &mut Case, values: &mut Values) {
     let defers_trap = instruction.op0_register() == Register::SS
         || instruction.flow_control() == FlowControl::Interrupt;
     if !defers_trap && values.one_in(32) {
-        case.context.rflags |= rflags::TF;
+        case.context.rflags |= Rflags::TF;
     }
     let size = instruction.memory_size();
     let scalar = matches!(size.size(), 0 | 1 | 2 | 4 | 8)
@@ -170,6 +171,6 @@ fn choose_traps(case: &mut Case, values: &mut Values) {
         )
         && instruction.mnemonic() != M::Maskmovq;
     if scalar && values.one_in(32) {
-        case.context.rflags |= rflags::AC;
+        case.context.rflags |= Rflags::AC;
     }
 }

@@ -8,9 +8,9 @@ use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::atomic::AtomicU64;
 
 use libc::{PROT_EXEC, PROT_NONE, PROT_READ, PROT_WRITE, c_int};
-use softcpu::{Fpu, Segment, gpr, rflags, sreg};
+use x86::{Fpu, Gpr, Rflags, Segment, Sreg, Vector};
 
-use crate::case::{Case, Context, Exception, Outcome, vector};
+use crate::case::{Case, Context, Exception, Outcome};
 use crate::layout::*;
 use crate::watchdog::{self, Watchdog};
 
@@ -88,7 +88,7 @@ unsafe extern "C" fn leave() {
         "mov rax, rdx",
         "pop r15; pop r14; pop r13; pop r12; pop rbp; pop rbx",
         "ret",
-        flags = const rflags::FIXED,
+        flags = const Rflags::FIXED.0,
         own_stack = sym OWN_STACK,
         abort = sym abort,
         signal = const offset_of!(Launch, signal),
@@ -156,8 +156,8 @@ impl Host {
         case.write_code(&mut self.window[CODE.start as usize..CODE.end as usize]);
         self.window[data.clone()].copy_from_slice(&case.data.0);
         let Context { gpr, rip, rflags, selectors, ref fpu } = case.context;
-        let [cs, ss] = [sreg::CS, sreg::SS].map(|segment| selectors[segment].into());
-        let frame = [rip, cs, rflags, gpr[gpr::RSP], ss];
+        let [cs, ss] = [Sreg::CS, Sreg::SS].map(|segment| selectors[segment as usize].into());
+        let frame = [rip, cs, rflags.0, gpr[Gpr::RSP], ss];
         let launch = std::ptr::with_exposed_provenance_mut::<Launch>(LAUNCH_ADDRESS as usize);
         let stack = libc::stack_t {
             ss_sp: self.signal_stack.as_mut_ptr().cast(),
@@ -178,22 +178,22 @@ impl Host {
         drop(watchdog);
         use libc::*;
         let get = |index: c_int| registers[index as usize] as u64;
-        selectors[sreg::CS] = get(REG_CSGSFS) as u16;
-        selectors[sreg::SS] = (get(REG_CSGSFS) >> 48) as u16;
+        selectors[Sreg::CS as usize] = get(REG_CSGSFS) as u16;
+        selectors[Sreg::SS as usize] = (get(REG_CSGSFS) >> 48) as u16;
         let gpr = [
             REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, REG_RBP, REG_RSI, REG_RDI, REG_R8, REG_R9,
             REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15,
         ];
         let fpu = Fpu::from_fxsave(&fxsave);
-        let vector = get(REG_TRAPNO) as u8;
-        let address = if vector == vector::PF { get(REG_CR2) } else { 0 };
+        let vector = Vector(get(REG_TRAPNO) as u8);
+        let address = if vector == Vector::PF { get(REG_CR2) } else { 0 };
         let (rip, rflags) = (get(REG_RIP), get(REG_EFL));
         if signal == watchdog::SIGNAL {
             return Err(format!("  ! the host did not end it: RIP {rip:#x}, RFLAGS {rflags:#x}\n"));
         }
         Ok(Outcome {
             exception: Exception { vector, error_code: get(REG_ERR), address },
-            context: Context { gpr: gpr.map(get), rip, rflags, selectors, fpu },
+            context: Context { gpr: gpr.map(get), rip, rflags: Rflags(rflags), selectors, fpu },
             data: Data(self.window[data].to_vec()),
         })
     }
@@ -224,7 +224,7 @@ fn install_ldt() {
     const WRITE: c_int = 0x11;
     for (index, descriptor) in (0..).zip(LDT) {
         let Segment { base, limit, attributes, .. } = Segment::from_descriptor(0, descriptor);
-        let bit = |number: u32| u32::from(attributes) >> number & 1;
+        let bit = |number: u32| u32::from(attributes.0) >> number & 1;
         let (big, granular, present, read_write) = (bit(14), bit(15), bit(7), bit(1));
         let contents = bit(3) << 1 | bit(2);
         let flags =

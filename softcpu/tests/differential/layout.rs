@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use softcpu::Segment;
+use x86::Segment;
 
 pub const PAGE: u64 = 4096;
 
@@ -67,11 +67,9 @@ pub const LDT: [u64; 11] = [
     descriptor(LOW_WINDOW, 0xFFFF, 0x407B),
 ];
 
-const TABLE_INDICATOR: u16 = 1 << 2;
-
 /// The ring-3 selector of an LDT entry.
 const fn local(index: u16) -> u16 {
-    index << 3 | TABLE_INDICATOR | 3
+    index << 3 | x86::selector::TI | 3
 }
 
 const fn descriptor(base: u64, limit: u64, attributes: u64) -> u64 {
@@ -84,7 +82,7 @@ const fn descriptor(base: u64, limit: u64, attributes: u64) -> u64 {
 
 /// What loading `selector` gives, or a null segment.
 pub fn segment(selector: u16) -> Segment {
-    let table: &[u64] = if selector & TABLE_INDICATOR == 0 { &GDT } else { &LDT };
+    let table: &[u64] = if selector & x86::selector::TI == 0 { &GDT } else { &LDT };
     Segment::from_descriptor(selector, *table.get(usize::from(selector >> 3)).unwrap_or(&0))
 }
 

@@ -1,10 +1,10 @@
 //! What the host cannot show, checked against the manual instead.
 
 use iced_x86::{Code, Decoder, DecoderOptions, Mnemonic};
-use softcpu::{cr0, cr4, gpr, rflags, sreg};
+use x86::{Cr0, Cr4, Gpr, Rflags, Sreg, Vector};
 
 use crate::aim::NON_CANONICAL;
-use crate::case::{Case, vector};
+use crate::case::Case;
 use crate::forms::{self, Family};
 use crate::generate::generate;
 use crate::layout::{CODE, DATA, FLAT_CODE_32, LOW_WINDOW, USER_CODE, USER_DATA};
@@ -36,7 +36,7 @@ pub fn forms_that_are_not_compared_run_or_need_privilege() {
                     outcome.exception.vector,
                     outcome.exception.error_code,
                 );
-                assert_eq!(fault, (true, vector::GP, 0), "{case}");
+                assert_eq!(fault, (true, Vector::GP, 0), "{case}");
             }
         }
     }
@@ -47,7 +47,7 @@ pub fn a_non_canonical_stack_is_ss_beside_a_memory_operand() {
     let mut soft = Soft::new(true);
     let (push, pop, call) = ([0xFF, 0x33], [0x8F, 0x03], [0xFF, 0x13]);
     for bytes in [push, pop, call] {
-        for (register, vector) in [(gpr::RSP, vector::SS), (gpr::RBX, vector::GP)] {
+        for (register, vector) in [(Gpr::RSP, Vector::SS), (Gpr::RBX, Vector::GP)] {
             let mut case = Case::of_bytes(&bytes);
             case.context.gpr[register] += NON_CANONICAL;
             assert_eq!(soft.run(&case).unwrap().outcome.exception.vector, vector, "{case}");
@@ -58,36 +58,36 @@ pub fn a_non_canonical_stack_is_ss_beside_a_memory_operand() {
 pub fn a_nested_enter_that_faults_copies_its_links_once() {
     const ENTER_WITH_A_FRAME_TOO_LARGE: [u8; 4] = [0xC8, 0x00, 0x20, 3];
     let mut case = Case::of_bytes(&ENTER_WITH_A_FRAME_TOO_LARGE);
-    let top = case.context.gpr[gpr::RSP];
+    let top = case.context.gpr[Gpr::RSP];
     // Each link moves up by one slot.
-    case.context.gpr[gpr::RBP] = top - 16;
+    case.context.gpr[Gpr::RBP] = top - 16;
     case.data.write(top - 24, &[1]);
     case.data.write(top - 32, &[2]);
     let outcome = Soft::new(true).run(&case).unwrap().outcome;
-    assert_eq!(outcome.exception.vector, vector::PF);
+    assert_eq!(outcome.exception.vector, Vector::PF);
     assert_eq!([16, 24].map(|depth| outcome.data.read(top - depth, 1)[0]), [1, 2]);
 }
 
 pub fn a_far_return_releases_up_to_64_kib() {
     const RETF_FFF0: [u8; 3] = [0xCA, 0xF0, 0xFF];
     let mut case = Case::of_bytes(&RETF_FFF0);
-    let top = case.context.gpr[gpr::RSP];
+    let top = case.context.gpr[Gpr::RSP];
     case.data.write(top, &(u64::from(USER_CODE) << 32 | (case.context.rip + 3)).to_le_bytes());
     let outcome = Soft::new(true).run(&case).unwrap().outcome;
-    assert_eq!(outcome.exception.vector, vector::BP);
-    assert_eq!(outcome.context.gpr[gpr::RSP], top + 8 + 0xFFF0);
+    assert_eq!(outcome.exception.vector, Vector::BP);
+    assert_eq!(outcome.context.gpr[Gpr::RSP], top + 8 + 0xFFF0);
 }
 
 /// Intel's manual says so of a fault, under REP. Its processors do the same at a trap.
 pub fn an_unfinished_comparison_of_strings_keeps_the_flags() {
     const REPE_SCASB: [u8; 2] = [0xF3, 0xAE];
-    for (trap, vector, left) in [(0, vector::PF, 7), (rflags::TF, vector::DB, 9)] {
+    for (trap, vector, left) in [(Rflags::NONE, Vector::PF, 7), (Rflags::TF, Vector::DB, 9)] {
         let mut case = Case::of_bytes(&REPE_SCASB);
-        case.context.rflags |= rflags::CF | trap;
-        (case.context.gpr[gpr::RDI], case.context.gpr[gpr::RCX]) = (LOW_WINDOW + DATA.end - 3, 10);
+        case.context.rflags |= Rflags::CF | trap;
+        (case.context.gpr[Gpr::RDI], case.context.gpr[Gpr::RCX]) = (LOW_WINDOW + DATA.end - 3, 10);
         let outcome = Soft::new(true).run(&case).unwrap().outcome;
-        assert_eq!((outcome.exception.vector, outcome.context.gpr[gpr::RCX]), (vector, left));
-        assert_eq!(outcome.context.rflags & rflags::STATUS, rflags::CF);
+        assert_eq!((outcome.exception.vector, outcome.context.gpr[Gpr::RCX]), (vector, left));
+        assert_eq!(outcome.context.rflags & Rflags::STATUS, Rflags::CF);
     }
 }
 
@@ -95,20 +95,20 @@ pub fn an_unfinished_comparison_of_strings_keeps_the_flags() {
 pub fn bound_reads_both_bounds_first() {
     const BOUND_EAX_EBX: [u8; 2] = [0x62, 0x03];
     let mut case = Case { bitness: 32, ..Case::of_bytes(&BOUND_EAX_EBX) };
-    (case.context.selectors[sreg::CS], case.context.selectors[sreg::DS]) =
+    (case.context.selectors[Sreg::CS as usize], case.context.selectors[Sreg::DS as usize]) =
         (FLAT_CODE_32, USER_DATA);
-    case.context.gpr[gpr::RBX] = LOW_WINDOW + DATA.end - 4;
-    case.data.write(case.context.gpr[gpr::RBX], &[1]);
-    assert_eq!(Soft::new(true).run(&case).unwrap().outcome.exception.vector, vector::PF);
+    case.context.gpr[Gpr::RBX] = LOW_WINDOW + DATA.end - 4;
+    case.data.write(case.context.gpr[Gpr::RBX], &[1]);
+    assert_eq!(Soft::new(true).run(&case).unwrap().outcome.exception.vector, Vector::PF);
 }
 
 pub fn a_missing_extension_is_reported_by_name() {
     let mut soft = Soft::new(true);
     let mut report = |bytes: &[u8]| {
         let case = Case::of_bytes(bytes);
-        assert_eq!(soft.run(&case).unwrap().outcome.exception.vector, vector::UD, "{case}");
+        assert_eq!(soft.run(&case).unwrap().outcome.exception.vector, Vector::UD, "{case}");
         let missing = soft.cpu.take_missing_instruction()?;
-        let place = (missing.address, missing.cpl, missing.cr3);
+        let place = (missing.address.0, missing.cpl, missing.cr3);
         assert_eq!(place, (case.context.rip, 3, soft.system.cr3));
         Some(format!("{}: {}", missing.extension, missing.text))
     };
@@ -134,7 +134,7 @@ pub fn lzcnt_is_noticed_though_it_runs_as_bsr() {
     let (bsr, tzcnt, lzcnt) =
         ([0x0F, 0xBD, 0xC3], [0xF3, 0x0F, 0xBC, 0xC3], [0xF3, 0x0F, 0xBD, 0xC3]);
     for (bytes, noticed) in [(&bsr[..], false), (&tzcnt, false), (&lzcnt, true)] {
-        assert_eq!(soft.run(&Case::of_bytes(bytes)).unwrap().outcome.exception.vector, vector::BP);
+        assert_eq!(soft.run(&Case::of_bytes(bytes)).unwrap().outcome.exception.vector, Vector::BP);
         assert_eq!(soft.cpu.has_met_lzcnt(), noticed, "{bytes:x?}");
     }
 }
@@ -144,29 +144,28 @@ pub fn vector_forms_obey_cr0_and_cr4() {
     let usual = soft.system.clone();
     for code in forms::advertised(64).filter(|&code| forms::family(code) == Family::Vector) {
         let case = valid_case(code, 64);
-        let mut vector_with = |cr0_set, cr4_clear: u64| {
+        let mut vector_with = |cr0_set, cr4_clear: Cr4| {
             (soft.system.cr0, soft.system.cr4) = (usual.cr0 | cr0_set, usual.cr4 & !cr4_clear);
             soft.run(&case).unwrap().outcome.exception.vector
         };
-        assert_eq!(vector_with(cr0::TS, 0), vector::NM, "{case}");
-        assert_eq!(vector_with(cr0::TS | cr0::EM, 0), vector::UD, "{case}");
+        assert_eq!(vector_with(Cr0::TS, Cr4::NONE), Vector::NM, "{case}");
+        assert_eq!(vector_with(Cr0::TS | Cr0::EM, Cr4::NONE), Vector::UD, "{case}");
         let sse = code.op_code().instruction_string().contains("xmm")
             || matches!(code.mnemonic(), Mnemonic::Ldmxcsr | Mnemonic::Stmxcsr);
-        let expected = if sse { vector::UD } else { vector::NM };
-        assert_eq!(vector_with(cr0::TS, cr4::OSFXSR), expected, "{case}");
+        let expected = if sse { Vector::UD } else { Vector::NM };
+        assert_eq!(vector_with(Cr0::TS, Cr4::OSFXSR), expected, "{case}");
     }
 }
 
 pub fn an_unmasked_exception_is_ud_without_osxmmexcpt() {
     const DIVPS_XMM0_XMM0: [u8; 3] = [0x0F, 0x5E, 0xC0];
-    const INVALID: u32 = 1;
     let mut soft = Soft::new(true);
     let mut case = Case::of_bytes(&DIVPS_XMM0_XMM0);
     case.context.fpu.mxcsr = 0;
-    for vector in [vector::XM, vector::UD] {
+    for vector in [Vector::XM, Vector::UD] {
         let outcome = soft.run(&case).unwrap().outcome;
         assert_eq!(outcome.exception.vector, vector);
-        assert_eq!((outcome.context.fpu.xmm[0], outcome.context.fpu.mxcsr), (0, INVALID));
-        soft.system.cr4 &= !cr4::OSXMMEXCPT;
+        assert_eq!((outcome.context.fpu.xmm[0], outcome.context.fpu.mxcsr), (0, x86::mxcsr::IE));
+        soft.system.cr4 &= !Cr4::OSXMMEXCPT;
     }
 }

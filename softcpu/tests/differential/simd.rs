@@ -1,25 +1,21 @@
 //! Operands for MMX and SSE, and what the manual leaves open in their results.
 
 use iced_x86::{MemorySize, Mnemonic as M};
+use x86::{mxcsr, x87};
 
 use crate::case::{Case, Outcome};
 use crate::values::Values;
 
-const MXCSR_FLAGS: u32 = 0x3F;
-const MXCSR_MASKS: u32 = MXCSR_FLAGS << 7;
-/// Rounding, flush to zero and denormals are zeros.
-const MXCSR_MODES: u32 = 0xE040;
-const X87_TOP: u16 = 7 << 11;
+const MXCSR_MODES: u32 = mxcsr::RC | mxcsr::FTZ | mxcsr::DAZ;
 /// In the x87 status word: an invalid operation, with the error summary and busy bits.
-pub const X87_PENDING: u16 = 0x8081;
-pub const X87_INVALID_MASK: u16 = 1;
+pub const X87_PENDING: u16 = x87::IE | x87::ES | x87::BUSY;
 
 fn mxcsr(values: &mut Values) -> u32 {
     let [modes, flags, masks] = [0; 3].map(|_| values.rng.u32(..));
-    let one_unmasked = MXCSR_MASKS & !(0x80 << values.rng.u32(..6));
+    let one_unmasked = mxcsr::MASKS & !(0x80 << values.rng.u32(..6));
     values.pick(&[0, modes & MXCSR_MODES])
-        | values.pick(&[0, 0, flags & MXCSR_FLAGS])
-        | values.pick(&[MXCSR_MASKS, MXCSR_MASKS, one_unmasked, masks & MXCSR_MASKS])
+        | values.pick(&[0, 0, flags & mxcsr::FLAGS])
+        | values.pick(&[mxcsr::MASKS, mxcsr::MASKS, one_unmasked, masks & mxcsr::MASKS])
 }
 
 pub fn prepare(case: &mut Case, values: &mut Values) {
@@ -54,9 +50,9 @@ pub fn prepare(case: &mut Case, values: &mut Values) {
     }
     fpu.mxcsr = mxcsr(values);
     fpu.tags = values.rng.u8(..);
-    fpu.status = values.rng.u16(..) & X87_TOP;
+    fpu.status = values.rng.u16(..) & x87::TOP;
     if values.one_in(32) {
-        fpu.control &= !X87_INVALID_MASK;
+        fpu.control &= !x87::IE;
         fpu.status |= X87_PENDING;
     }
 }
@@ -69,11 +65,11 @@ pub fn reconcile(case: &Case, host: &mut Outcome, soft: &Outcome) {
     if faulted && (instruction.op0_register().is_mm() || instruction.op1_register().is_mm()) {
         // The switch to MMX state may come before a fault or after it.
         theirs.tags = ours.tags;
-        theirs.status = theirs.status & !X87_TOP | ours.status & X87_TOP;
+        theirs.status = theirs.status & !x87::TOP | ours.status & x87::TOP;
     }
     if faulted && matches!(instruction.mnemonic(), M::Dpps | M::Dppd) {
         // So may the later steps of a dot product.
-        theirs.mxcsr = theirs.mxcsr & !MXCSR_FLAGS | ours.mxcsr & MXCSR_FLAGS;
+        theirs.mxcsr = theirs.mxcsr & !mxcsr::FLAGS | ours.mxcsr & mxcsr::FLAGS;
     }
     let (bits, agree): (u32, fn(u64, u64) -> bool) = match instruction.mnemonic() {
         M::Rcpps | M::Rcpss | M::Rsqrtps | M::Rsqrtss => (32, estimates_agree),

@@ -1,12 +1,13 @@
 //! Runs a case in ring 3 of softcpu, under a kernel whose every exception handler is one HLT.
 
-use softcpu::{
-    Cpu, DescriptorTable, Exit, Limits, Reply, Retired, Segment, State, System, Trace, cr0, cr4,
-    efer, gpr, sreg,
-};
+use softcpu::{Cpu, Exit, Limits, Reply, Retired, Trace};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use x86::{
+    Attributes, Cr0, Cr4, DescriptorTable, Efer, Gpr, PageEntry, Physical, Rflags, Segment, Sreg,
+    State, System, Vector,
+};
 
-use crate::case::{Case, Context, Exception, Outcome, vector};
+use crate::case::{Case, Context, Exception, Outcome};
 use crate::layout::*;
 
 /// Where ring 0 sees physical memory.
@@ -23,10 +24,10 @@ const PML4: u64 = 0x5000;
 const FRAMES: u64 = 0x2_0000;
 const RAM_SIZE: usize = 0x4_0000;
 
-const PRESENT: u64 = 1 << 0;
-const WRITABLE: u64 = 1 << 1;
-const USER: u64 = 1 << 2;
-const NO_EXECUTE: u64 = 1 << 63;
+const PRESENT: u64 = PageEntry::P.0;
+const WRITABLE: u64 = PageEntry::RW.0;
+const USER: u64 = PageEntry::US.0;
+const NO_EXECUTE: u64 = PageEntry::XD.0;
 const HLT: u8 = 0xF4;
 const TSS_SIZE: u32 = 104;
 
@@ -55,18 +56,22 @@ pub struct Soft {
 impl Soft {
     pub fn new(has_ldt: bool) -> Self {
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), RAM_SIZE)]).unwrap();
-        let table =
-            |at, limit, attributes| Segment { selector: 0, base: KERNEL + at, limit, attributes };
+        let table = |at, limit, attributes| Segment {
+            selector: 0,
+            base: KERNEL + at,
+            limit,
+            attributes: Attributes(attributes),
+        };
         let ldtr = table(LDT_AT, size_of_val(&LDT) as u32 - 1, 0x82);
         let system = System {
             ldtr: if has_ldt { ldtr } else { Segment::default() },
             tr: table(TSS_AT, TSS_SIZE - 1, 0x8B),
             gdtr: DescriptorTable { base: KERNEL + GDT_AT, limit: size_of_val(&GDT) as u16 - 1 },
             idtr: DescriptorTable { base: KERNEL + IDT_AT, limit: 0xFFF },
-            cr0: cr0::PE | cr0::MP | cr0::ET | cr0::NE | cr0::WP | cr0::AM | cr0::PG,
+            cr0: Cr0::PE | Cr0::MP | Cr0::ET | Cr0::NE | Cr0::WP | Cr0::AM | Cr0::PG,
             cr3: PML4,
-            cr4: cr4::PAE | cr4::OSFXSR | cr4::OSXMMEXCPT,
-            efer: efer::LME | efer::LMA | efer::NXE,
+            cr4: Cr4::PAE | Cr4::OSFXSR | Cr4::OSXMMEXCPT,
+            efer: Efer::LME | Efer::LMA | Efer::NXE,
             ..State::reset().system
         };
         let (cpu, limits) = (Cpu::new(memory.clone(), 1), Limits::cycles(1 << 20));
@@ -137,10 +142,10 @@ impl Soft {
                 self.memory.write_slice(page, GuestAddress(frame(offset))).unwrap();
             }
         }
-        self.cpu.memory_changed(frame(CODE.start)..frame(CODE.end));
+        self.cpu.memory_changed(Physical(frame(CODE.start))..Physical(frame(CODE.end)));
         let Context { gpr, rip, rflags, selectors, fpu } = case.context.clone();
         let segments = std::array::from_fn(|i| Segment {
-            base: case.segment_base(i),
+            base: case.segment_base(Sreg::ALL[i]),
             ..segment(selectors[i])
         });
         let system = System { segments, ..self.system.clone() };
@@ -175,18 +180,19 @@ impl Soft {
         let State { mut gpr, rip: after_hlt, system, fpu, .. } = self.cpu.state();
         let [error_code, rip, cs, rflags, rsp, ss] =
             [48, 40, 32, 24, 16, 8].map(|depth| self.get(STACK_TOP - depth));
-        let error_code = if gpr[gpr::RSP] == KERNEL + STACK_TOP - 48 { error_code } else { 0 };
-        let vector = (after_hlt - 1 - KERNEL - HANDLERS) as u8;
-        let address = if vector == vector::PF { system.cr2 } else { 0 };
+        let error_code = if gpr[Gpr::RSP] == KERNEL + STACK_TOP - 48 { error_code } else { 0 };
+        let vector = Vector((after_hlt - 1 - KERNEL - HANDLERS) as u8);
+        let address = if vector == Vector::PF { system.cr2 } else { 0 };
         let mut selectors = system.segments.map(|segment| segment.selector);
-        (selectors[sreg::CS], selectors[sreg::SS], gpr[gpr::RSP]) = (cs as u16, ss as u16, rsp);
+        (selectors[Sreg::CS as usize], selectors[Sreg::SS as usize], gpr[Gpr::RSP]) =
+            (cs as u16, ss as u16, rsp);
         let mut data = vec![0; Data::SIZE];
         for (offset, page) in DATA.step_by(PAGE as usize).zip(data.chunks_mut(PAGE as usize)) {
             self.memory.read_slice(page, GuestAddress(frame(offset))).unwrap();
         }
         Outcome {
             exception: Exception { vector, error_code, address },
-            context: Context { gpr, rip, rflags, selectors, fpu },
+            context: Context { gpr, rip, rflags: Rflags(rflags), selectors, fpu },
             data: Data(data),
         }
     }

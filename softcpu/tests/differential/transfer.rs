@@ -3,7 +3,7 @@
 //! A branch must land on an INT3 or fault, never inside its own bytes or in the test's code.
 
 use iced_x86::{Mnemonic as M, OpKind, Register};
-use softcpu::{rflags, sreg};
+use x86::{Rflags, Sreg};
 
 use crate::aim::{Aim, NON_CANONICAL};
 use crate::case::Case;
@@ -31,7 +31,7 @@ fn target(case: &Case, cs: u64, values: &mut Values) -> u64 {
         0 => values.pick(&[CODE.start - 1, CODE.end, DATA.start, READ_ONLY]),
         _ => Some(values.rng.u64(CODE)).filter(|offset| !own.contains(offset)).unwrap_or(own.end),
     };
-    let is_far = cs != u64::from(case.context.selectors[sreg::CS]);
+    let is_far = cs != u64::from(case.context.selectors[Sreg::CS as usize]);
     let window = match values.rng.u32(..32) {
         _ if case.bitness != 64 || is_far => LOW_WINDOW,
         0 => NON_CANONICAL + LOW_WINDOW,
@@ -42,7 +42,7 @@ fn target(case: &Case, cs: u64, values: &mut Values) -> u64 {
 }
 
 fn near_target(case: &Case, values: &mut Values) -> u64 {
-    target(case, case.context.selectors[sreg::CS].into(), values)
+    target(case, case.context.selectors[Sreg::CS as usize].into(), values)
 }
 
 fn far_target(case: &Case, values: &mut Values) -> [u64; 2] {
@@ -51,7 +51,7 @@ fn far_target(case: &Case, values: &mut Values) -> [u64; 2] {
     if case.instruction.mnemonic() == M::Call
         && (cs | 3 == u64::from(USER_CODE)) != (case.bitness == 64)
     {
-        cs = case.context.selectors[sreg::CS].into();
+        cs = case.context.selectors[Sreg::CS as usize].into();
     }
     [target(case, cs, values), cs]
 }
@@ -109,12 +109,12 @@ pub fn choose_memory(case: &mut Case, top: Option<u64>, values: &mut Values) {
         if instruction.op0_kind() == OpKind::Immediate16 { instruction.immediate16() } else { 0 };
     let popped = (instruction.stack_pointer_increment() - i32::from(released)).max(0) as usize;
     // With TF set, the INT3 that follows would be stepped.
-    let mut flags = values.rng.u64(..) & !rflags::TF;
+    let mut flags = Rflags(values.rng.u64(..)) & !Rflags::TF;
     // Intel's 64-bit IRET can pop RSP and SS under the new AC. Linux and KVM take an #AC with the
     // old AC clear for a split lock, and retry it for ever (`vmx_guest_inject_ac`).
     let pops_stack = case.bitness == 64 && matches!(code.mnemonic(), M::Iretd | M::Iretq);
     if pops_stack && !linear.is_multiple_of(8) {
-        flags &= !rflags::AC;
+        flags &= !Rflags::AC;
     }
     let (fields, width) = match instruction.mnemonic() {
         M::Ret => (vec![near_target(case, values)], popped),
@@ -123,9 +123,9 @@ pub fn choose_memory(case: &mut Case, top: Option<u64>, values: &mut Values) {
             let [rip, cs] = far_target(case, values);
             // What becomes of the upper half of RSP outside 64-bit mode is undefined.
             let (rsp, ss) = (values.integer() & 0xFFFF_FFFF, selector(&STACK_SELECTORS, values));
-            (vec![rip, cs, flags, rsp, ss], popped / if case.bitness == 64 { 5 } else { 3 })
+            (vec![rip, cs, flags.0, rsp, ss], popped / if case.bitness == 64 { 5 } else { 3 })
         }
-        M::Popf | M::Popfd | M::Popfq => (vec![flags], popped),
+        M::Popf | M::Popfd | M::Popfq => (vec![flags.0], popped),
         M::Pop if instruction.op0_register().is_segment_register() => {
             (vec![selector(&STACK_SELECTORS, values)], 2)
         }

@@ -1,11 +1,12 @@
 //! What the manuals leave undefined, or leave to the vendor. Nothing else is excused.
 
-use iced_x86::{Code, Mnemonic as M, OpKind, Register, RflagsBits};
-use softcpu::gpr::{RAX, RBP, RCX, RDI, RSI, RSP};
-use softcpu::rflags::{AF, CF, OF, PF, RF, SF, STATUS, ZF};
-use softcpu::sreg;
+use std::ops::{BitAnd, BitOr, Not};
 
-use crate::case::{Case, Outcome, vector};
+use iced_x86::{Code, Mnemonic as M, OpKind, Register, RflagsBits};
+use x86::Gpr::{RAX, RBP, RCX, RDI, RSI, RSP};
+use x86::{Rflags, Sreg, Vector};
+
+use crate::case::{Case, Outcome};
 use crate::forms::{Family, family};
 use crate::layout::DATA_16;
 use crate::{faults, simd, x87};
@@ -13,7 +14,10 @@ use crate::{faults, simd, x87};
 const UPPER_HALF: u64 = !0xFFFF_FFFF;
 
 /// Copies `bits` from our value to the host's.
-pub fn take(theirs: &mut u64, ours: u64, bits: u64) {
+pub fn take<T>(theirs: &mut T, ours: T, bits: T)
+where
+    T: Copy + BitAnd<Output = T> + BitOr<Output = T> + Not<Output = T>,
+{
     *theirs = *theirs & !bits | ours & bits;
 }
 
@@ -31,20 +35,22 @@ pub fn reconcile(case: &Case, host: &mut Outcome, soft: &Outcome) {
 /// What the way through the host's kernel blurs.
 fn delivery(case: &Case, host: &mut Outcome, soft: &Outcome) {
     let (theirs, ours) = (&mut host.context, &soft.context);
-    take(&mut theirs.rflags, ours.rflags, RF);
+    take(&mut theirs.rflags, ours.rflags, Rflags::RF);
     for (theirs, &ours) in theirs.selectors.iter_mut().zip(&ours.selectors) {
         if *theirs | ours <= 3 {
             *theirs = ours;
         }
     }
-    if case.bitness != 64 || theirs.selectors[sreg::CS] != case.context.selectors[sreg::CS] {
+    if case.bitness != 64
+        || theirs.selectors[Sreg::CS as usize] != case.context.selectors[Sreg::CS as usize]
+    {
         theirs
             .gpr
             .iter_mut()
             .zip(ours.gpr)
             .for_each(|(theirs, ours)| take(theirs, ours, UPPER_HALF));
     }
-    if theirs.selectors[sreg::SS] == DATA_16 {
+    if theirs.selectors[Sreg::SS as usize] == DATA_16 {
         take(&mut theirs.gpr[RSP], ours.gpr[RSP], !0xFFFF);
     }
     if family(case.instruction.code()) != Family::X87 {
@@ -53,7 +59,7 @@ fn delivery(case: &Case, host: &mut Outcome, soft: &Outcome) {
             (ours.last_opcode, ours.last_ip, ours.last_dp);
     }
 
-    if host.exception.vector == vector::PF {
+    if host.exception.vector == Vector::PF {
         // Linux maps pages lazily, so it cannot say whether one was present.
         take(&mut host.exception.error_code, soft.exception.error_code, 1);
     }
@@ -78,24 +84,24 @@ fn integer(case: &Case, host: &mut Outcome, soft: &Outcome) {
             take(&mut theirs.gpr[RBP], ours.gpr[RBP], !0xFFFF);
         }
         // The register that keeps its value may be written with it.
-        Code::Cmpxchg_rm32_r32 if ours.rflags & ZF != 0 => {
+        Code::Cmpxchg_rm32_r32 if ours.rflags.has(Rflags::ZF) => {
             take(&mut theirs.gpr[RAX], ours.gpr[RAX], UPPER_HALF);
         }
         _ => {}
     }
-    let kept = ours.rflags & ZF == 0 && instruction.op0_register().is_gpr32();
+    let kept = !ours.rflags.has(Rflags::ZF) && instruction.op0_register().is_gpr32();
     let undefined_bits = match instruction.mnemonic() {
         M::Cmpxchg | M::Lar | M::Lsl if kept => UPPER_HALF,
         M::Shld | M::Shrd if shift_count(case) > operand_bits(case) => 0xFFFF,
         M::Bswap if instruction.code() == Code::Bswap_r16 => 0xFFFF,
-        M::Bsf | M::Bsr if ours.rflags & ZF != 0 && operand_bits(case) == 32 => UPPER_HALF,
+        M::Bsf | M::Bsr if ours.rflags.has(Rflags::ZF) && operand_bits(case) == 32 => UPPER_HALF,
         M::Lar => 0xF_0000,
         // A 32-bit push of a selector may write only 16 bits.
         M::Push
             if instruction.op0_register().is_segment_register()
                 && instruction.stack_pointer_increment() == -4 =>
         {
-            let top = case.segment_base(sreg::SS) + (ours.gpr[RSP] & !UPPER_HALF);
+            let top = case.segment_base(Sreg::SS) + (ours.gpr[RSP] & !UPPER_HALF);
             return host.data.write(top + 2, &soft.data.read(top + 2, 2));
         }
         _ => return,
@@ -119,28 +125,28 @@ pub fn shift_count(case: &Case) -> u64 {
     count % operand_bits(case).max(32)
 }
 
-fn undefined_flags(case: &Case) -> u64 {
+fn undefined_flags(case: &Case) -> Rflags {
     let mnemonic = case.instruction.mnemonic();
     let rotates = matches!(mnemonic, M::Rol | M::Ror | M::Rcl | M::Rcr);
     if rotates || matches!(mnemonic, M::Shl | M::Sal | M::Shr | M::Sar | M::Shld | M::Shrd) {
         let (count, bits) = (shift_count(case), operand_bits(case));
         let others = match mnemonic {
-            _ if rotates || count == 0 => 0,
-            M::Shld | M::Shrd if count > bits => STATUS,
-            M::Shl | M::Sal | M::Shr if count >= bits => AF | CF,
-            _ => AF,
+            _ if rotates || count == 0 => Rflags::NONE,
+            M::Shld | M::Shrd if count > bits => Rflags::STATUS,
+            M::Shl | M::Sal | M::Shr if count >= bits => Rflags::AF | Rflags::CF,
+            _ => Rflags::AF,
         };
-        return others | if count > 1 { OF } else { 0 };
+        return others | Rflags::OF.when(count > 1);
     }
     use RflagsBits as Bits;
     let flags = [
-        (Bits::OF, OF),
-        (Bits::SF, SF),
-        (Bits::ZF, ZF),
-        (Bits::AF, AF),
-        (Bits::CF, CF),
-        (Bits::PF, PF),
+        (Bits::OF, Rflags::OF),
+        (Bits::SF, Rflags::SF),
+        (Bits::ZF, Rflags::ZF),
+        (Bits::AF, Rflags::AF),
+        (Bits::CF, Rflags::CF),
+        (Bits::PF, Rflags::PF),
     ];
     let undefined = case.instruction.rflags_undefined();
-    flags.iter().filter(|(bit, _)| undefined & bit != 0).map(|(_, flag)| flag).sum()
+    Rflags::all(&flags.map(|(bit, flag)| flag.when(undefined & bit != 0)))
 }

@@ -1,6 +1,7 @@
 //! Decoded and translated code must follow the bytes and the page tables that it came from.
 
-use softcpu::{Exit, Limits, State, Statistics, Translation, gpr};
+use softcpu::{Exit, Limits, Statistics, Translation};
+use x86::{Gpr, State};
 
 use crate::machine::{MAIN, Machine, PAGE, entry_for, entry_of, state};
 
@@ -67,7 +68,7 @@ fn an_unmapped_callee_faults() {
             machine.put(callee, &adder(1));
             assert_eq!(machine.run(), Exit::Shutdown);
             let State { gpr, rip, system, .. } = machine.cpu.state();
-            assert_eq!((gpr[gpr::RAX], rip, system.cr2), (2 * CALLS, callee, OTHER_PAGE));
+            assert_eq!((gpr[Gpr::RAX], rip, system.cr2), (2 * CALLS, callee, OTHER_PAGE));
             machine.assert_translated();
         }
     }

@@ -1,6 +1,7 @@
 //! A run ends with its 256th interrupt or exception.
 
-use softcpu::{DescriptorTable, Exit, Limits};
+use softcpu::{Exit, Limits};
+use x86::DescriptorTable;
 
 use crate::machine::{MAIN, Machine, PAGE, state};
 

@@ -1,7 +1,8 @@
 //! Two processors in long mode, whose pages map to themselves. With no IDT, a fault ends the run.
 
-use softcpu::{Cpu, Exit, Limits, Segment, State, Translation, cr0, cr4, efer, gpr, sreg};
+use softcpu::{Cpu, Exit, Limits, Translation};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use x86::{Cr0, Cr4, Efer, Gpr, Physical, Segment, Sreg, State};
 
 pub const PAGE: u64 = 0x1000;
 pub const MAIN: u64 = 0x1_0000;
@@ -27,13 +28,13 @@ pub fn entry_for(frame: u64) -> u64 {
 pub fn state(ring: u64, bitness: u32) -> State {
     let mut state = State::reset();
     let system = &mut state.system;
-    (system.cr0, system.cr4) = (cr0::PE | cr0::PG | cr0::WP, cr4::PAE | cr4::OSFXSR);
-    system.efer = efer::LME | efer::LMA | efer::SCE;
+    (system.cr0, system.cr4) = (Cr0::PE | Cr0::PG | Cr0::WP, Cr4::PAE | Cr4::OSFXSR);
+    system.efer = Efer::LME | Efer::LMA | Efer::SCE;
     system.idtr.limit = 0;
     system.segments = [Segment::from_descriptor(0x10, 0xCF_9300_0000_FFFF | ring << 45); 6];
     let code = if bitness == 64 { 0xAF_9B00_0000_FFFF } else { 0xCF_9B00_0000_FFFF };
-    system.segments[sreg::CS] = Segment::from_descriptor(8, code | ring << 45);
-    (state.rip, state.gpr[gpr::RSP]) = (MAIN, RAM_SIZE);
+    system.segments[Sreg::CS] = Segment::from_descriptor(8, code | ring << 45);
+    (state.rip, state.gpr[Gpr::RSP]) = (MAIN, RAM_SIZE);
     state
 }
 
@@ -59,7 +60,7 @@ impl Machine {
 
     pub fn put(&mut self, at: u64, bytes: &[u8]) {
         self.memory.write_slice(bytes, GuestAddress(at)).unwrap();
-        self.cpu.memory_changed(at..at + bytes.len() as u64);
+        self.cpu.memory_changed(Physical(at)..Physical(at) + bytes.len() as u64);
     }
 
     pub fn ram(&self) -> Vec<u8> {
@@ -95,6 +96,6 @@ impl Machine {
     pub fn result(&mut self) -> u64 {
         assert_eq!(self.run(), Exit::Halted);
         self.assert_translated();
-        self.cpu.state().gpr[gpr::RAX]
+        self.cpu.state().gpr[Gpr::RAX]
     }
 }

@@ -1,6 +1,7 @@
 //! A REP string instruction costs one cycle however long it is.
 
-use softcpu::{Exit, Limits, gpr};
+use softcpu::{Exit, Limits};
+use x86::Gpr;
 
 use crate::machine::{MAIN, Machine};
 
@@ -23,7 +24,7 @@ fn long_strings_neither_hold_a_run_up_nor_swell_its_trace() {
             assert_eq!(machine.cpu.run(&limits), Exit::Yield);
             assert!(size_of_val(&machine.cpu.trace().accesses[..]) < 8 << 20);
             let stop = machine.cpu.state();
-            assert_eq!(stop.gpr[gpr::RCX], 0, "it stops between instructions");
+            assert_eq!(stop.gpr[Gpr::RCX], 0, "it stops between instructions");
             machine.result();
             let [counts, _] = machine.cpu.take_retired().rings;
             assert_eq!((counts.instructions, counts.loads), (2 + 6 * LAPS, LAPS));
@@ -55,7 +56,7 @@ fn a_copy_s_trace_does_not_depend_on_what_is_cached() {
             machine.put(MAIN, &program);
             let limits = Limits { trace_accesses: true, ..Limits::cycles(u64::MAX) };
             assert_eq!(machine.cpu.run(&limits), Exit::Halted);
-            let traced = machine.cpu.trace().accesses.iter().map(|access| access.linear);
+            let traced = machine.cpu.trace().accesses.iter().map(|access| access.linear.0);
             assert_eq!(traced.collect::<Vec<_>>(), expected.repeat(2));
         }
     }

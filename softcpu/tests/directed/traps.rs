@@ -1,6 +1,7 @@
 //! A debugger's traps, and its access to registers and memory.
 
-use softcpu::{Exit, InvalidState, Stop, Traps, Unmapped, Watchpoint, cr4, gpr, sreg};
+use softcpu::{Exit, InvalidState, Stop, Traps, Unmapped, Watchpoint};
+use x86::{Cr4, Gpr, Linear, Sreg, State, System};
 
 use crate::machine::{MAIN, Machine, PAGE, entry_for, entry_of, state};
 
@@ -17,7 +18,7 @@ fn stops(machine: &mut Machine) -> Vec<(Stop, u64, u64)> {
     let (mut stops, mut exit) = (Vec::new(), machine.run());
     while exit == Exit::Stopped {
         let state = machine.cpu.state();
-        stops.push((machine.cpu.take_stop().unwrap(), state.rip, state.gpr[gpr::RCX]));
+        stops.push((machine.cpu.take_stop().unwrap(), state.rip, state.gpr[Gpr::RCX]));
         exit = machine.cpu.resume();
     }
     assert_eq!(exit, Exit::Halted);
@@ -37,8 +38,11 @@ fn a_breakpoint_in_hot_code_stops_every_lap() {
         machine.cpu.set_state(&state(0, 64));
         let at = MAIN + 6;
         // The second has the offset of another NOP, but not its page.
-        set(&mut machine, Traps { breakpoints: vec![at, at + 1 + PAGE], ..Traps::default() });
-        let expected = (1..=LAPS).rev().map(|lap| (Stop::Breakpoint(at), at, lap));
+        set(
+            &mut machine,
+            Traps { breakpoints: vec![Linear(at), Linear(at + 1 + PAGE)], ..Traps::default() },
+        );
+        let expected = (1..=LAPS).rev().map(|lap| (Stop::Breakpoint(Linear(at)), at, lap));
         assert_eq!(stops(&mut machine), Vec::from_iter(expected));
     }
 }
@@ -49,7 +53,7 @@ fn a_breakpoint_stops_an_instruction_that_spans_pages() {
         let at = MAIN + PAGE - 1;
         machine.put(MAIN, &laps(&code!(; mov eax, at as i32 ; call rax)));
         machine.put(at, &code!(; mov edx, 1 ; ret));
-        set(&mut machine, Traps { breakpoints: vec![at], ..Traps::default() });
+        set(&mut machine, Traps { breakpoints: vec![Linear(at)], ..Traps::default() });
         assert_eq!(stops(&mut machine).len() as u64, LAPS);
     }
 }
@@ -71,7 +75,7 @@ fn a_watchpoint_stops_after_each_access_of_its_kind() {
             machine.result();
             machine.cpu.set_state(&state(0, 64));
             // The last byte of element 7, and the first of element 8.
-            let watchpoint = Watchpoint { address: DATA + 31, length: 2, reads, writes };
+            let watchpoint = Watchpoint { address: Linear(DATA + 31), length: 2, reads, writes };
             set(&mut machine, Traps { watchpoints: vec![watchpoint], ..Traps::default() });
             let stop = Stop::Watchpoint(watchpoint);
             let in_lap = |lap| places.iter().map(move |&rip| (stop, rip, lap));
@@ -85,7 +89,8 @@ fn a_watchpoint_sees_into_a_string_instruction() {
     for mut machine in Machine::each() {
         let fill = code!(; mov edi, DATA as i32 ; mov ecx, 3 * PAGE as i32 ; rep stosb);
         machine.put(MAIN, &[&fill[..], &code!(; nop ; hlt)].concat());
-        let watchpoint = Watchpoint { address: DATA + 5000, length: 1, reads: false, writes: true };
+        let watchpoint =
+            Watchpoint { address: Linear(DATA + 5000), length: 1, reads: false, writes: true };
         set(&mut machine, Traps { watchpoints: vec![watchpoint], ..Traps::default() });
         let after = MAIN + fill.len() as u64;
         assert_eq!(stops(&mut machine), [(Stop::Watchpoint(watchpoint), after, 0)]);
@@ -95,11 +100,12 @@ fn a_watchpoint_sees_into_a_string_instruction() {
 #[test]
 fn a_watchpoint_sees_the_embedder_s_writes_but_not_the_debugger_s() {
     let mut machine = Machine::each().next().unwrap();
-    let watchpoint = Watchpoint { address: DATA + 1, length: 1, reads: false, writes: true };
+    let watchpoint =
+        Watchpoint { address: Linear(DATA + 1), length: 1, reads: false, writes: true };
     set(&mut machine, Traps { watchpoints: vec![watchpoint], ..Traps::default() });
-    machine.cpu.poke(0, DATA, b"ab").unwrap();
+    machine.cpu.poke(0, Linear(DATA), b"ab").unwrap();
     assert_eq!(machine.cpu.take_stop(), None);
-    machine.cpu.write_linear(DATA, b"ab").unwrap();
+    machine.cpu.write_linear(Linear(DATA), b"ab").unwrap();
     assert_eq!(machine.cpu.take_stop(), Some(Stop::Watchpoint(watchpoint)));
 }
 
@@ -107,7 +113,8 @@ fn a_watchpoint_sees_the_embedder_s_writes_but_not_the_debugger_s() {
 fn a_step_or_a_watchpoint_ends_at_the_handler_of_an_interrupt() {
     const HANDLER: u16 = 0x500;
     const STACK: u64 = 0x800;
-    let watchpoint = Watchpoint { address: STACK - 2, length: 2, reads: false, writes: true };
+    let watchpoint =
+        Watchpoint { address: Linear(STACK - 2), length: 2, reads: false, writes: true };
     for (traps, stop) in [
         (Traps { step: true, ..Traps::default() }, Stop::Step),
         (Traps { watchpoints: vec![watchpoint], ..Traps::default() }, Stop::Watchpoint(watchpoint)),
@@ -115,8 +122,8 @@ fn a_step_or_a_watchpoint_ends_at_the_handler_of_an_interrupt() {
         // In real mode, where the NMI's vector is at address 8.
         let mut machine = Machine::each().next().unwrap();
         machine.put(8, &HANDLER.to_le_bytes());
-        let mut state = softcpu::State::reset();
-        state.gpr[gpr::RSP] = STACK;
+        let mut state = State::reset();
+        state.gpr[Gpr::RSP] = STACK;
         machine.cpu.set_state(&state);
         set(&mut machine, traps);
         machine.cpu.nmi();
@@ -132,16 +139,19 @@ fn peeking_follows_the_tables_and_leaves_them_unmarked() {
     let entries = [entry_for(DATA + 5 * PAGE) & !WRITABLE, 0].map(u64::to_le_bytes);
     machine.put(entry_of(DATA), entries.as_flattened());
     let cpu = &mut machine.cpu;
-    assert_eq!(cpu.poke(0, DATA + PAGE - 2, b"ab"), Ok(()));
-    assert_eq!(cpu.poke(0, DATA + PAGE - 2, b"xyz"), Err(Unmapped));
+    assert_eq!(cpu.poke(0, Linear(DATA + PAGE - 2), b"ab"), Ok(()));
+    assert_eq!(cpu.poke(0, Linear(DATA + PAGE - 2), b"xyz"), Err(Unmapped));
     let mut bytes = [0; 16];
-    assert_eq!((cpu.peek(0, DATA + PAGE - 2, &mut bytes), &bytes[..2]), (2, &b"ab"[..]));
+    assert_eq!((cpu.peek(0, Linear(DATA + PAGE - 2), &mut bytes), &bytes[..2]), (2, &b"ab"[..]));
     // The other processor has paging off.
-    assert_eq!((cpu.peek(1, DATA + 6 * PAGE - 2, &mut bytes), &bytes[..2]), (16, &b"ab"[..]));
-    cpu.peek(1, entry_of(DATA), &mut bytes);
+    assert_eq!(
+        (cpu.peek(1, Linear(DATA + 6 * PAGE - 2), &mut bytes), &bytes[..2]),
+        (16, &b"ab"[..])
+    );
+    cpu.peek(1, Linear(entry_of(DATA)), &mut bytes);
     assert_eq!(bytes, entries.as_flattened());
-    assert_eq!(cpu.peek(0, 1 << 48, &mut bytes), 0);
-    assert_eq!(cpu.peek(1, 0xFEE0_0000, &mut bytes), 0);
+    assert_eq!(cpu.peek(0, Linear(1 << 48), &mut bytes), 0);
+    assert_eq!(cpu.peek(1, Linear(0xFEE0_0000), &mut bytes), 0);
 }
 
 #[test]
@@ -149,7 +159,7 @@ fn poked_code_runs_as_it_now_is() {
     for mut machine in Machine::each() {
         machine.put(MAIN, &laps(&code!(; add eax, BYTE 1)));
         assert_eq!(machine.result(), LAPS);
-        machine.cpu.poke(0, MAIN + 7, &[3]).unwrap();
+        machine.cpu.poke(0, Linear(MAIN + 7), &[3]).unwrap();
         machine.cpu.set_state(&state(0, 64));
         assert_eq!(machine.result(), 3 * LAPS);
     }
@@ -158,14 +168,14 @@ fn poked_code_runs_as_it_now_is() {
 #[test]
 fn an_edit_that_the_processor_would_refuse_changes_nothing() {
     let mut machine = Machine::each().next().unwrap();
-    let flaws: [fn(&mut softcpu::System); 4] = [
-        |system| system.cr4 &= !cr4::PAE,
+    let flaws: [fn(&mut System); 4] = [
+        |system| system.cr4 &= !Cr4::PAE,
         |system| system.cr3 = 1 << 60,
-        |system| system.segments[sreg::FS].base = 1 << 60,
-        |system| system.segments[sreg::DS].selector = 0x28,
+        |system| system.segments[Sreg::FS].base = 1 << 60,
+        |system| system.segments[Sreg::DS].selector = 0x28,
     ];
     let mut edited = state(0, 64);
-    (edited.gpr[gpr::RAX], edited.system.cr2) = (1, 2);
+    (edited.gpr[Gpr::RAX], edited.system.cr2) = (1, 2);
     for flaw in flaws {
         let mut flawed = edited.clone();
         flaw(&mut flawed.system);

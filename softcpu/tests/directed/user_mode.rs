@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 
 use iced_x86::{Decoder, DecoderOptions};
-use softcpu::{Exit, Limits, State, Translation, cr0, rflags, sreg};
+use softcpu::{Exit, Limits, Translation};
+use x86::{Cr0, Efer, Rflags, Sreg, State};
 
 use crate::machine::{MAIN, Machine, state};
 
@@ -41,7 +42,7 @@ fn assert_faults(state: &State, instruction: &[u8]) {
     assert_eq!(machine.cpu.run(&Limits::cycles(1)), Exit::Shutdown);
     let after = machine.cpu.state();
     assert_eq!(after.rip, MAIN);
-    assert_eq!(after.system.segments[sreg::CS], state.system.segments[sreg::CS]);
+    assert_eq!(after.system.segments[Sreg::CS], state.system.segments[Sreg::CS]);
 }
 
 #[test]
@@ -77,8 +78,8 @@ fn syscall_in_compatibility_mode_needs_an_entry_point() {
 fn iret_to_a_task_that_does_not_exist_faults() {
     const IRET: u8 = 0xCF;
     let mut state = state(3, 32);
-    (state.system.cr0, state.system.efer) = (cr0::PE, 0);
+    (state.system.cr0, state.system.efer) = (Cr0::PE, Efer::NONE);
     state.system.tr.base = 2 * MAIN;
-    state.rflags |= rflags::NT;
+    state.rflags |= Rflags::NT;
     assert_faults(&state, &[IRET]);
 }

@@ -1,6 +1,7 @@
 //! A machine that is saved and loaded has empty caches of code, and must run as if it had not.
 
-use softcpu::{Exit, Limits, State, gpr};
+use softcpu::{Exit, Limits};
+use x86::{Gpr, State};
 
 use crate::machine::{MAIN, Machine, PAGE, state};
 
@@ -37,7 +38,7 @@ fn empty_caches_give_the_same_runs_as_full_ones() {
         [(false, 1, 10), (false, 70_000, 10), (false, 1, 9000), (true, 1, 300)]
     {
         let mut start = state(0, 64);
-        start.gpr[gpr::RDX] = 30;
+        start.gpr[Gpr::RDX] = 30;
         start.gpr[8..11].copy_from_slice(&[bytes, BUFFER as u64 + 0x8_0000, spins]);
         let limits =
             Limits { trace_branches: traced, trace_accesses: traced, ..Limits::cycles(u64::MAX) };

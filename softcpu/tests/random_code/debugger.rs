@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 use softcpu::{Cpu, Exit, Limits, Stop, Traps, Watchpoint};
+use x86::{Linear, Physical};
 
 /// The default one does nothing.
 #[derive(Default)]
@@ -26,7 +27,7 @@ impl Debugger {
     /// One run, however often it stops.
     pub fn run(&mut self, cpu: &mut Cpu, limits: &Limits) -> Exit {
         if self.forgetting.as_mut().is_some_and(|rng| rng.u8(..8) == 0) {
-            cpu.memory_changed(0..u64::MAX);
+            cpu.memory_changed(Physical(0)..Physical(u64::MAX));
         }
         self.meddle(cpu);
         let mut exit = cpu.run(limits);
@@ -48,13 +49,13 @@ impl Debugger {
             None => {}
         }
         let state = cpu.state();
-        let mut near_register = || state.gpr[rng.usize(..16)].wrapping_sub(rng.u64(..32));
+        let mut near_register = || Linear(state.gpr[rng.usize(..16)].wrapping_sub(rng.u64(..32)));
         let (looked_at, address) = (near_register(), near_register());
         cpu.peek(0, looked_at, &mut [0; 64]);
         if rng.u8(..4) == 0 {
             let (reads, writes) = (rng.u8(..4) == 0, rng.u8(..4) != 0);
             let watchpoints = vec![Watchpoint { address, length: rng.u64(1..64), reads, writes }];
-            let near_rip = |_| state.rip.wrapping_add(rng.u64(..200)).wrapping_sub(50);
+            let near_rip = |_| Linear(state.rip.wrapping_sub(50)) + rng.u64(..200);
             let breakpoints = (0..4).map(near_rip).collect();
             cpu.set_traps(&[Traps { breakpoints, watchpoints, step: rng.u8(..4) == 0 }]);
         }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use softcpu::{DescriptorTable, Segment, State, cr0, cr4, efer, gpr, rflags, sreg};
+use x86::{Attributes, Cr0, Cr4, DescriptorTable, Dr7, Efer, Gpr, Rflags, Segment, Sreg, State};
 
 use crate::program;
 
@@ -60,18 +60,18 @@ impl Mode {
 
     pub fn of(State { system, .. }: &State) -> Self {
         let paging = match () {
-            () if system.efer & efer::LMA != 0 => Paging::Long,
-            () if system.cr0 & cr0::PG == 0 => Paging::Off,
-            () if system.cr4 & cr4::PAE != 0 => Paging::Pae,
+            () if system.efer.has(Efer::LMA) => Paging::Long,
+            () if !system.cr0.has(Cr0::PG) => Paging::Off,
+            () if system.cr4.has(Cr4::PAE) => Paging::Pae,
             () => Paging::Legacy,
         };
         // The L and D bits.
-        let bitness = match system.segments[sreg::CS].attributes >> 13 & 3 {
+        let bitness = match system.segments[Sreg::CS].attributes.0 >> 13 & 3 {
             1 if paging == Paging::Long => 64,
             0 | 1 => 16,
             _ => 32,
         };
-        Self { protected: system.cr0 & cr0::PE != 0, paging, bitness }
+        Self { protected: system.cr0.has(Cr0::PE), paging, bitness }
     }
 
     fn is_long(self) -> bool {
@@ -215,21 +215,24 @@ pub fn image(mode: Mode, rng: &mut Rng) -> Vec<u8> {
 pub fn state(mode: Mode, rng: &mut Rng) -> State {
     let mut state = State::reset();
     state.gpr = state.gpr.map(|_| value(rng));
-    state.gpr[gpr::RSP] = rng.u64(STACKS);
+    state.gpr[Gpr::RSP] = rng.u64(STACKS);
     state.rip = rng.u64(CODE);
     // Each bit one time in eight.
     let mut some = |bits: u64| bits & rng.u64(..) & rng.u64(..) & rng.u64(..);
-    state.rflags |=
-        some(rflags::STATUS | rflags::TF | rflags::DF | rflags::IOPL | rflags::NT | rflags::AC);
-    state.rflags |= rflags::IF & !some(rflags::IF);
+    state.rflags |= Rflags(some(
+        (Rflags::STATUS | Rflags::TF | Rflags::DF | Rflags::IOPL | Rflags::NT | Rflags::AC).0,
+    ));
+    state.rflags |= Rflags::IF & !Rflags(some(Rflags::IF.0));
     state.fpu.mxcsr ^= some(0xFFFF) as u32;
     state.fpu.control ^= some(0x0F3F) as u16;
     let system = &mut state.system;
-    system.cr0 = cr0::ET | cr0::NE | some(cr0::MP | cr0::EM | cr0::TS | cr0::WP | cr0::AM);
-    system.cr4 = cr4::OSFXSR
-        ^ some(cr4::TSD | cr4::DE | cr4::PSE | cr4::PGE | cr4::PCE | cr4::OSFXSR | cr4::OSXMMEXCPT);
-    system.efer = (efer::SCE | efer::NXE) ^ some(efer::SCE | efer::NXE);
-    system.dr7 |= some(0xFF) & some(0xFF) | some(0xFFFF_0000);
+    system.cr0 = Cr0::ET | Cr0::NE | Cr0(some((Cr0::MP | Cr0::EM | Cr0::TS | Cr0::WP | Cr0::AM).0));
+    system.cr4 = Cr4::OSFXSR
+        ^ Cr4(some(
+            (Cr4::TSD | Cr4::DE | Cr4::PSE | Cr4::PGE | Cr4::PCE | Cr4::OSFXSR | Cr4::OSXMMEXCPT).0,
+        ));
+    system.efer = (Efer::SCE | Efer::NXE) ^ Efer(some((Efer::SCE | Efer::NXE).0));
+    system.dr7 |= Dr7(some(0xFF) & some(0xFF) | some(0xFFFF_0000));
     system.fmask = some(0xFFFF_FFFF);
     system.dr = system.dr.map(|_| value(rng));
     system.star = code_selector(0) << 32 | code_selector(rng.u64(..4)) << 48;
@@ -238,25 +241,25 @@ pub fn state(mode: Mode, rng: &mut Rng) -> State {
     (system.sysenter_cs, system.sysenter_esp) = (code_selector(0), rng.u64(STACKS));
     system.gdtr = DescriptorTable { base: GDT, limit: 8 * DESCRIPTORS as u16 - 1 };
     system.idtr = DescriptorTable { base: IDT, limit: 0xFFF };
-    system.tr = Segment { selector: 0, base: TSS, limit: 0x1FF, attributes: 0x8B };
-    system.ldtr = Segment { selector: 0, base: GDT + 8, limit: 0x7F, attributes: 0x82 };
-    system.segments[sreg::CS] = Segment { selector: 0, base: 0, ..system.segments[sreg::CS] };
+    system.tr = Segment { selector: 0, base: TSS, limit: 0x1FF, attributes: Attributes(0x8B) };
+    system.ldtr = Segment { selector: 0, base: GDT + 8, limit: 0x7F, attributes: Attributes(0x82) };
+    system.segments[Sreg::CS] = Segment { selector: 0, base: 0, ..system.segments[Sreg::CS] };
     if mode.protected {
-        system.cr0 |= cr0::PE;
+        system.cr0 |= Cr0::PE;
         let ring = rng.choice([0, 0, 0, 1, 2, 3, 3, 3]).unwrap();
         let load = |selector: u64, code| {
             Segment::from_descriptor(selector as u16, flat_descriptor(code, ring, mode.bitness))
         };
         system.segments = [load(data_selector(ring), false); 6];
-        system.segments[sreg::CS] = load(code_selector(ring), true);
+        system.segments[Sreg::CS] = load(code_selector(ring), true);
     }
     let (levels, pae, long) = match mode.paging {
         Paging::Off => return state,
-        Paging::Legacy => (2, 0, 0),
-        Paging::Pae => (3, cr4::PAE, 0),
-        Paging::Long => (4, cr4::PAE, efer::LME | efer::LMA),
+        Paging::Legacy => (2, Cr4::NONE, Efer::NONE),
+        Paging::Pae => (3, Cr4::PAE, Efer::NONE),
+        Paging::Long => (4, Cr4::PAE, Efer::LME | Efer::LMA),
     };
-    system.cr0 |= cr0::PG;
+    system.cr0 |= Cr0::PG;
     system.cr3 = PAGE_TABLES + (4 - levels) * PAGE;
     system.cr4 |= pae;
     system.efer |= long;

@@ -16,7 +16,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use fastrand::Rng;
-use softcpu::{Exit, sreg};
+use softcpu::Exit;
+use x86::Sreg;
 
 use crate::debugger::Debugger;
 use crate::machine::Mode;
@@ -57,7 +58,7 @@ fn random_code_neither_panics_nor_hangs_and_translates_faithfully() {
         totals = std::array::from_fn(|way| totals[way] + translated[way]);
         for step in steps.iter().filter(|step| step.exit == Exit::Yield && step.instructions() > 1)
         {
-            let ring = step.state.system.segments[sreg::SS].attributes >> 5 & 3;
+            let ring = step.state.system.segments[Sreg::SS].dpl();
             visited.insert((Mode::of(&step.state), ring));
         }
     }

@@ -6,8 +6,9 @@ use iced_x86::{
     CpuidFeature, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory,
     Mnemonic, OpAccess, Register,
 };
-use softcpu::{Cpu, Exit, Limits, Segment, State, Translation, cr0, cr4, efer, gpr, sreg};
+use softcpu::{Cpu, Exit, Limits, Translation};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use x86::{Cr0, Cr4, Efer, Gpr, Physical, Rflags, Segment, Sreg, State};
 
 use crate::debugger::Debugger;
 use crate::transcript::{Step, Transcript};
@@ -94,14 +95,14 @@ fn state(rng: &mut Rng) -> State {
     let mut state = State::reset();
     let ring = rng.choice([0, 3]).unwrap();
     let system = &mut state.system;
-    (system.cr0, system.cr3) = (cr0::PE | cr0::PG | cr0::WP, 0);
-    (system.cr4, system.efer) = (cr4::PAE | cr4::OSFXSR, efer::LME | efer::LMA);
+    (system.cr0, system.cr3) = (Cr0::PE | Cr0::PG | Cr0::WP, 0);
+    (system.cr4, system.efer) = (Cr4::PAE | Cr4::OSFXSR, Efer::LME | Efer::LMA);
     system.idtr.limit = 0;
     system.segments = [Segment::from_descriptor(0x10, 0xCF_9300_0000_FFFF | ring << 45); 6];
-    system.segments[sreg::CS] = Segment::from_descriptor(8, 0xAF_9B00_0000_FFFF | ring << 45);
-    system.segments[sreg::FS].base = rng.u32(..).into();
+    system.segments[Sreg::CS] = Segment::from_descriptor(8, 0xAF_9B00_0000_FFFF | ring << 45);
+    system.segments[Sreg::FS].base = rng.u32(..).into();
     state.gpr = [0; 16].map(|_| machine::value(rng));
-    state.gpr[gpr::RSP] = 0x4010_0000;
+    state.gpr[Gpr::RSP] = 0x4010_0000;
     state.fpu.xmm = [0; 16].map(|_| rng.u128(..));
     state.rip = CODE;
     state
@@ -143,10 +144,10 @@ pub fn play(
             let bytes = memory.read_obj::<[u8; 15]>(GuestAddress(at)).unwrap();
             let length = Decoder::new(64, &bytes, DecoderOptions::NONE).decode().len();
             memory.write_slice(&[0x90; 15][..length], GuestAddress(at)).unwrap();
-            cpu.memory_changed(at..at + length as u64);
+            cpu.memory_changed(Physical(at)..Physical(at) + length as u64);
         } else {
             // New flags and operands end any loop that has got stuck.
-            state.rflags ^= rng.u64(..) & softcpu::rflags::STATUS;
+            state.rflags ^= Rflags(rng.u64(..)) & Rflags::STATUS;
             state.gpr[rng.usize(5..16)] = machine::value(rng);
             state.rip = if rng.bool() { CODE } else { state.rip };
             done += 1;

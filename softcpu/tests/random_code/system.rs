@@ -1,8 +1,9 @@
 //! Runs a random machine on two processors, with an embedder that does all that it may, at random.
 
 use fastrand::Rng;
-use softcpu::{Cpu, Exit, Limits, Reply, Request, State, Translation};
+use softcpu::{Cpu, Exit, Limits, Reply, Request, Translation};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use x86::{Linear, State};
 
 use crate::debugger::Debugger;
 use crate::machine;
@@ -42,13 +43,13 @@ fn reply(request: Request, rng: &mut Rng) -> Reply {
 fn meddle(cpu: &mut Cpu, rng: &mut Rng) {
     match rng.u8(..16) {
         0 | 1 => cpu.nmi(),
-        2 | 3 if cpu.interruptible() => cpu.interrupt(rng.u8(..)),
+        2 | 3 if cpu.interruptible() => cpu.interrupt(x86::Vector(rng.u8(..))),
         4 => cpu.select(rng.usize(..PROCESSORS)),
         // As a debug store record would be written.
         5 => {
             let record = &mut [0; 24];
-            let _ = cpu.read_linear(machine::value(rng), record);
-            let _ = cpu.write_linear(machine::value(rng), record);
+            let _ = cpu.read_linear(Linear(machine::value(rng)), record);
+            let _ = cpu.write_linear(Linear(machine::value(rng)), record);
         }
         _ => {}
     }

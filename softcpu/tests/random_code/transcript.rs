@@ -1,7 +1,8 @@
 //! What an embedder can see of a guest, which must not depend on the translator, on what code
 //! is cached, or on a debugger.
 
-use softcpu::{Cpu, Exit, Limits, Retired, State, Statistics, Trace, Translation};
+use softcpu::{Cpu, Exit, Limits, Retired, Statistics, Trace, Translation};
+use x86::State;
 
 use crate::debugger::Debugger;
 

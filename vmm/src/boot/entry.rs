@@ -1,6 +1,6 @@
 //! What both boot protocols hand over: a command line, and a processor with flat segments.
 
-use softcpu::{DescriptorTable, Segment, State, cr0, cr4, efer, gpr, sreg};
+use x86::{Cr0, Cr4, DescriptorTable, Efer, Gpr, PageEntry, Segment, Sreg, State};
 use zerocopy::IntoBytes;
 
 use super::error::Flaw;
@@ -11,10 +11,8 @@ use crate::memory::Ram;
 const CODE_32: u16 = 0x08;
 const CODE_64: u16 = 0x10;
 const DATA: u16 = 0x18;
-const GDT: [u64; 4] = [0, 0x00CF_9B00_0000_FFFF, 0x00AF_9B00_0000_FFFF, 0x00CF_9300_0000_FFFF];
+const GDT: [u64; 4] = [0, Segment::FLAT_CODE_32, Segment::FLAT_CODE_64, Segment::FLAT_DATA];
 
-const PRESENT_WRITABLE: u64 = 0b11;
-const LARGE_PAGE: u64 = 1 << 7;
 const LARGE_PAGE_SIZE: u64 = 2 * MIB;
 const ENTRIES_PER_TABLE: u64 = 512;
 /// Each maps 1 GiB.
@@ -38,13 +36,13 @@ pub fn protected_mode(ram: &Ram, entry: u64) -> State {
     ram.put(BOOT_GDT, GDT.as_bytes());
     let mut state = State::reset();
     state.rip = entry;
-    state.gpr[gpr::RSP] = BOOT_STACK_TOP;
+    state.gpr[Gpr::RSP] = BOOT_STACK_TOP;
     let system = &mut state.system;
     system.gdtr = DescriptorTable { base: BOOT_GDT, limit: size_of_val(&GDT) as u16 - 1 };
     system.idtr = DescriptorTable::default();
     system.segments = [segment(DATA); _];
-    system.segments[sreg::CS] = segment(CODE_32);
-    system.cr0 = cr0::PE | cr0::ET;
+    system.segments[Sreg::CS] = segment(CODE_32);
+    system.cr0 = Cr0::PE | Cr0::ET;
     state
 }
 
@@ -52,20 +50,21 @@ pub fn protected_mode(ram: &Ram, entry: u64) -> State {
 pub fn long_mode(ram: &Ram, entry: u64) -> State {
     let [pml4, pointers, directories] = [0, 1, 2].map(|page| BOOT_PAGE_TABLES + page * PAGE_SIZE);
     let put_entries = |table, count, first: u64, step: u64| {
-        let entries = (0..count).map(|index| (first + index * step) | PRESENT_WRITABLE);
+        let entries =
+            (0..count).map(|index| (first + index * step) | (PageEntry::P | PageEntry::RW).0);
         ram.put(table, entries.collect::<Vec<u64>>().as_bytes());
     };
     put_entries(pml4, 1, pointers, PAGE_SIZE);
     put_entries(pointers, DIRECTORIES, directories, PAGE_SIZE);
-    put_entries(directories, DIRECTORIES * ENTRIES_PER_TABLE, LARGE_PAGE, LARGE_PAGE_SIZE);
+    put_entries(directories, DIRECTORIES * ENTRIES_PER_TABLE, PageEntry::PS.0, LARGE_PAGE_SIZE);
 
     let mut state = protected_mode(ram, entry);
     let system = &mut state.system;
-    system.segments[sreg::CS] = segment(CODE_64);
-    system.cr0 |= cr0::PG;
+    system.segments[Sreg::CS] = segment(CODE_64);
+    system.cr0 |= Cr0::PG;
     system.cr3 = pml4;
-    system.cr4 = cr4::PAE;
-    system.efer = efer::LME | efer::LMA;
+    system.cr4 = Cr4::PAE;
+    system.efer = Efer::LME | Efer::LMA;
     state
 }
 

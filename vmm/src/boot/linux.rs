@@ -7,8 +7,8 @@ use linux_loader::bootparam::{
 };
 use linux_loader::configurator::linux::LinuxBootConfigurator;
 use linux_loader::configurator::{BootConfigurator, BootParams};
-use softcpu::{State, gpr};
 use vm_memory::{Bytes, GuestAddress};
+use x86::{Gpr, State};
 
 use super::error::Flaw;
 use super::segments::{self, Elf};
@@ -116,7 +116,7 @@ pub fn start(ram: &Ram, image: Image, parameters: &Parameters) -> Result<State, 
     ram.put(RESET_FLAG, &NO_RESET_ASKED.to_le_bytes());
 
     let mut state = entry::long_mode(ram, image.entry);
-    state.gpr[gpr::RSI] = BOOT_INFO;
+    state.gpr[Gpr::RSI] = BOOT_INFO;
     Ok(state)
 }
 

@@ -16,12 +16,12 @@ use std::fs::File;
 use std::io::{Cursor, Read};
 use std::path::{Path, PathBuf};
 
-use softcpu::State;
-
 pub use arguments::linux_arguments;
 pub use error::Error;
 pub use linux::{Entropy, asked_to_reboot};
 pub use unpack::decompress;
+
+use x86::State;
 
 use crate::devices::power::PULSE_RESET;
 use crate::layout::{self, GIB, MIB, port};

@@ -3,7 +3,7 @@
 //! The initrd is the one module. There is no video mode, and no symbol table is passed.
 
 use object::elf::ELFMAG;
-use softcpu::{State, gpr};
+use x86::{Gpr, State};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::error::Flaw;
@@ -123,7 +123,7 @@ pub fn load(ram: &Ram, file: &[u8], header: usize, parameters: &Parameters) -> R
     ram.put(BOOT_INFO, info.as_bytes());
 
     let mut state = entry::protected_mode(ram, entry);
-    (state.gpr[gpr::RAX], state.gpr[gpr::RBX]) = (LOADER_MAGIC, BOOT_INFO);
+    (state.gpr[Gpr::RAX], state.gpr[Gpr::RBX]) = (LOADER_MAGIC, BOOT_INFO);
     Ok(state)
 }
 

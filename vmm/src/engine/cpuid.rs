@@ -5,80 +5,17 @@
 //! processors are the cores of one package, with no SMT. There are no paravirtual leaves.
 
 use vpmu::{CacheGeometry, Config, Vendor};
+use x86::cpuid::{AMD_REPEATED, EDX, Leaf};
+use x86::{Feature, Features, LINEAR_BITS, PHYSICAL_BITS};
 
 use super::speculation::Immunity;
 
-const FEATURES: u32 = 1;
-const CACHE_DESCRIPTORS: u32 = 2;
-const CACHE_PARAMETERS: u32 = 4;
-const POWER: u32 = 6;
-const MORE_FEATURES: u32 = 7;
-const PERFMON: u32 = 0xA;
-/// The last basic leaf. rr takes a processor that has leaf 0xD to have XSAVE, and cannot replay.
-const TOPOLOGY: u32 = 0xB;
-const HYPERVISOR: u32 = 0x4000_0000;
-const EXTENDED: u32 = 0x8000_0000;
-const EXTENDED_FEATURES: u32 = 0x8000_0001;
-const BRAND: u32 = 0x8000_0002;
-const AMD_L1: u32 = 0x8000_0005;
-const L2_AND_L3: u32 = 0x8000_0006;
-const EXTENDED_POWER: u32 = 0x8000_0007;
-const SIZES: u32 = 0x8000_0008;
-const AMD_CACHE_PARAMETERS: u32 = 0x8000_001D;
-const AMD_TOPOLOGY: u32 = 0x8000_001E;
-const AMD_MORE_FEATURES: u32 = 0x8000_0021;
-
-/// SSE3, SSSE3, CMPXCHG16B, SSE4.1, SSE4.2 and POPCNT.
-const FEATURES_ECX: u32 = bits(&[0, 9, 13, 19, 20, 23]);
-/// FPU, DE, PSE, TSC, MSR, PAE, MCE, CX8, APIC, SEP, PGE, MCA, CMOV, PAT, CLFSH, MMX, FXSR, SSE
-/// and SSE2.
-const FEATURES_EDX: u32 =
-    bits(&[0, 2, 3, 4, 5, 6, 7, 8, 9, 11, 13, 14, 15, 16, 19, 23, 24, 25, 26]);
-/// LAHF.
-const EXTENDED_FEATURES_ECX: u32 = bits(&[0]);
-/// SYSCALL, NX, 1 GiB pages, RDTSCP and long mode.
-const EXTENDED_FEATURES_EDX: u32 = bits(&[11, 20, 26, 27, 29]);
-/// The bits of leaf 1's EDX that AMD repeats in leaf 0x8000_0001.
-const AMD_REPEATED: u32 = 0x0183_F3FF;
-
-/// What a host must have to run the guest itself: a leaf, with its bits of ECX and of EDX.
-pub const INSTRUCTION_SET: [(u32, u32, u32); 2] = [
-    (FEATURES, FEATURES_ECX, FEATURES_EDX),
-    (EXTENDED_FEATURES, EXTENDED_FEATURES_ECX, EXTENDED_FEATURES_EDX),
-];
-
-const TSC_DEADLINE: u32 = 1 << 24;
-const UNDER_HYPERVISOR: u32 = 1 << 31;
-const HTT: u32 = 1 << 28;
-const ARAT: u32 = 1 << 2;
-const TSC_ADJUST: u32 = 1 << 1;
-const FDP_EXCPTN_ONLY: u32 = 1 << 6;
-const ERMS: u32 = 1 << 9;
-const ZERO_FCS_FDS: u32 = 1 << 13;
-const FSRM: u32 = 1 << 4;
-const IBRS_IBPB: u32 = 1 << 26;
-const ARCH_CAPABILITIES: u32 = 1 << 29;
-const BHI_CTRL: u32 = 1 << 4;
-const CMP_LEGACY: u32 = 1 << 1;
-const TOPOLOGY_EXTENSIONS: u32 = 1 << 22;
-const INVARIANT_TSC: u32 = 1 << 8;
-const BTC_NO: u32 = 1 << 29;
-const SRSO_NO: u32 = 1 << 29;
-const TSA_NO: u32 = bits(&[1, 2, 7]);
-
-const PHYSICAL_ADDRESS_BITS: u32 = 40;
-const LINEAR_ADDRESS_BITS: u32 = 48;
+/// rr takes a processor that has leaf 0xD to have XSAVE, and cannot replay.
+const LAST_BASIC: Leaf = Leaf::TOPOLOGY;
 /// Leaf 2's way to say that leaf 4 describes the caches.
 const SEE_CACHE_PARAMETERS: u32 = 0xFF01;
 /// Leaf 0x8000_0006's way to say that leaf 0x8000_001D gives the associativity.
 const SEE_AMD_CACHE_PARAMETERS: u32 = 9;
-
-const fn bits(positions: &[u32]) -> u32 {
-    match positions {
-        [] => 0,
-        [first, rest @ ..] => 1 << *first | bits(rest),
-    }
-}
 
 /// What the processors of one machine have in common.
 #[derive(Clone, Copy)]
@@ -96,10 +33,30 @@ impl Identity {
     pub fn new(pmu: Config, cpus: usize, clock_hz: u64) -> Self {
         Self { pmu, cpus, clock_hz, immunity: Immunity::of_software_cpu(), tsc_deadline: true }
     }
+
+    /// All that CPUID announces, but for the PMU.
+    pub fn features(&self) -> Features {
+        use Feature::*;
+        let &Self { pmu, cpus, immunity, tsc_deadline, .. } = self;
+        let amd = pmu.model().vendor() == Vendor::Amd;
+        softcpu::FEATURES
+            .with(&[HYPERVISOR, ARAT, INVARIANT_TSC, ARCH_CAPABILITIES])
+            .with(&[FDP_EXCPTN_ONLY, ZERO_FCS_FDS, ERMS, FSRM])
+            // With this, Linux trusts the TSC without watching it against a slower clock.
+            .with(&[TSC_ADJUST])
+            .with_if(tsc_deadline, &[TSC_DEADLINE])
+            .with_if(cpus > 1, &[HTT])
+            .with_if(amd, &[TOPOLOGY_EXTENSIONS])
+            .with_if(amd && cpus > 1, &[CMP_LEGACY])
+            .with_if(immunity.has_controls, &[IBRS_IBPB, BHI_CTRL])
+            .with_if(immunity.retbleed, &[BTC_NO])
+            .with_if(amd && immunity.srso, &[SRSO_NO])
+            .with_if(amd && immunity.tsa, &[TSA_SQ_NO, TSA_L1_NO, TSA_FILL_NO])
+    }
 }
 
-pub struct Leaf {
-    pub number: u32,
+pub struct Entry {
+    pub leaf: Leaf,
     /// `None` if the leaf ignores ECX.
     pub subleaf: Option<u32>,
     /// EAX, EBX, ECX and EDX.
@@ -108,7 +65,7 @@ pub struct Leaf {
 
 /// The leaves of one processor.
 pub struct Cpuid {
-    leaves: Vec<Leaf>,
+    leaves: Vec<Entry>,
     vendor: Vendor,
     apic_id: u32,
 }
@@ -122,97 +79,92 @@ impl Cpuid {
         cpuid.add_caches(identity);
         cpuid.add_topology(identity);
         match vendor {
-            Vendor::Intel => cpuid.add(PERFMON, [0; 4]),
-            Vendor::Amd => cpuid.add_amd(identity),
+            Vendor::Intel => cpuid.add(Leaf::PERFORMANCE_MONITORING, [0; 4]),
+            Vendor::Amd => cpuid.add_amd(),
         }
-        for leaf in &mut cpuid.leaves {
-            let of_pmu = identity.pmu.cpuid(leaf.number);
-            leaf.registers = std::array::from_fn(|i| leaf.registers[i] | of_pmu[i]);
+        let features = identity.features();
+        for Entry { leaf, subleaf, registers } in &mut cpuid.leaves {
+            let flags = features.cpuid(*leaf, subleaf.unwrap_or(0));
+            let of_pmu = identity.pmu.cpuid(leaf.0);
+            *registers = std::array::from_fn(|i| registers[i] | flags[i] | of_pmu[i]);
         }
         cpuid
     }
 
-    pub fn leaves(&self) -> &[Leaf] {
+    pub fn leaves(&self) -> &[Entry] {
         &self.leaves
     }
 
     /// Answers as hardware does, and as KVM does when it is given [`Self::leaves`].
     pub fn query(&self, number: u32, subleaf: u32) -> [u32; 4] {
-        let last_of = |first| self.find(first, 0).map(|[last, ..]| last);
-        let in_range = |first| last_of(first).is_some_and(|last| (first..=last).contains(&number));
-        match self.find(number, subleaf) {
+        let leaf = Leaf(number);
+        let last_of = |first| self.find(first, 0).map(|[last, ..]| Leaf(last));
+        let in_range = |first| last_of(first).is_some_and(|last| (first..=last).contains(&leaf));
+        match self.find(leaf, subleaf) {
             Some(registers) => registers,
-            None if number == TOPOLOGY => [0, 0, subleaf & 0xFF, self.apic_id],
+            None if leaf == Leaf::TOPOLOGY => [0, 0, subleaf & 0xFF, self.apic_id],
             None if self.vendor == Vendor::Amd => [0; 4],
-            None if [0, HYPERVISOR, EXTENDED].into_iter().any(in_range) => [0; 4],
+            None if [Leaf::BASIC, Leaf::HYPERVISOR, Leaf::EXTENDED].into_iter().any(in_range) => {
+                [0; 4]
+            }
             // Intel answers a leaf that is out of range with its last basic one.
-            None => self.query(TOPOLOGY, subleaf),
+            None => self.query(LAST_BASIC.0, subleaf),
         }
     }
 
-    fn find(&self, number: u32, subleaf: u32) -> Option<[u32; 4]> {
+    fn find(&self, leaf: Leaf, subleaf: u32) -> Option<[u32; 4]> {
         let matches =
-            |leaf: &&Leaf| leaf.number == number && leaf.subleaf.is_none_or(|s| s == subleaf);
-        self.leaves.iter().find(matches).map(|leaf| leaf.registers)
+            |entry: &&Entry| entry.leaf == leaf && entry.subleaf.is_none_or(|s| s == subleaf);
+        self.leaves.iter().find(matches).map(|entry| entry.registers)
     }
 
-    fn add(&mut self, number: u32, registers: [u32; 4]) {
-        self.leaves.push(Leaf { number, subleaf: None, registers });
+    fn add(&mut self, leaf: Leaf, registers: [u32; 4]) {
+        self.leaves.push(Entry { leaf, subleaf: None, registers });
     }
 
-    fn add_subleaves(&mut self, number: u32, subleaves: impl IntoIterator<Item = [u32; 4]>) {
+    fn add_subleaves(&mut self, leaf: Leaf, subleaves: impl IntoIterator<Item = [u32; 4]>) {
         for (subleaf, registers) in (0..).zip(subleaves) {
-            self.leaves.push(Leaf { number, subleaf: Some(subleaf), registers });
+            self.leaves.push(Entry { leaf, subleaf: Some(subleaf), registers });
         }
     }
 
     fn add_names(&mut self, identity: &Identity) {
         let [ebx, edx, ecx] = words(self.vendor.id());
         let last_extended = match self.vendor {
-            Vendor::Intel => SIZES,
-            Vendor::Amd => AMD_MORE_FEATURES,
+            Vendor::Intel => Leaf::SIZES,
+            Vendor::Amd => Leaf::AMD_FEATURES_2,
         };
-        self.add(0, [TOPOLOGY, ebx, ecx, edx]);
+        self.add(Leaf::BASIC, [LAST_BASIC.0, ebx, ecx, edx]);
         let amd = self.vendor == Vendor::Amd;
-        self.add(EXTENDED, [last_extended, when(amd, ebx), when(amd, ecx), when(amd, edx)]);
+        self.add(Leaf::EXTENDED, [last_extended.0, when(amd, ebx), when(amd, ecx), when(amd, edx)]);
 
         let [ebx, ecx, edx] = words(b"vmm");
-        self.add(HYPERVISOR, [HYPERVISOR, ebx, ecx, edx]);
+        self.add(Leaf::HYPERVISOR, [Leaf::HYPERVISOR.0, ebx, ecx, edx]);
 
         // perf's metrics take the TSC's rate from the end of an Intel processor's name.
         let rate = format!(" @ {:.2}GHz", identity.clock_hz as f64 / 1e9);
         let brand = [identity.pmu.model().brand(), if amd { "" } else { &rate }].concat();
         let brand: [u32; 12] = words(brand.as_bytes());
-        for (number, &registers) in (BRAND..).zip(brand.as_chunks().0) {
-            self.add(number, registers);
+        for (number, &registers) in (Leaf::BRAND.0..).zip(brand.as_chunks().0) {
+            self.add(Leaf(number), registers);
         }
     }
 
-    fn add_features(&mut self, &Identity { pmu, cpus, immunity, tsc_deadline, .. }: &Identity) {
-        let (amd, several) = (self.vendor == Vendor::Amd, cpus > 1);
-        let signature = pmu.model().signature();
+    /// The leaves of features, without their flags.
+    fn add_features(&mut self, identity: &Identity) {
+        let (amd, cpus) = (self.vendor == Vendor::Amd, identity.cpus);
+        let signature = identity.pmu.model().signature();
         let ebx = self.apic_id << 24 | (cpus as u32) << 16 | (CacheGeometry::LINE / 8) << 8;
-        let ecx = FEATURES_ECX | when(tsc_deadline, TSC_DEADLINE) | UNDER_HYPERVISOR;
-        self.add(FEATURES, [signature, ebx, ecx, FEATURES_EDX | when(several, HTT)]);
-        self.add(POWER, [ARAT, 0, 0, 0]);
+        self.add(Leaf::FEATURES, [signature, ebx, 0, 0]);
+        self.add(Leaf::POWER, [0; 4]);
+        self.add_subleaves(Leaf::STRUCTURED_FEATURES, [[2, 0, 0, 0], [0; 4], [0; 4]]);
 
-        // With IA32_TSC_ADJUST, Linux trusts the TSC without watching it against a slower clock.
-        let ebx = TSC_ADJUST | FDP_EXCPTN_ONLY | ERMS | ZERO_FCS_FDS;
-        let edx = FSRM | ARCH_CAPABILITIES | when(immunity.has_controls, IBRS_IBPB);
-        let controls = [0, 0, 0, when(immunity.has_controls, BHI_CTRL)];
-        self.add_subleaves(MORE_FEATURES, [[2, ebx, 0, edx], [0; 4], controls]);
+        let repeated = softcpu::FEATURES.cpuid(Leaf::FEATURES, 0)[EDX] & AMD_REPEATED;
+        self.add(Leaf::EXTENDED_FEATURES, [when(amd, signature), 0, 0, when(amd, repeated)]);
+        self.add(Leaf::EXTENDED_POWER, [0; 4]);
 
-        let ecx = when(amd, TOPOLOGY_EXTENSIONS | when(several, CMP_LEGACY));
-        let edx = when(amd, FEATURES_EDX & AMD_REPEATED);
-        self.add(
-            EXTENDED_FEATURES,
-            [when(amd, signature), 0, EXTENDED_FEATURES_ECX | ecx, EXTENDED_FEATURES_EDX | edx],
-        );
-        self.add(EXTENDED_POWER, [0, 0, 0, INVARIANT_TSC]);
-
-        let eax = LINEAR_ADDRESS_BITS << 8 | PHYSICAL_ADDRESS_BITS;
         let cores = when(amd, core_id_bits(cpus) << 12 | (cpus as u32 - 1));
-        self.add(SIZES, [eax, when(immunity.retbleed, BTC_NO), cores, 0]);
+        self.add(Leaf::SIZES, [LINEAR_BITS << 8 | PHYSICAL_BITS, 0, cores, 0]);
     }
 
     fn add_caches(&mut self, identity: &Identity) {
@@ -234,17 +186,23 @@ impl Cpuid {
             let eax = sharing | SELF_INITIALIZING | level << 5 | kind;
             [eax, (cache.ways - 1) << 22 | (LINE - 1), cache.sets - 1, 0]
         });
-        self.add_subleaves(if intel { CACHE_PARAMETERS } else { AMD_CACHE_PARAMETERS }, parameters);
+        self.add_subleaves(
+            if intel { Leaf::CACHE_PARAMETERS } else { Leaf::AMD_CACHE_PARAMETERS },
+            parameters,
+        );
 
         let kib = |cache: CacheGeometry| cache.bytes() / 1024;
         let outer = |cache| associativity(self.vendor, cache) << 12 | when(!intel, 1 << 8) | LINE;
         let l3 = caches.l3.map_or(0, |l3| (kib(l3) / 512) << 18 | outer(l3));
-        self.add(L2_AND_L3, [0, 0, kib(caches.l2) << 16 | outer(caches.l2), when(!intel, l3)]);
+        self.add(
+            Leaf::L2_AND_L3,
+            [0, 0, kib(caches.l2) << 16 | outer(caches.l2), when(!intel, l3)],
+        );
         if intel {
-            self.add(CACHE_DESCRIPTORS, [SEE_CACHE_PARAMETERS, 0, 0, 0]);
+            self.add(Leaf::CACHE_DESCRIPTORS, [SEE_CACHE_PARAMETERS, 0, 0, 0]);
         } else {
             let l1 = |cache: CacheGeometry| kib(cache) << 24 | cache.ways << 16 | 1 << 8 | LINE;
-            self.add(AMD_L1, [0, 0, l1(caches.l1d), l1(caches.l1i)]);
+            self.add(Leaf::AMD_L1, [0, 0, l1(caches.l1d), l1(caches.l1i)]);
         }
     }
 
@@ -252,15 +210,12 @@ impl Cpuid {
         const THREAD_LEVEL: u32 = 1 << 8;
         const CORE_LEVEL: u32 = 2 << 8 | 1;
         let cores = [core_id_bits(cpus), cpus as u32, CORE_LEVEL, self.apic_id];
-        self.add_subleaves(TOPOLOGY, [[0, 1, THREAD_LEVEL, self.apic_id], cores]);
+        self.add_subleaves(Leaf::TOPOLOGY, [[0, 1, THREAD_LEVEL, self.apic_id], cores]);
     }
 
-    fn add_amd(&mut self, &Identity { immunity, .. }: &Identity) {
-        self.add(AMD_TOPOLOGY, [self.apic_id, self.apic_id, 0, 0]);
-        self.add(
-            AMD_MORE_FEATURES,
-            [when(immunity.srso, SRSO_NO), 0, when(immunity.tsa, TSA_NO), 0],
-        );
+    fn add_amd(&mut self) {
+        self.add(Leaf::AMD_TOPOLOGY, [self.apic_id, self.apic_id, 0, 0]);
+        self.add(Leaf::AMD_FEATURES_2, [0; 4]);
     }
 }
 
@@ -310,6 +265,16 @@ mod tests {
             cpuid(Model::Zen2, 1, 0).query(0, 0)[1..],
             [0x6874_7541, 0x444D_4163, 0x6974_6E65]
         );
+    }
+
+    #[test]
+    fn each_feature_has_a_leaf_to_stand_in() {
+        for (model, cpus) in Model::ALL.into_iter().zip([1, 2].into_iter().cycle()) {
+            let identity = Identity::new(Config::new(model), cpus, 0);
+            let cpuid = Cpuid::new(&identity, 0);
+            let read = Features::from_cpuid(|leaf, subleaf| cpuid.query(leaf.0, subleaf));
+            assert_eq!(read, identity.features(), "{model}");
+        }
     }
 
     #[test]

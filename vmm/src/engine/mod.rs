@@ -16,9 +16,9 @@ mod trial;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use softcpu::State;
 use vm_memory::GuestMemoryMmap;
 use vpmu::Pmu;
+use x86::State;
 
 use crate::devices::Board;
 use crate::gdb;

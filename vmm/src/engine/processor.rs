@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use vpmu::{MsrError, Pmu};
+use x86::Msr;
 
 use super::cpuid::{Cpuid, Identity};
 use super::journal::Journal;
@@ -11,12 +12,8 @@ use super::msr::{GeneralProtection, PlainMsrs};
 use crate::devices::{LocalApic, Lvtpc};
 use crate::trace::{Access, Tracer};
 
-const IA32_TIME_STAMP_COUNTER: u32 = 0x10;
-const IA32_APIC_BASE: u32 = 0x1B;
-const IA32_TSC_ADJUST: u32 = 0x3B;
 const IA32_PERF_GLOBAL_STATUS: u32 = 0x38E;
 const IA32_PERF_GLOBAL_STATUS_RESET: u32 = 0x390;
-const IA32_TSC_DEADLINE: u32 = 0x6E0;
 
 pub struct Processor {
     pub number: usize,
@@ -70,16 +67,16 @@ impl Processor {
         apic: &mut LocalApic,
         now: u64,
     ) -> Result<u64, GeneralProtection> {
-        match msr {
-            IA32_TIME_STAMP_COUNTER => Ok(self.tsc(now)),
-            IA32_TSC_ADJUST => Ok(self.tsc_adjust),
-            IA32_APIC_BASE => Ok(apic.base()),
-            IA32_TSC_DEADLINE => Ok(match apic.tsc_deadline(now) {
+        match Msr(msr) {
+            Msr::IA32_TIME_STAMP_COUNTER => Ok(self.tsc(now)),
+            Msr::IA32_TSC_ADJUST => Ok(self.tsc_adjust),
+            Msr::IA32_APIC_BASE => Ok(apic.base()),
+            Msr::IA32_TSC_DEADLINE => Ok(match apic.tsc_deadline(now) {
                 0 => 0,
                 deadline => self.tsc(deadline),
             }),
             _ => match self.pmu.read_msr(msr) {
-                Err(MsrError::NotOurs) => self.plain.read(msr),
+                Err(MsrError::NotOurs) => self.plain.read(Msr(msr)),
                 result => {
                     self.uses_pmu |= result.is_ok();
                     self.trace(Access::Rdmsr { msr, value: result.ok() });
@@ -96,17 +93,17 @@ impl Processor {
         apic: &mut LocalApic,
         now: u64,
     ) -> Result<Option<PmuWrite>, GeneralProtection> {
-        match msr {
-            IA32_TIME_STAMP_COUNTER => self.tsc_adjust = value.wrapping_sub(now),
-            IA32_TSC_ADJUST => self.tsc_adjust = value,
-            IA32_APIC_BASE => apic.set_base(value).map_err(|_| GeneralProtection)?,
-            IA32_TSC_DEADLINE if value == 0 => apic.set_tsc_deadline(now, 0),
-            IA32_TSC_DEADLINE => {
+        match Msr(msr) {
+            Msr::IA32_TIME_STAMP_COUNTER => self.tsc_adjust = value.wrapping_sub(now),
+            Msr::IA32_TSC_ADJUST => self.tsc_adjust = value,
+            Msr::IA32_APIC_BASE => apic.set_base(value).map_err(|_| GeneralProtection)?,
+            Msr::IA32_TSC_DEADLINE if value == 0 => apic.set_tsc_deadline(now, 0),
+            Msr::IA32_TSC_DEADLINE => {
                 let deadline = now.saturating_add(value.saturating_sub(self.tsc(now)));
                 apic.set_tsc_deadline(now, deadline.max(1));
             }
             _ => match self.pmu.check_write(msr, value) {
-                Err(MsrError::NotOurs) => self.plain.write(msr, value)?,
+                Err(MsrError::NotOurs) => self.plain.write(Msr(msr), value)?,
                 checked => {
                     self.trace(Access::Wrmsr { msr, value, faulted: checked.is_err() });
                     checked.map_err(|_| GeneralProtection)?;

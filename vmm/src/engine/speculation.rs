@@ -7,31 +7,27 @@
 use std::fs;
 
 use vpmu::Vendor;
+use x86::msr::ArchCapabilities as Arch;
 
 const VULNERABILITIES: &str = "/sys/devices/system/cpu/vulnerabilities";
 
-const RDCL_NO: u64 = 1 << 0;
-const IBRS_ALL: u64 = 1 << 1;
-const BHI_NO: u64 = 1 << 20;
-const PBRSB_NO: u64 = 1 << 24;
-
 /// Linux's names for flaws, and the bits of IA32_ARCH_CAPABILITIES that deny each one.
-const DENIALS: [(&[&str], u64); 9] = [
-    (&["meltdown", "l1tf"], RDCL_NO),
-    (&["spec_store_bypass"], 1 << 4),
-    (&["mds"], 1 << 5),
-    (&["itlb_multihit"], 1 << 6),
-    (&["tsx_async_abort"], 1 << 8),
-    (&["mmio_stale_data"], 0b111 << 13),
-    (&["gather_data_sampling"], 1 << 26),
-    (&["reg_file_data_sampling"], 1 << 27),
-    (&["indirect_target_selection"], 1 << 62),
+const DENIALS: [(&[&str], Arch); 9] = [
+    (&["meltdown", "l1tf"], Arch::RDCL_NO),
+    (&["spec_store_bypass"], Arch::SSB_NO),
+    (&["mds"], Arch::MDS_NO),
+    (&["itlb_multihit"], Arch::IF_PSCHANGE_MC_NO),
+    (&["tsx_async_abort"], Arch::TAA_NO),
+    (&["mmio_stale_data"], Arch::all(&[Arch::SBDR_SSDP_NO, Arch::FBSDP_NO, Arch::PSDP_NO])),
+    (&["gather_data_sampling"], Arch::GDS_NO),
+    (&["reg_file_data_sampling"], Arch::RFDS_NO),
+    (&["indirect_target_selection"], Arch::ITS_NO),
 ];
 
 /// The flaws that the guest's processor denies having.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Immunity {
-    pub arch_capabilities: u64,
+    pub arch_capabilities: Arch,
     pub retbleed: bool,
     pub srso: bool,
     pub tsa: bool,
@@ -43,7 +39,7 @@ pub struct Immunity {
 impl Immunity {
     pub fn of_software_cpu() -> Self {
         let mut immunity = Self::to(|_| true);
-        immunity.arch_capabilities |= IBRS_ALL | BHI_NO | PBRSB_NO;
+        immunity.arch_capabilities |= Arch::IBRS_ALL | Arch::BHI_NO | Arch::PBRSB_NO;
         Self { has_controls: true, ..immunity }
     }
 
@@ -57,7 +53,7 @@ impl Immunity {
     fn to(immune: impl Fn(&str) -> bool) -> Self {
         let denied = DENIALS.iter().filter(|(flaws, _)| flaws.iter().all(|flaw| immune(flaw)));
         Self {
-            arch_capabilities: denied.map(|(_, bits)| bits).sum(),
+            arch_capabilities: denied.fold(Arch::NONE, |all, &(_, bits)| all | bits),
             retbleed: immune("retbleed"),
             srso: immune("spec_rstack_overflow"),
             tsa: immune("tsa"),
@@ -67,7 +63,7 @@ impl Immunity {
 
     /// What the user must know if the model's vendor alone makes Linux drop its defences.
     pub fn warning(&self, vendor: Vendor) -> Option<&'static str> {
-        (vendor == Vendor::Amd && self.arch_capabilities & RDCL_NO == 0).then_some(
+        (vendor == Vendor::Amd && !self.arch_capabilities.has(Arch::RDCL_NO)).then_some(
             "this host may be open to Meltdown or L1TF, but Linux takes an AMD model to be immune \
              and will not guard its kernel from its own programs",
         )
@@ -82,7 +78,7 @@ mod tests {
     fn a_host_with_meltdown_or_l1tf_is_never_called_immune_in_silence() {
         for flaw in ["meltdown", "l1tf"] {
             let immunity = Immunity::to(|other| other != flaw);
-            assert_eq!(immunity.arch_capabilities & 1, 0);
+            assert_eq!(immunity.arch_capabilities.0 & 1, 0);
             assert!(immunity.warning(Vendor::Amd).is_some());
         }
         assert_eq!(Immunity::to(|_| true).warning(Vendor::Amd), None);
@@ -91,7 +87,7 @@ mod tests {
     #[test]
     fn a_host_that_says_nothing_is_immune_to_nothing() {
         let immunity = Immunity::to(|_| false);
-        assert_eq!(immunity.arch_capabilities, 0);
+        assert_eq!(immunity.arch_capabilities, Arch::NONE);
         assert!(!(immunity.retbleed || immunity.srso || immunity.tsa || immunity.has_controls));
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use gdbstub::arch::{Arch, RegId, Registers};
-use softcpu::{Fpu, State, sreg};
+use x86::{Fpu, Sreg, State};
 
 /// gdb takes one architecture for a whole session, so 16-bit and 32-bit code get these too.
 pub enum X86_64 {}
@@ -134,15 +134,15 @@ fn each_register(state: &mut State, visit: &mut dyn FnMut(Register, u128) -> u12
         register!(CORE, &format!("r{number}"), 64, "int64", *value);
     }
     register!(CORE, "rip", 64, "code_ptr", *rip);
-    register!(CORE, "eflags", 32, "eflags", *rflags);
-    let numbers = [sreg::CS, sreg::SS, sreg::DS, sreg::ES, sreg::FS, sreg::GS];
+    register!(CORE, "eflags", 32, "eflags", rflags.0);
+    let numbers = [Sreg::CS, Sreg::SS, Sreg::DS, Sreg::ES, Sreg::FS, Sreg::GS];
     for (name, number) in ["cs", "ss", "ds", "es", "fs", "gs"].into_iter().zip(numbers) {
         register!(CORE, name, 32, "int32", system.segments[number].selector);
     }
 
-    let top = usize::from(fpu.status >> 11);
     for i in 0..8 {
-        register!(CORE, &format!("st{i}"), 80, "i387_ext", fpu.registers[(top + i) % 8]);
+        let physical = fpu.physical(i);
+        register!(CORE, &format!("st{i}"), 80, "i387_ext", fpu.registers[physical]);
     }
     register!(CORE, "fctrl", 32, "int32", fpu.control);
     register!(CORE, "fstat", 32, "int32", fpu.status);
@@ -163,14 +163,14 @@ fn each_register(state: &mut State, visit: &mut dyn FnMut(Register, u128) -> u12
         register!(SSE, &format!("xmm{number}"), 128, "vec128", *value);
     }
     register!(SSE, "mxcsr", 32, "mxcsr", fpu.mxcsr);
-    register!(SEGMENTS, "fs_base", 64, "int64", system.segments[sreg::FS].base);
-    register!(SEGMENTS, "gs_base", 64, "int64", system.segments[sreg::GS].base);
+    register!(SEGMENTS, "fs_base", 64, "int64", system.segments[Sreg::FS].base);
+    register!(SEGMENTS, "gs_base", 64, "int64", system.segments[Sreg::GS].base);
     register!(SYSTEM, "k_gs_base", 64, "int64", system.kernel_gs_base);
-    register!(SYSTEM, "cr0", 32, "cr0", system.cr0);
+    register!(SYSTEM, "cr0", 32, "cr0", system.cr0.0);
     register!(SYSTEM, "cr2", 64, "uint64", system.cr2);
     register!(SYSTEM, "cr3", 64, "uint64", system.cr3);
-    register!(SYSTEM, "cr4", 32, "cr4", system.cr4);
-    register!(SYSTEM, "efer", 32, "efer", system.efer);
+    register!(SYSTEM, "cr4", 32, "cr4", system.cr4.0);
+    register!(SYSTEM, "efer", 32, "efer", system.efer.0);
 }
 
 /// The values of a field of the x87 tag word.

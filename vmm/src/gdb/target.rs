@@ -12,6 +12,7 @@ use gdbstub::target::ext::monitor_cmd::{ConsoleOutput, MonitorCmd, MonitorCmdOps
 use gdbstub::target::ext::thread_extra_info::{ThreadExtraInfo, ThreadExtraInfoOps};
 use gdbstub::target::{self, TargetError, TargetResult};
 use softcpu::{Stop, Traps, Watchpoint};
+use x86::Linear;
 
 use super::registers::{Image, Place, X86_64};
 use crate::engine::Debuggee;
@@ -34,8 +35,8 @@ enum Action {
 /// One gdb's view of the machine. Dropping it takes that gdb's traps away.
 pub struct Target<'a, 'b> {
     machine: &'a mut Debuggee<'b>,
-    software_breakpoints: Vec<u64>,
-    hardware_breakpoints: Vec<u64>,
+    software_breakpoints: Vec<Linear>,
+    hardware_breakpoints: Vec<Linear>,
     watchpoints: Vec<Watchpoint>,
     actions: Vec<Option<Action>>,
     /// gdb wants the threads that have no action to stand still. That would change the run, so
@@ -76,7 +77,7 @@ impl<'a, 'b> Target<'a, 'b> {
         match stop {
             // Where CS has a base, gdb does not know the breakpoint by its address, and would
             // ignore a stop that named one.
-            Stop::Breakpoint(address) if address == self.machine.cpu().rip() => {
+            Stop::Breakpoint(address) if address.0 == self.machine.cpu().rip() => {
                 let software = self.software_breakpoints.contains(&address);
                 if software { Reason::SwBreak(tid) } else { Reason::HwBreak(tid) }
             }
@@ -89,7 +90,7 @@ impl<'a, 'b> Target<'a, 'b> {
                     (true, false) => WatchKind::Read,
                     (false, _) => WatchKind::Write,
                 };
-                Reason::Watch { tid, kind, addr: address }
+                Reason::Watch { tid, kind, addr: address.0 }
             }
         }
     }
@@ -161,13 +162,13 @@ impl MultiThreadBase for Target<'_, '_> {
         tid: Tid,
     ) -> TargetResult<usize, Self> {
         let cpu = self.cpu_of(tid)?;
-        let count = self.machine.cpu_mut().peek(cpu, address, bytes);
+        let count = self.machine.cpu_mut().peek(cpu, Linear(address), bytes);
         if count == 0 { Err(errno(libc::EFAULT)) } else { Ok(count) }
     }
 
     fn write_addrs(&mut self, address: u64, bytes: &[u8], tid: Tid) -> TargetResult<(), Self> {
         let cpu = self.cpu_of(tid)?;
-        self.machine.cpu_mut().poke(cpu, address, bytes).map_err(|_| errno(libc::EFAULT))
+        self.machine.cpu_mut().poke(cpu, Linear(address), bytes).map_err(|_| errno(libc::EFAULT))
     }
 
     fn list_active_threads(&mut self, each: &mut dyn FnMut(Tid)) -> Result<(), Infallible> {
@@ -300,26 +301,31 @@ fn keep<T: PartialEq>(list: &mut Vec<T>, item: T, wanted: bool) -> bool {
 
 impl SwBreakpoint for Target<'_, '_> {
     fn add_sw_breakpoint(&mut self, address: u64, _: usize) -> TargetResult<bool, Self> {
-        Ok(keep(&mut self.software_breakpoints, address, true))
+        Ok(keep(&mut self.software_breakpoints, Linear(address), true))
     }
 
     fn remove_sw_breakpoint(&mut self, address: u64, _: usize) -> TargetResult<bool, Self> {
-        Ok(keep(&mut self.software_breakpoints, address, false))
+        Ok(keep(&mut self.software_breakpoints, Linear(address), false))
     }
 }
 
 impl HwBreakpoint for Target<'_, '_> {
     fn add_hw_breakpoint(&mut self, address: u64, _: usize) -> TargetResult<bool, Self> {
-        Ok(keep(&mut self.hardware_breakpoints, address, true))
+        Ok(keep(&mut self.hardware_breakpoints, Linear(address), true))
     }
 
     fn remove_hw_breakpoint(&mut self, address: u64, _: usize) -> TargetResult<bool, Self> {
-        Ok(keep(&mut self.hardware_breakpoints, address, false))
+        Ok(keep(&mut self.hardware_breakpoints, Linear(address), false))
     }
 }
 
 fn watchpoint(address: u64, length: u64, kind: WatchKind) -> Watchpoint {
-    Watchpoint { address, length, reads: kind != WatchKind::Write, writes: kind != WatchKind::Read }
+    Watchpoint {
+        address: Linear(address),
+        length,
+        reads: kind != WatchKind::Write,
+        writes: kind != WatchKind::Read,
+    }
 }
 
 impl HwWatchpoint for Target<'_, '_> {

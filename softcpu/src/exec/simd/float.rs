@@ -7,9 +7,10 @@
 use std::arch::asm;
 
 use iced_x86::Mnemonic;
+use x86::mxcsr::{FLAGS, MASKS, PE, RC_SHIFT};
 
 use super::mxcsr::Range::{Product, Safe, Sum};
-use super::mxcsr::{DOUBLE, FLAGS, MASKS, Operation, PRECISION, ROUNDING_SHIFT, SINGLE, evaluate};
+use super::mxcsr::{DOUBLE, Operation, SINGLE, evaluate};
 use super::operand::{self, Place};
 use super::shuffle::blend;
 use super::vector::Vector;
@@ -195,10 +196,10 @@ fn round(core: &mut Core, op: &Op, operation: impl Operation) -> Result {
     let result = evaluate(core, operands, Safe, |a, b, mxcsr: &mut u32| {
         let mut own = *mxcsr;
         if imm & MODE_FROM_MXCSR == 0 {
-            own = own & !(MODE << ROUNDING_SHIFT) | (imm & MODE) << ROUNDING_SHIFT;
+            own = own & !(MODE << RC_SHIFT) | (imm & MODE) << RC_SHIFT;
         }
         let result = operation(a, b, &mut own);
-        *mxcsr |= own & if imm & NEVER_INEXACT == 0 { FLAGS } else { FLAGS & !PRECISION };
+        *mxcsr |= own & if imm & NEVER_INEXACT == 0 { FLAGS } else { FLAGS & !PE };
         result
     })?;
     operand::write(core, op, result)

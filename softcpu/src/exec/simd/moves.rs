@@ -83,14 +83,14 @@ fn masked_store(core: &mut Core, op: &Op) -> Result {
     let size = if is_mmx(op) { size_of::<u64>() } else { size_of::<Vector>() };
     let linear = core.address(op, size, true)?;
     core.probe_write(linear, size)?;
-    let wrap = if core.bitness == 64 { u64::MAX } else { u32::MAX.into() };
     let selected = byte_signs(mask).low();
     for i in (0..size).filter(|i| selected >> i & 1 != 0) {
-        core.write(linear.wrapping_add(i as u64) & wrap, data.bytes()[i])?;
+        let at = linear + i as u64;
+        core.write(if core.bitness == 64 { at } else { at.wrapped_to_32_bits() }, data.bytes()[i])?;
     }
     if selected == 0 {
         // It counts as a store all the same.
-        let physical = core.translate_data(linear, true, core.ring)?;
+        let physical = core.data_address(linear, true, core.privilege)?;
         core.trace_access(linear, physical, AccessKind::Store);
     }
     if is_mmx(op) {

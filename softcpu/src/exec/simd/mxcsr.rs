@@ -3,32 +3,22 @@
 //! The host computes with the guest's rounding and denormal modes but with every exception masked,
 //! so it never traps. What an unmasked exception would have done is worked out from the flags.
 
+use x86::Cr4;
+use x86::mxcsr::*;
+
 use super::operand::require_sse;
 use super::vector::Vector;
 use crate::core::Core;
 use crate::fault::{Fault, GP, Result, require};
-use crate::fpu::MXCSR_MASK;
 use crate::op::Op;
-use crate::state::cr4;
 
-const INVALID: u32 = 1 << 0;
-const DENORMAL: u32 = 1 << 1;
-const DIVIDE_BY_ZERO: u32 = 1 << 2;
-const OVERFLOW: u32 = 1 << 3;
-const UNDERFLOW: u32 = 1 << 4;
-pub(super) const PRECISION: u32 = 1 << 5;
 /// The exceptions that are found in the operands, before anything is computed.
-const PRE_COMPUTATION: u32 = INVALID | DENORMAL | DIVIDE_BY_ZERO;
-pub(super) const FLAGS: u32 = PRE_COMPUTATION | OVERFLOW | UNDERFLOW | PRECISION;
-const MASKS_SHIFT: u32 = 7;
-pub(super) const MASKS: u32 = FLAGS << MASKS_SHIFT;
-pub(super) const ROUNDING_SHIFT: u32 = 13;
-const FLUSH_TO_ZERO: u32 = 1 << 15;
+const PRE_COMPUTATION: u32 = IE | DE | ZE;
 
 pub(super) fn ldmxcsr(core: &mut Core, op: &Op) -> Result {
     require_sse(core)?;
     let value = core.load::<u32>(op)?;
-    require(value & !MXCSR_MASK == 0, GP)?;
+    require(value & !WRITABLE == 0, GP)?;
     core.fpu.mxcsr = value;
     Ok(())
 }
@@ -111,7 +101,7 @@ pub(super) fn evaluate(
         raise_unmasked(core, (a, b), range, &operation)?;
     }
     // The embedder can put anything in the state, and a reserved bit would fault on the host.
-    let mut mxcsr = core.fpu.mxcsr & MXCSR_MASK | MASKS;
+    let mut mxcsr = core.fpu.mxcsr & WRITABLE | MASKS;
     let result = operation(a, b, &mut mxcsr);
     core.fpu.mxcsr |= mxcsr & FLAGS;
     Ok(result)
@@ -126,8 +116,8 @@ fn raise_unmasked(
 ) -> Result {
     let unmasked = !core.fpu.mxcsr >> MASKS_SHIFT & FLAGS;
     // An unmasked underflow needs only a tiny result, exact or not. So does flushing to zero.
-    let flush = if unmasked & UNDERFLOW == 0 { 0 } else { FLUSH_TO_ZERO };
-    let mode = core.fpu.mxcsr & MXCSR_MASK & !FLAGS | MASKS | flush;
+    let flush = if unmasked & UE == 0 { 0 } else { FTZ };
+    let mode = core.fpu.mxcsr & WRITABLE & !FLAGS | MASKS | flush;
     let flags_of = |a, b| {
         let mut mxcsr = mode;
         operation(a, b, &mut mxcsr);
@@ -141,20 +131,20 @@ fn raise_unmasked(
         flags &= PRE_COMPUTATION;
     } else if let Range::Sum(format) | Range::Product(format) = range {
         // A lane that traps out of range is inexact only if it would be with unbounded exponents.
-        flags &= !PRECISION;
+        flags &= !PE;
         for lane in 0..u128::BITS / format.bits {
             let operands = [a, b].map(|vector| format.lane(vector, lane));
             let in_lane = |[x, y]: [u64; 2]| flags_of(format.alone(x, lane), format.alone(y, lane));
             let raised = in_lane(operands);
-            flags |= PRECISION
-                & match (range, raised & unmasked & (OVERFLOW | UNDERFLOW)) {
+            flags |= PE
+                & match (range, raised & unmasked & (OE | UE)) {
                     (_, 0) => raised,
-                    (Range::Sum(_), UNDERFLOW) => 0,
+                    (Range::Sum(_), UE) => 0,
                     (Range::Sum(_), _) => in_lane(operands.map(|x| format.halved(x))),
                     _ => in_lane(operands.map(|x| format.significand(x))),
                 };
         }
     }
     core.fpu.mxcsr |= flags;
-    Err(if core.sys.cr4 & cr4::OSXMMEXCPT == 0 { Fault::InvalidOpcode } else { Fault::Simd })
+    Err(if !core.sys.cr4.has(Cr4::OSXMMEXCPT) { Fault::InvalidOpcode } else { Fault::Simd })
 }

@@ -10,7 +10,6 @@ use crate::exec::x87::require_no_exception;
 use crate::exec::x87::words::TOP;
 use crate::fault::{Fault, Result, require};
 use crate::op::Op;
-use crate::state::{cr0, cr4};
 
 /// Writing an MMX register sets the sign and exponent of the x87 register that holds it.
 const MMX_EXPONENT: u128 = 0xFFFF << 64;
@@ -31,6 +30,7 @@ pub(super) enum Place {
     Aligned128,
 }
 use Place::*;
+use x86::{Cr0, Cr4};
 
 const BOTH_XMM: u8 = (Xmm as u8) << 4 | Xmm as u8;
 
@@ -99,14 +99,14 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<()> {
 
 #[inline(always)]
 pub(super) fn require_sse(core: &Core) -> Result {
-    let enabled = core.sys.cr0 & cr0::EM == 0 && core.sys.cr4 & cr4::OSFXSR != 0;
+    let enabled = !core.sys.cr0.has(Cr0::EM) && core.sys.cr4.has(Cr4::OSFXSR);
     require(enabled, Fault::InvalidOpcode)?;
-    require(core.sys.cr0 & cr0::TS == 0, Fault::DeviceNotAvailable)
+    require(!core.sys.cr0.has(Cr0::TS), Fault::DeviceNotAvailable)
 }
 
 fn require_mmx(core: &Core) -> Result {
-    require(core.sys.cr0 & cr0::EM == 0, Fault::InvalidOpcode)?;
-    require(core.sys.cr0 & cr0::TS == 0, Fault::DeviceNotAvailable)?;
+    require(!core.sys.cr0.has(Cr0::EM), Fault::InvalidOpcode)?;
+    require(!core.sys.cr0.has(Cr0::TS), Fault::DeviceNotAvailable)?;
     require_no_exception(core)
 }
 

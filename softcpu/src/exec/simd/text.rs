@@ -4,13 +4,13 @@ use std::arch::asm;
 use std::array::from_fn;
 
 use iced_x86::Mnemonic;
+use x86::Gpr::{RAX, RCX, RDX};
 
 use super::operand;
 use super::vector::Vector;
 use crate::core::Core;
 use crate::fault::Result;
 use crate::op::{Handler, Op};
-use crate::state::gpr::{RAX, RCX, RDX};
 use crate::status::Status;
 use crate::word::Word;
 

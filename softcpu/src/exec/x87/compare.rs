@@ -3,12 +3,11 @@
 use std::cmp::Ordering;
 
 use super::extended::{Class, Extended, Operand};
-use super::pops;
 use super::transfer::source;
 use super::words::{C0, C1, C2, C3, DE, IE, STACK_UNDERFLOW, when};
+use super::{FloatUnit, pops};
 use crate::core::Core;
 use crate::fault::Result;
-use crate::fpu::Fpu;
 use crate::op::Op;
 use crate::status::Status;
 
@@ -20,7 +19,7 @@ pub enum Kind {
 }
 
 /// Compares ST(0) with `other`, raises exceptions and pops. Returns C0, C2 and C3.
-fn compare(fpu: &mut Fpu, other: Option<Operand>, kind: Kind, pops: u8) -> u16 {
+fn compare(fpu: &mut FloatUnit, other: Option<Operand>, kind: Kind, pops: u8) -> u16 {
     const UNORDERED: u16 = C0 | C2 | C3;
     let allowed = |x: Operand| {
         x.value.is_number() || kind == Kind::Unordered && x.value.class() == Class::QuietNan
@@ -43,7 +42,7 @@ fn compare(fpu: &mut Fpu, other: Option<Operand>, kind: Kind, pops: u8) -> u16 {
     codes
 }
 
-fn set_codes(fpu: &mut Fpu, codes: u16) {
+fn set_codes(fpu: &mut FloatUnit, codes: u16) {
     fpu.status = fpu.status & !(C0 | C1 | C2 | C3) | codes;
 }
 

@@ -1,14 +1,14 @@
 //! The control instructions, and the images of the x87 state that they move to and from memory.
 //! The selectors of the last instruction and operand are saved as zero, as on recent Intel CPUs.
 
+use x86::{Cr0, Fpu};
+
 use super::extended::{Class, Extended};
 use super::words::{BUSY, CONTROL_FIXED, ES, EXCEPTIONS, INFINITY_CONTROL, PC, RC, SF};
-use super::{require_available, require_no_exception, require_ready};
+use super::{FloatUnit, require_available, require_no_exception, require_ready};
 use crate::core::Core;
 use crate::fault::{Fault, GP, Result, require};
-use crate::fpu::{Fpu, MXCSR_MASK};
 use crate::op::{MEMORY, Op};
-use crate::state::cr0;
 
 /// An environment has seven fields, of two or four bytes each.
 const FIELDS: usize = 7;
@@ -27,7 +27,7 @@ const FXSAVE_BYTES: usize = 512;
 const MXCSR: usize = 24;
 const XMM: usize = 160;
 
-impl Fpu {
+impl FloatUnit {
     /// Unmasking a flag that is set makes its exception pending.
     fn set_control(&mut self, control: u16) {
         self.control = control & (EXCEPTIONS | PC | RC | INFINITY_CONTROL) | CONTROL_FIXED;
@@ -35,8 +35,8 @@ impl Fpu {
     }
 
     fn initialize(&mut self) {
-        *self =
-            Self { xmm: self.xmm, registers: self.registers, mxcsr: self.mxcsr, ..Self::default() };
+        self.0 =
+            Fpu { xmm: self.xmm, registers: self.registers, mxcsr: self.mxcsr, ..Fpu::default() };
     }
 
     fn full_tags(&self) -> u32 {
@@ -78,8 +78,8 @@ impl Fpu {
 
 /// WAIT.
 pub fn wait(core: &mut Core, _: &Op) -> Result {
-    let switched = cr0::MP | cr0::TS;
-    require(core.sys.cr0 & switched != switched, Fault::DeviceNotAvailable)?;
+    let switched = Cr0::MP | Cr0::TS;
+    require(!core.sys.cr0.has(switched), Fault::DeviceNotAvailable)?;
     require_no_exception(core)
 }
 
@@ -168,7 +168,8 @@ pub fn restore(core: &mut Core, op: &Op) -> Result {
     });
     core.fpu.set_environment(fields, core.protected_mode());
     for (i, &bytes) in stack.as_chunks().0.iter().enumerate() {
-        core.fpu.registers[core.fpu.physical(i)] = Extended::from_bytes(bytes).to_bits();
+        let physical = core.fpu.physical(i);
+        core.fpu.registers[physical] = Extended::from_bytes(bytes).to_bits();
     }
     Ok(())
 }
@@ -198,8 +199,8 @@ pub fn fxrstor<const WIDE: bool>(core: &mut Core, op: &Op) -> Result {
     let mut image = [0; FXSAVE_BYTES];
     core.read_bytes(core.aligned_address(op, FXSAVE_BYTES, false)?, &mut image)?;
     let mxcsr = u32::from_le_bytes(image.as_chunks().0[MXCSR / 4]);
-    require(mxcsr & !MXCSR_MASK == 0, GP)?;
-    let mut fpu = Fpu::from_fxsave(&image);
+    require(mxcsr & !x86::mxcsr::WRITABLE == 0, GP)?;
+    let mut fpu = FloatUnit(Fpu::from_fxsave(&image));
     let count = xmm_count(core);
     fpu.xmm[count..].copy_from_slice(&core.fpu.xmm[count..]);
     if !WIDE {

@@ -17,20 +17,21 @@ mod wide;
 pub(super) mod words;
 
 use iced_x86::{Instruction, Mnemonic as M, OpKind};
+use x86::{Cr0, Linear};
 
 use self::arithmetic::{binary, clear_c2, remainder, set_sign, split, unary};
 use self::compare::Kind::{Ordered, Unordered};
+pub(crate) use self::stack::FloatUnit;
 use self::transfer::{load_constant, move_if};
 use self::wide::Wide;
 use self::words::ES;
 use crate::core::{Core, RIP};
 use crate::fault::{Fault, Result, require};
 use crate::op::{Handler, MEMORY, Op};
-use crate::state::cr0;
 use crate::status::Status;
 
 fn require_available(core: &Core) -> Result {
-    require(core.sys.cr0 & (cr0::EM | cr0::TS) == 0, Fault::DeviceNotAvailable)
+    require(!core.sys.cr0.has_any(Cr0::EM | Cr0::TS), Fault::DeviceNotAvailable)
 }
 
 pub(super) fn require_no_exception(core: &Core) -> Result {
@@ -54,7 +55,7 @@ fn run_numeric(core: &mut Core, op: &Op, body: Handler) -> Result {
     require_ready(core)?;
     body(core, op)?;
     // Real mode's images hold linear addresses, and the others offsets.
-    let next = if core.protected_mode() { core.regs[RIP] } else { core.linear_ip() };
+    let next = if core.protected_mode() { core.regs[RIP] } else { core.linear_ip().0 };
     core.fpu.last_ip = next.wrapping_sub(op.length.into());
     if core.fpu.status & ES != 0 {
         record_exception(core, op);
@@ -65,17 +66,18 @@ fn run_numeric(core: &mut Core, op: &Op, body: Handler) -> Result {
 #[cold]
 fn record_exception(core: &mut Core, op: &Op) {
     if op.has_memory() {
-        let base =
-            if core.protected_mode() { 0 } else { core.sys.segments[usize::from(op.segment)].base };
+        let base = if core.protected_mode() { 0 } else { core.sys.segments[op.segment].base };
         core.fpu.last_dp = base.wrapping_add(core.offset(op));
     }
     // An `Op` has no room for the opcode, so find it again: no prefix looks like an escape.
-    let next = core.linear_ip();
+    let next = core.linear_ip().0;
     core.fpu.last_opcode = (2..=op.length)
         .rev()
-        .find_map(|back| match core.read_system::<[u8; 2]>(next.wrapping_sub(back.into())) {
-            Ok([escape @ 0xD8..=0xDF, modrm]) => Some(u16::from_be_bytes([escape & 7, modrm])),
-            _ => None,
+        .find_map(|back| {
+            match core.read_system::<[u8; 2]>(Linear(next.wrapping_sub(back.into()))) {
+                Ok([escape @ 0xD8..=0xDF, modrm]) => Some(u16::from_be_bytes([escape & 7, modrm])),
+                _ => None,
+            }
         })
         .unwrap_or(0);
 }

@@ -1,10 +1,34 @@
 //! The x87 register stack, and how exceptions reach the status word.
 
+use std::ops::{Deref, DerefMut};
+
+use x86::Fpu;
+
 use super::extended::{Extended, Outcome};
 use super::words::{BUSY, C1, DE, ES, IE, Mode, SF, STACK_OVERFLOW, TOP, ZE, when};
-use crate::fpu::Fpu;
 
-impl Fpu {
+/// The floating-point registers, with the x87's operations on them.
+#[derive(Default)]
+#[repr(transparent)]
+pub(crate) struct FloatUnit(pub Fpu);
+
+impl Deref for FloatUnit {
+    type Target = Fpu;
+
+    #[inline(always)]
+    fn deref(&self) -> &Fpu {
+        &self.0
+    }
+}
+
+impl DerefMut for FloatUnit {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Fpu {
+        &mut self.0
+    }
+}
+
+impl FloatUnit {
     pub(super) fn mode(&self) -> Mode {
         Mode { control: self.control, status: self.status }
     }

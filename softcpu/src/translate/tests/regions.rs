@@ -1,10 +1,10 @@
 //! Whole regions, fixed sequences included, read back from their bytes.
 
 use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
+use x86::PAGE_SIZE;
 
 use super::{as_the_host_decodes, forms, plan};
 use crate::blocks::{Key, Variant};
-use crate::memory::PAGE_SIZE;
 use crate::op::Op;
 use crate::translate::builder::Builder;
 use crate::translate::layout::{MISS_SIZE, STACK_HOST, STACK_WRITABLE, TlbPlace};
@@ -89,7 +89,11 @@ fn every_form_on_offer_passes_and_reaches_memory_only_through_a_check() {
                 let plan = plan(&bytes);
                 let item = &plan.items[0];
                 if plan.items.len() == 1
-                    && is_translatable(&item.instruction, &item.op, Key::new(0, variant))
+                    && is_translatable(
+                        &item.instruction,
+                        &item.op,
+                        Key::new(x86::Physical(0), variant),
+                    )
                 {
                     let region = builder.build(variant, &plan, ORIGINS);
                     let region =

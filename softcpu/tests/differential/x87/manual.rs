@@ -1,28 +1,29 @@
 //! What the host cannot show, or shows only if it is a recent Intel processor.
 
 use iced_x86::Mnemonic;
-use softcpu::{Cpu, Exit, Fpu, Limits, State, cr0, sreg};
+use softcpu::{Cpu, Exit, Limits};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use x86::{Cr0, Fpu, Gpr, Sreg, State, Vector};
 
 use super::*;
-use crate::case::{Case, vector};
+use crate::case::Case;
 use crate::forms::{self, Family};
 use crate::manual::valid_case;
 use crate::soft::Soft;
 
 pub fn forms_obey_cr0() {
     let mut soft = Soft::new(true);
-    let usual = soft.system.cr0 & !cr0::MP;
+    let usual = soft.system.cr0 & !Cr0::MP;
     for code in forms::advertised(64).filter(|&code| forms::family(code) == Family::X87) {
         let case = valid_case(code, 64);
-        for bits in [0, cr0::MP, cr0::EM, cr0::EM | cr0::MP, cr0::TS, cr0::TS | cr0::MP] {
+        for bits in [Cr0::NONE, Cr0::MP, Cr0::EM, Cr0::EM | Cr0::MP, Cr0::TS, Cr0::TS | Cr0::MP] {
             soft.system.cr0 = usual | bits;
             let expected = match code.mnemonic() {
-                Mnemonic::Wait => bits == cr0::TS | cr0::MP,
-                _ => bits & (cr0::EM | cr0::TS) != 0,
+                Mnemonic::Wait => bits == Cr0::TS | Cr0::MP,
+                _ => bits.has_any(Cr0::EM | Cr0::TS),
             };
             let vector = soft.run(&case).unwrap().outcome.exception.vector;
-            assert_eq!(vector == vector::NM, expected, "CR0 bits {bits:#x}: {case}");
+            assert_eq!(vector == Vector::NM, expected, "CR0 bits {bits:?}: {case}");
         }
     }
 }
@@ -41,13 +42,13 @@ fn divide_by_zero(control: u16) -> Case {
 pub fn an_unmasked_exception_is_raised_by_the_next_wait() {
     let case = divide_by_zero(Fpu::default().control & !ZE);
     let outcome = Soft::new(true).run(&case).unwrap().outcome;
-    assert_eq!(outcome.exception.vector, vector::MF);
+    assert_eq!(outcome.exception.vector, Vector::MF);
     assert_eq!(outcome.context.rip, case.context.rip + DIVIDE_BY_MEMORY.len() as u64);
     let expected = Fpu {
         status: ZE | ES | BUSY,
         last_opcode: 0x033,
         last_ip: case.context.rip,
-        last_dp: case.context.gpr[softcpu::gpr::RBX],
+        last_dp: case.context.gpr[Gpr::RBX],
         ..case.context.fpu
     };
     assert_eq!(outcome.context.fpu, expected);
@@ -57,7 +58,7 @@ pub fn a_masked_exception_records_only_the_instruction_pointer() {
     let case = divide_by_zero(Fpu::default().control);
     let outcome = Soft::new(true).run(&case).unwrap().outcome;
     let Fpu { status, last_opcode, last_ip, last_dp, .. } = outcome.context.fpu;
-    assert_eq!(outcome.exception.vector, vector::BP);
+    assert_eq!(outcome.exception.vector, Vector::BP);
     assert_eq!((status, last_opcode, last_ip, last_dp), (ZE, 0, case.context.rip, 0));
 }
 
@@ -76,8 +77,8 @@ pub fn real_mode_environments_hold_linear_addresses() {
     let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), 1 << 20)]).unwrap();
     memory.write_slice(&PROGRAM.concat(), GuestAddress(CODE)).unwrap();
     let mut state = State { rip: 0, fpu: divide_by_zero(0x37B).context.fpu, ..State::reset() };
-    state.system.segments[sreg::CS].base = CODE;
-    state.system.segments[sreg::DS].base = DATA;
+    state.system.segments[Sreg::CS].base = CODE;
+    state.system.segments[Sreg::DS].base = DATA;
     let mut cpu = Cpu::new(memory.clone(), 1);
     cpu.set_state(&state);
     assert_eq!(cpu.run(&Limits::cycles(100)), Exit::Halted);

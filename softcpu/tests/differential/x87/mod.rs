@@ -1,27 +1,14 @@
 //! The x87 instructions, WAIT, FXSAVE and FXRSTOR.
 
+use x86::Fpu;
+use x86::x87::*;
+
 pub mod manual;
 mod operands;
 mod undefined;
 
 pub use operands::prepare;
 pub use undefined::reconcile;
-
-// The status word. The control word has the masks in the places of the exception flags.
-const IE: u16 = 1 << 0;
-const DE: u16 = 1 << 1;
-const ZE: u16 = 1 << 2;
-const OE: u16 = 1 << 3;
-const UE: u16 = 1 << 4;
-const PE: u16 = 1 << 5;
-const EXCEPTIONS: u16 = IE | DE | ZE | OE | UE | PE;
-const SF: u16 = 1 << 6;
-const ES: u16 = 1 << 7;
-const C0: u16 = 1 << 8;
-const C1: u16 = 1 << 9;
-const C2: u16 = 1 << 10;
-const C3: u16 = 1 << 14;
-const BUSY: u16 = 1 << 15;
 
 // The 80-bit format.
 const BIAS: i32 = 0x3FFF;
@@ -36,6 +23,6 @@ fn exponent(value: u128) -> i32 {
 }
 
 /// The physical number of ST(`i`).
-fn physical(fpu: &softcpu::Fpu, i: usize) -> usize {
+fn physical(fpu: &Fpu, i: usize) -> usize {
     (usize::from(fpu.status >> 11) + i) % 8
 }

@@ -1,7 +1,7 @@
 //! x87 state and memory operands that favour the edges.
 
 use iced_x86::{MemorySize, Mnemonic as M};
-use softcpu::Fpu;
+use x86::Fpu;
 
 use super::*;
 use crate::case::Case;

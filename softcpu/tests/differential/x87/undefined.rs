@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use iced_x86::{MemorySize, Mnemonic as M, RflagsBits};
-use softcpu::{Fpu, rflags};
+use x86::{Fpu, Rflags, Vector};
 
 use super::*;
-use crate::case::{Case, Outcome, vector};
+use crate::case::{Case, Outcome};
 use crate::layout::PAGE;
 use crate::undefined::take;
 
@@ -30,7 +30,7 @@ pub fn reconcile(case: &Case, host: &mut Outcome, soft: &Outcome) {
     let top = before.registers[physical(before, 0)];
     match case.instruction.mnemonic() {
         M::Fcomi | M::Fcomip | M::Fucomi | M::Fucomip if ours.status & ES != 0 => {
-            take(&mut host.context.rflags, soft.context.rflags, rflags::STATUS);
+            take(&mut host.context.rflags, soft.context.rflags, Rflags::STATUS);
         }
         // Passing a denormal through may or may not count as computing it.
         M::Fscale | M::Fprem | M::Fprem1 if exponent(top) == 0 => {
@@ -75,7 +75,7 @@ fn access_is_optional(case: &Case, host: &Outcome) -> bool {
 /// What an instruction may have done before a fault in its memory operand.
 fn partial_progress(case: &Case, host: &mut Outcome, soft: &Outcome) {
     match case.instruction.mnemonic() {
-        _ if host.exception.vector == vector::MF => {}
+        _ if host.exception.vector == Vector::MF => {}
         M::Fldenv | M::Frstor | M::Fxrstor | M::Fxrstor64 => {
             host.context.fpu = case.context.fpu.clone();
         }

@@ -8,8 +8,8 @@ pub enum Error {
     Open(io::Error),
     #[error("this KVM lacks {0}; vmm needs the KVM of Linux 5.18 or later")]
     Capability(&'static str),
-    #[error("this processor lacks features that the guest is promised (CPUID leaf {0:#x})")]
-    InstructionSet(u32),
+    #[error("this processor lacks features that the guest is promised: {0:?}")]
+    InstructionSet(x86::Features),
     #[error("{operation} failed: {source}")]
     Call { operation: &'static str, source: io::Error },
     #[error("KVM refused to move MSR {0:#x}")]

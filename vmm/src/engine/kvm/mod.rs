@@ -22,8 +22,8 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
-use softcpu::{State, efer};
 use vpmu::Pmu;
+use x86::{Efer, Shadow, State};
 
 use super::counters::{Backing, Source};
 use super::journal::Journal;
@@ -319,12 +319,12 @@ impl Mover<'_> {
         self.processors.iter().zip(&self.backings).any(|(processor, backing)| {
             let State { rflags, system, .. } = self.soft.state(processor.number);
             !backing.covers(&processor.pmu)
-                || processor.uses_pmu && system.efer & efer::LMA == 0
+                || processor.uses_pmu && !system.efer.has(Efer::LMA)
                 || processor.tsc_adjust != 0 && !self.shared.adjustable_tsc
                 || board.apic(processor.number).awaits_tsc_deadline() && !self.shared.tsc_deadline
                 // KVM cannot be given the trap that a shadow holds back, and without it VMX
                 // refuses the entry (Intel SDM, "Checks on Guest Non-Register State").
-                || system.interrupt_shadow && state::may_trap(rflags, system.dr7)
+                || system.shadow != Shadow::None && state::may_trap(rflags, system.dr7)
         })
     }
 }

@@ -5,8 +5,8 @@ use std::thread;
 use std::time::Duration;
 
 use kvm_ioctls::Kvm;
-use softcpu::{Segment, State, cr0, gpr, rflags, sreg};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use x86::{Attributes, Cr0, Gpr, Msr, Rflags, Segment, Sreg, State};
 
 use super::clock::host_tsc;
 use super::error::{During, Error};
@@ -19,13 +19,8 @@ use crate::engine::rate::Rate;
 use crate::layout::PAGE_SIZE;
 
 const IA32_PMC0: u32 = 0xC1;
-const IA32_TSC_DEADLINE: u32 = 0x6E0;
 /// Where each piece of code ends.
 const PORT: u16 = 0x80;
-/// Flat 32-bit descriptors for ring 0, and what makes them ring 3's.
-const CODE: u64 = 0x00CF_9B00_0000_FFFF;
-const DATA: u64 = 0x00CF_9300_0000_FFFF;
-const DPL_SHIFT: u32 = 45;
 
 const READ_TSC: &[u8] = &[
     0x0F, 0x32, // rdmsr
@@ -115,7 +110,7 @@ impl Guest {
     fn check_msrs_and_tsc(&mut self, rate: Rate) -> Result<bool, Error> {
         self.fd.set_tsc_offset(host_tsc().wrapping_neg())?;
         let offset = self.fd.tsc_offset()?;
-        self.start(READ_TSC, 0, &[(gpr::RCX, IA32_PMC0.into())])?;
+        self.start(READ_TSC, 0, &[(Gpr::RCX, IA32_PMC0.into())])?;
         self.expect(Exit::ReadMsr(IA32_PMC0), "RDMSR")?;
         self.fd.reply_to_msr(Some(0));
 
@@ -133,8 +128,8 @@ impl Guest {
     /// KVM's `handle_fastpath_wrmsr` comes before the MSR filter, and drops the value when the APIC
     /// is not its own: under VMX with the preemption timer, and from Linux 6.18 under SVM too.
     fn passes_on_tsc_deadline(&mut self) -> Result<bool, Error> {
-        self.start(WRITE_MSR, 0, &[(gpr::RCX, IA32_TSC_DEADLINE.into()), (gpr::RAX, 1)])?;
-        let passed_on = self.next_exit()? == Exit::WriteMsr(IA32_TSC_DEADLINE, 1);
+        self.start(WRITE_MSR, 0, &[(Gpr::RCX, Msr::IA32_TSC_DEADLINE.0.into()), (Gpr::RAX, 1)])?;
+        let passed_on = self.next_exit()? == Exit::WriteMsr(Msr::IA32_TSC_DEADLINE.0, 1);
         if passed_on {
             self.fd.reply_to_msr(Some(0));
         }
@@ -147,22 +142,23 @@ impl Guest {
         self.start(
             LOOPS,
             3,
-            &[(gpr::RCX, MISSING_LAPS), (gpr::RBX, EMPTY_LAPS), (gpr::RSI, PAGE_SIZE)],
+            &[(Gpr::RCX, MISSING_LAPS), (Gpr::RBX, EMPTY_LAPS), (Gpr::RSI, PAGE_SIZE)],
         )?;
         self.expect(Exit::PortWrite(PORT), "a loop")
     }
 
     /// Sets up `code` in flat protected mode.
-    fn start(&mut self, code: &[u8], ring: u16, registers: &[(usize, u64)]) -> Result<(), Error> {
+    fn start(&mut self, code: &[u8], ring: u8, registers: &[(Gpr, u64)]) -> Result<(), Error> {
         self.fd.run(true)?;
         self.memory.write_slice(code, GuestAddress(0)).expect("it is shorter than a page");
         let segment = |index: u16, descriptor| {
-            Segment::from_descriptor(index << 3 | ring, descriptor | u64::from(ring) << DPL_SHIFT)
+            let flat = Segment::from_descriptor(index << 3 | u16::from(ring), descriptor);
+            Segment { attributes: flat.attributes | Attributes::of_dpl(ring), ..flat }
         };
-        let mut state = State { rip: 0, rflags: rflags::FIXED | rflags::IOPL, ..State::reset() };
-        state.system.segments = [segment(2, DATA); 6];
-        state.system.segments[sreg::CS] = segment(1, CODE);
-        state.system.cr0 = cr0::PE | cr0::ET;
+        let mut state = State { rip: 0, rflags: Rflags::FIXED | Rflags::IOPL, ..State::reset() };
+        state.system.segments = [segment(2, Segment::FLAT_DATA); 6];
+        state.system.segments[Sreg::CS] = segment(1, Segment::FLAT_CODE_32);
+        state.system.cr0 = Cr0::PE | Cr0::ET;
         state.system.idtr.limit = 0;
         registers.iter().for_each(|&(register, value)| state.gpr[register] = value);
         state::load(&mut self.fd, &state)

@@ -14,26 +14,20 @@ use std::sync::Mutex;
 
 use kvm_bindings::{kvm_segment, kvm_sregs};
 use kvm_ioctls::SyncReg;
-use softcpu::{Segment, cr4, efer, rflags};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use x86::{Attributes, Cr4, Efer, Gate, MAX_INSTRUCTION_LENGTH, Rflags, Segment, Vector, selector};
 
 use super::fd::Fd;
 use super::state::segment_to_kvm;
 use crate::layout::PAGE_SIZE;
-
-pub const GENERAL_PROTECTION: u8 = 13;
 
 const IN_AL_DX: u8 = 0xEC;
 const RDPMC: [u8; 2] = [0x0F, 0x33];
 /// Those that RDPMC ignores: all but LOCK.
 const PREFIXES: [u8; 10] = [0x26, 0x2E, 0x36, 0x3E, 0x64, 0x65, 0x66, 0x67, 0xF2, 0xF3];
 const REX: std::ops::Range<u8> = 0x40..0x50;
-const LONGEST_INSTRUCTION: u64 = 15;
 
-const GATE_SIZE: u64 = 16;
-const GATE_PRESENT: u128 = 1 << 47;
-const SELECTOR_RPL: u16 = 3;
-const SELECTOR_IN_LDT: u16 = 4;
+const GATE_SIZE: u64 = Gate::size(true);
 
 /// The bytes that have been replaced. Processors usually share a handler.
 pub struct Patches {
@@ -125,8 +119,9 @@ impl<'a> Trap<'a> {
     /// Sets the trap, or moves it after the guest. Says whether it is set.
     pub fn set(&mut self, fd: &mut Fd) -> bool {
         let sregs = &fd.registers().sregs;
-        let gate_end = (u64::from(GENERAL_PROTECTION) + 1) * GATE_SIZE;
-        let has_gate = sregs.efer & efer::LMA != 0 && u64::from(sregs.idt.limit) >= gate_end - 1;
+        let gate_end = (u64::from(Vector::GP.0) + 1) * GATE_SIZE;
+        let has_gate =
+            Efer(sregs.efer).has(Efer::LMA) && u64::from(sregs.idt.limit) >= gate_end - 1;
         let idt_base = sregs.idt.base;
         let unchanged = |site: &Site| {
             site.idt_base == idt_base
@@ -147,13 +142,16 @@ impl<'a> Trap<'a> {
     }
 
     fn place(&self, fd: &Fd, idt_base: u64) -> Option<Site> {
-        let mut linear = Linear::new(fd, &self.patches.memory);
-        let at = idt_base.wrapping_add(u64::from(GENERAL_PROTECTION) * GATE_SIZE);
+        let mut linear = LinearMemory::new(fd, &self.patches.memory);
+        let at = idt_base.wrapping_add(u64::from(Vector::GP.0) * GATE_SIZE);
         let gate_address =
             linear.translate(at).filter(|_| at % PAGE_SIZE <= PAGE_SIZE - GATE_SIZE)?;
-        let gate: u128 =
-            linear.memory.read_obj(gate_address).ok().filter(|gate| gate & GATE_PRESENT != 0)?;
-        let handler = (gate & 0xFFFF | gate >> 32 & !0xFFFF) as u64;
+        let gate: u128 = linear
+            .memory
+            .read_obj(gate_address)
+            .ok()
+            .filter(|&gate| Gate(gate).attributes().has(Attributes::P))?;
+        let handler = Gate(gate).offset();
         let handler_address = linear.translate(handler)?;
         self.patches.add(handler_address, self.cpu)?;
         Some(Site { idt_base, gate_address, gate, handler, handler_address })
@@ -162,11 +160,11 @@ impl<'a> Trap<'a> {
     /// At the handler's entry, the RDPMC that led there, if it had the privilege to run.
     pub fn cause(&self, fd: &mut Fd) -> Option<Rdpmc> {
         let (regs, sregs) = (fd.registers().regs, fd.registers().sregs);
-        let mut linear = Linear::new(fd, &self.patches.memory);
+        let mut linear = LinearMemory::new(fd, &self.patches.memory);
         let frame: [u8; 48] = linear.read(regs.rsp)?;
         let [error_code, rip, cs, rflags, rsp, ss]: [u64; 6] = zerocopy::transmute!(frame);
-        let user = cs as u16 & SELECTOR_RPL != 0;
-        if error_code != 0 || user && sregs.cr4 & cr4::PCE == 0 {
+        let user = selector::rpl(cs as u16) != 0;
+        if error_code != 0 || user && !Cr4(sregs.cr4).has(Cr4::PCE) {
             return None;
         }
         let cs = linear.segment(&sregs, &sregs.cs, cs as u16).filter(|cs| cs.present != 0)?;
@@ -175,7 +173,7 @@ impl<'a> Trap<'a> {
         let start = if cs.l != 0 { rip } else { cs.base.wrapping_add(rip) & u64::from(u32::MAX) };
         let is_prefix =
             |[byte]: [u8; 1]| PREFIXES.contains(&byte) || cs.l != 0 && REX.contains(&byte);
-        let opcode = (0..=LONGEST_INSTRUCTION - RDPMC.len() as u64)
+        let opcode = (0..=(MAX_INSTRUCTION_LENGTH - RDPMC.len()) as u64)
             .find(|&at| !linear.read(start.wrapping_add(at)).is_some_and(is_prefix))?;
         let length = opcode + RDPMC.len() as u64;
         (linear.read(start.wrapping_add(opcode))? == RDPMC).then_some(Rdpmc {
@@ -194,7 +192,7 @@ impl<'a> Trap<'a> {
 impl Rdpmc {
     /// Whether a #DB must follow it.
     pub fn is_single_stepped(&self) -> bool {
-        self.rflags & rflags::TF != 0
+        Rflags(self.rflags).has(Rflags::TF)
     }
 
     /// Undoes the exception, back to just before the instruction. Unlike IRET, this leaves NMIs
@@ -218,19 +216,19 @@ impl Rdpmc {
         let regs = &mut fd.registers().regs;
         (regs.rdx, regs.rax) = (value >> 32, value & u64::from(u32::MAX));
         regs.rip = regs.rip.wrapping_add(self.length);
-        regs.rflags &= !rflags::RF;
+        regs.rflags &= !Rflags::RF.0;
     }
 }
 
 /// Guest memory by linear address, with supervisor rights.
-struct Linear<'a> {
+struct LinearMemory<'a> {
     fd: &'a Fd,
     memory: &'a GuestMemoryMmap,
     /// The last page that was translated, and its physical address.
     page: Option<(u64, u64)>,
 }
 
-impl<'a> Linear<'a> {
+impl<'a> LinearMemory<'a> {
     fn new(fd: &'a Fd, memory: &'a GuestMemoryMmap) -> Self {
         Self { fd, memory, page: None }
     }
@@ -267,7 +265,7 @@ impl<'a> Linear<'a> {
         if selector == now.selector {
             return Some(*now);
         }
-        if selector & !SELECTOR_RPL == 0 {
+        if selector::is_null(selector) {
             return Some(kvm_segment {
                 selector,
                 dpl: selector as u8,
@@ -275,9 +273,9 @@ impl<'a> Linear<'a> {
                 ..Default::default()
             });
         }
-        let table = if selector & SELECTOR_IN_LDT != 0 { sregs.ldt.base } else { sregs.gdt.base };
-        let offset = selector & !(SELECTOR_IN_LDT | SELECTOR_RPL);
-        let descriptor = u64::from_le_bytes(self.read(table.wrapping_add(offset.into()))?);
+        let table = if selector & selector::TI != 0 { sregs.ldt.base } else { sregs.gdt.base };
+        let offset = selector::offset(selector);
+        let descriptor = u64::from_le_bytes(self.read(table.wrapping_add(offset))?);
         Some(segment_to_kvm(&Segment::from_descriptor(selector, descriptor)))
     }
 }

@@ -5,36 +5,24 @@ use kvm_bindings::{
     KVM_X86_SHADOW_INT_STI, Msrs, kvm_debugregs, kvm_dtable, kvm_msr_entry, kvm_regs, kvm_segment,
     kvm_sregs, kvm_vcpu_events, kvm_xsave,
 };
-use softcpu::{DescriptorTable, Fpu, Segment, State, System, cr0, rflags};
+use x86::msr::ApicBase;
+use x86::{
+    Attributes, Cr0, Cr4, DescriptorTable, Dr6, Dr7, Efer, Fpu, Msr, Rflags, Segment, Shadow,
+    State, System, Xcr0,
+};
 use zerocopy::IntoBytes;
 
 use super::error::{During, Error};
 use super::fd::Fd;
 
-const IA32_SYSENTER_CS: u32 = 0x174;
-const IA32_SYSENTER_ESP: u32 = 0x175;
-const IA32_SYSENTER_EIP: u32 = 0x176;
-const IA32_PAT: u32 = 0x277;
-const IA32_EFER: u32 = 0xC000_0080;
-const IA32_STAR: u32 = 0xC000_0081;
-const IA32_LSTAR: u32 = 0xC000_0082;
-const IA32_CSTAR: u32 = 0xC000_0083;
-const IA32_FMASK: u32 = 0xC000_0084;
-const IA32_FS_BASE: u32 = 0xC000_0100;
-const IA32_KERNEL_GS_BASE: u32 = 0xC000_0102;
-const IA32_TSC_AUX: u32 = 0xC000_0103;
-
 /// The first number and the length of each run of MSRs that [`System`] holds.
-pub const MSRS_IN_KVM: [(u32, u32); 4] =
-    [(IA32_SYSENTER_CS, 3), (IA32_PAT, 1), (IA32_EFER, 5), (IA32_FS_BASE, 4)];
+pub const MSRS_IN_KVM: [(Msr, u32); 4] =
+    [(Msr::IA32_SYSENTER_CS, 3), (Msr::IA32_PAT, 1), (Msr::IA32_EFER, 5), (Msr::IA32_FS_BASE, 4)];
 
 /// KVM's own copy of IA32_APIC_BASE, which decides only the APIC bit of CPUID.
-const APIC_ENABLED: u64 = crate::layout::LOCAL_APIC | 1 << 11;
-/// XSTATE_BV, in the 32-bit words of an XSAVE image, and its bits for x87 and SSE.
+const APIC_ENABLED: u64 = crate::layout::LOCAL_APIC | ApicBase::EN.0;
+/// XSTATE_BV, in the 32-bit words of an XSAVE image.
 const XSTATE_BV: usize = 128;
-const X87_AND_SSE: u32 = 0b11;
-/// The bit of a TSS's type that says it is busy.
-const BUSY: u8 = 1 << 1;
 
 /// A processor that KVM has stopped between two instructions.
 pub struct Saved {
@@ -57,18 +45,23 @@ pub fn save(fd: &mut Fd, events: &kvm_vcpu_events, halted: bool) -> Result<Saved
         tr: segment_from_kvm(&sregs.tr),
         gdtr: table(sregs.gdt),
         idtr: table(sregs.idt),
-        cr0: sregs.cr0,
+        cr0: Cr0(sregs.cr0),
         cr2: sregs.cr2,
         cr3: sregs.cr3,
-        cr4: sregs.cr4,
-        efer: sregs.efer,
+        cr4: Cr4(sregs.cr4),
+        efer: Efer(sregs.efer),
         dr: debug.db,
-        dr6: debug.dr6,
-        dr7: debug.dr7,
+        dr6: Dr6(debug.dr6),
+        dr7: Dr7(debug.dr7),
         // An NMI whose delivery was cut short starts over.
         nmi_pending: events.nmi.pending != 0 || events.nmi.injected != 0,
         nmi_blocked: events.nmi.masked != 0 && events.nmi.injected == 0,
-        interrupt_shadow: events.interrupt.shadow != 0,
+        // SVM does not tell the two apart, and sets both bits.
+        shadow: match events.interrupt.shadow.into() {
+            0 => Shadow::None,
+            KVM_X86_SHADOW_INT_MOV_SS => Shadow::MovSs,
+            _ => Shadow::Sti,
+        },
         halted,
         ..System::default()
     };
@@ -84,7 +77,7 @@ pub fn save(fd: &mut Fd, events: &kvm_vcpu_events, halted: bool) -> Result<Saved
     let fpu = Fpu::from_fxsave(xsave.region.as_bytes().first_chunk().expect("it is a page long"));
     let gpr = gprs(&mut regs).map(|register| *register);
     Ok(Saved {
-        state: State { gpr, rip: regs.rip, rflags: regs.rflags, system, fpu },
+        state: State { gpr, rip: regs.rip, rflags: Rflags(regs.rflags), system, fpu },
         interrupt: (events.interrupt.injected != 0).then_some(events.interrupt.nr),
     })
 }
@@ -98,24 +91,24 @@ pub fn load(fd: &mut Fd, state: &State) -> Result<(), Error> {
         ldt: segment_to_kvm(&system.ldtr),
         gdt: table(&system.gdtr),
         idt: table(&system.idtr),
-        cr0: system.cr0,
+        cr0: system.cr0.0,
         cr2: system.cr2,
         cr3: system.cr3,
-        cr4: system.cr4,
-        efer: system.efer,
+        cr4: system.cr4.0,
+        efer: system.efer.0,
         apic_base: APIC_ENABLED,
         ..Default::default()
     };
-    sregs.tr.type_ |= BUSY;
+    sregs.tr.type_ |= Attributes::BUSY.0 as u8;
     for (to, from) in segments(&mut sregs).into_iter().zip(&system.segments) {
         *to = segment_to_kvm(from);
     }
     // The hardware's TLB has not seen what the software CPU did to the page tables, and KVM flushes
     // it only when a control register changes.
-    fd.kvm.set_sregs(&kvm_sregs { cr0: sregs.cr0 ^ cr0::WP, ..sregs }).during("KVM_SET_SREGS")?;
+    fd.kvm.set_sregs(&kvm_sregs { cr0: sregs.cr0 ^ Cr0::WP.0, ..sregs }).during("KVM_SET_SREGS")?;
     fd.kvm.set_sregs(&sregs).during("KVM_SET_SREGS")?;
 
-    let mut regs = kvm_regs { rip: state.rip, rflags: state.rflags, ..Default::default() };
+    let mut regs = kvm_regs { rip: state.rip, rflags: state.rflags.0, ..Default::default() };
     gprs(&mut regs).into_iter().zip(state.gpr).for_each(|(to, from)| *to = from);
     fd.kvm.set_regs(&regs).during("KVM_SET_REGS")?;
     (fd.registers().regs, fd.registers().sregs) = (regs, sregs);
@@ -125,12 +118,12 @@ pub fn load(fd: &mut Fd, state: &State) -> Result<(), Error> {
     all_msrs(fd.kvm.set_msrs(&msrs).during("KVM_SET_MSRS")?, &msrs)?;
 
     let debug =
-        kvm_debugregs { db: system.dr, dr6: system.dr6, dr7: system.dr7, ..Default::default() };
+        kvm_debugregs { db: system.dr, dr6: system.dr6.0, dr7: system.dr7.0, ..Default::default() };
     fd.kvm.set_debug_regs(&debug).during("KVM_SET_DEBUGREGS")?;
 
     let mut xsave = kvm_xsave::default();
     xsave.region[..XSTATE_BV].as_mut_bytes().copy_from_slice(&state.fpu.to_fxsave());
-    xsave.region[XSTATE_BV] = X87_AND_SSE;
+    xsave.region[XSTATE_BV] = (Xcr0::X87 | Xcr0::SSE).0 as u32;
     // SAFETY: KVM reads more than one `kvm_xsave` only from a process that has asked for AMX.
     unsafe { fd.kvm.set_xsave(&xsave) }.during("KVM_SET_XSAVE")?;
 
@@ -139,18 +132,17 @@ pub fn load(fd: &mut Fd, state: &State) -> Result<(), Error> {
     events.nmi.pending = system.nmi_pending.into();
     events.nmi.masked = system.nmi_blocked.into();
     // VMX refuses the shadow of an STI with interrupts off.
-    events.interrupt.shadow = match (system.interrupt_shadow, state.rflags & rflags::IF != 0) {
-        (false, _) => 0,
-        (true, true) => KVM_X86_SHADOW_INT_STI as u8,
-        (true, false) => KVM_X86_SHADOW_INT_MOV_SS as u8,
+    events.interrupt.shadow = match (system.shadow, state.rflags.has(Rflags::IF)) {
+        (Shadow::None, _) => 0,
+        (Shadow::Sti, true) => KVM_X86_SHADOW_INT_STI as u8,
+        _ => KVM_X86_SHADOW_INT_MOV_SS as u8,
     };
     fd.kvm.set_vcpu_events(&events).during("KVM_SET_VCPU_EVENTS")
 }
 
 /// Whether an instruction could end in a debug trap.
-pub fn may_trap(rflags: u64, dr7: u64) -> bool {
-    const BREAKPOINT_ENABLES: u64 = 0xFF;
-    rflags & rflags::TF != 0 || dr7 & BREAKPOINT_ENABLES != 0
+pub fn may_trap(rflags: Rflags, dr7: Dr7) -> bool {
+    rflags.has(Rflags::TF) || dr7.has_any(Dr7::ENABLES)
 }
 
 /// In the order of their encodings.
@@ -165,23 +157,23 @@ fn segments(kvm_sregs { es, cs, ss, ds, fs, gs, .. }: &mut kvm_sregs) -> [&mut k
 }
 
 /// The MSRs that `kvm_sregs` does not carry.
-fn msr_fields(system: &mut System) -> [(u32, &mut u64); 10] {
+fn msr_fields(system: &mut System) -> [(Msr, &mut u64); 10] {
     [
-        (IA32_SYSENTER_CS, &mut system.sysenter_cs),
-        (IA32_SYSENTER_ESP, &mut system.sysenter_esp),
-        (IA32_SYSENTER_EIP, &mut system.sysenter_eip),
-        (IA32_PAT, &mut system.pat),
-        (IA32_STAR, &mut system.star),
-        (IA32_LSTAR, &mut system.lstar),
-        (IA32_CSTAR, &mut system.cstar),
-        (IA32_FMASK, &mut system.fmask),
-        (IA32_KERNEL_GS_BASE, &mut system.kernel_gs_base),
-        (IA32_TSC_AUX, &mut system.tsc_aux),
+        (Msr::IA32_SYSENTER_CS, &mut system.sysenter_cs),
+        (Msr::IA32_SYSENTER_ESP, &mut system.sysenter_esp),
+        (Msr::IA32_SYSENTER_EIP, &mut system.sysenter_eip),
+        (Msr::IA32_PAT, &mut system.pat),
+        (Msr::IA32_STAR, &mut system.star),
+        (Msr::IA32_LSTAR, &mut system.lstar),
+        (Msr::IA32_CSTAR, &mut system.cstar),
+        (Msr::IA32_FMASK, &mut system.fmask),
+        (Msr::IA32_KERNEL_GS_BASE, &mut system.kernel_gs_base),
+        (Msr::IA32_TSC_AUX, &mut system.tsc_aux),
     ]
 }
 
 fn msr_list(system: &mut System) -> Msrs {
-    let entry = |(index, &mut data)| kvm_msr_entry { index, data, ..Default::default() };
+    let entry = |(Msr(index), &mut data)| kvm_msr_entry { index, data, ..Default::default() };
     Msrs::from_entries(&msr_fields(system).map(entry)).expect("there are few MSRs")
 }
 
@@ -191,21 +183,22 @@ fn all_msrs(done: usize, msrs: &Msrs) -> Result<(), Error> {
 }
 
 pub fn segment_to_kvm(segment: &Segment) -> kvm_segment {
-    let field = |at: u16, bits: u16| (segment.attributes >> at & ((1 << bits) - 1)) as u8;
-    let (s, present) = (field(4, 1), field(7, 1));
+    let field =
+        |field: Attributes| ((segment.attributes & field).0 >> field.0.trailing_zeros()) as u8;
+    let (s, present) = (field(Attributes::S), field(Attributes::P));
     kvm_segment {
         base: segment.base,
         limit: segment.limit,
         selector: segment.selector,
         // VMX wants the accessed bit in code and data segments.
-        type_: field(0, 4) | s,
+        type_: field(Attributes::TYPE) | s,
         s,
-        dpl: field(5, 2),
+        dpl: field(Attributes::DPL),
         present,
-        avl: field(12, 1),
-        l: field(13, 1),
-        db: field(14, 1),
-        g: field(15, 1),
+        avl: field(Attributes::AVL),
+        l: field(Attributes::L),
+        db: field(Attributes::DB),
+        g: field(Attributes::G),
         unusable: present ^ 1,
         padding: 0,
     }
@@ -216,16 +209,17 @@ fn segment_from_kvm(segment: &kvm_segment) -> Segment {
         base, limit, selector, type_, s, dpl, present, avl, l, db, g, unusable, ..
     } = segment;
     let fields = [
-        (type_, 0),
-        (s, 4),
-        (dpl, 5),
-        (present & !unusable, 7),
-        (avl, 12),
-        (l, 13),
-        (db, 14),
-        (g, 15),
+        (type_, Attributes::TYPE),
+        (s, Attributes::S),
+        (dpl, Attributes::DPL),
+        (present & !unusable, Attributes::P),
+        (avl, Attributes::AVL),
+        (l, Attributes::L),
+        (db, Attributes::DB),
+        (g, Attributes::G),
     ];
-    let attributes = fields.into_iter().map(|(value, at)| u16::from(value) << at).sum();
+    let placed = fields.map(|(value, field)| u16::from(value) << field.0.trailing_zeros());
+    let attributes = Attributes(placed.iter().sum());
     Segment { selector, base, limit, attributes }
 }
 
@@ -246,6 +240,9 @@ mod tests {
     fn a_null_segment_is_unusable_and_keeps_its_base() {
         let kvm = segment_to_kvm(&Segment { base: 0x7000_0000_0000, ..Segment::default() });
         assert_eq!((kvm.unusable, kvm.base), (1, 0x7000_0000_0000));
-        assert_eq!(segment_from_kvm(&kvm_segment { present: 1, ..kvm }).attributes, 0);
+        assert_eq!(
+            segment_from_kvm(&kvm_segment { present: 1, ..kvm }).attributes,
+            Attributes::NONE
+        );
     }
 }

@@ -1,7 +1,7 @@
 //! A KVM virtual machine with nothing of KVM's own in it: no interrupt controller, no PMU, and
 //! no MSRs but those that the software CPU holds too.
 
-use std::arch::x86_64::__cpuid;
+use std::arch::x86_64::{__cpuid_count, CpuidResult};
 use std::fs;
 
 use kvm_bindings::{
@@ -12,11 +12,12 @@ use kvm_bindings::{
 };
 use kvm_ioctls::{Kvm, MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use x86::Features;
 
 use super::error::{During, Error};
 use super::fd::Fd;
 use super::state::MSRS_IN_KVM;
-use crate::engine::cpuid::{Cpuid, INSTRUCTION_SET, Leaf};
+use crate::engine::cpuid::{Cpuid, Entry};
 use crate::layout::{self, PAGE_SIZE};
 
 const CAPABILITIES: [(u32, &str); 6] = [
@@ -63,11 +64,13 @@ pub fn open() -> Result<Kvm, Error> {
         return Err(Error::Capability(name));
     }
     // The processor is asked, since PVM leaves features that work out of KVM_GET_SUPPORTED_CPUID.
-    for (leaf, ecx, edx) in INSTRUCTION_SET {
-        let host = __cpuid(leaf);
-        if host.ecx & ecx != ecx || host.edx & edx != edx {
-            return Err(Error::InstructionSet(leaf));
-        }
+    let host = Features::from_cpuid(|leaf, subleaf| {
+        let CpuidResult { eax, ebx, ecx, edx } = __cpuid_count(leaf.0, subleaf);
+        [eax, ebx, ecx, edx]
+    });
+    let lacking = softcpu::FEATURES.without(host);
+    if lacking != Features::default() {
+        return Err(Error::InstructionSet(lacking));
     }
     Ok(kvm)
 }
@@ -96,8 +99,8 @@ impl Vm {
 
     /// The vCPU must not outlive the machine's memory.
     pub fn create_vcpu(&self, number: usize, cpuid: &Cpuid) -> Result<Fd, Error> {
-        let entry = |&Leaf { number, subleaf, registers: [eax, ebx, ecx, edx] }| kvm_cpuid_entry2 {
-            function: number,
+        let entry = |&Entry { leaf, subleaf, registers: [eax, ebx, ecx, edx] }| kvm_cpuid_entry2 {
+            function: leaf.0,
             index: subleaf.unwrap_or(0),
             flags: subleaf.map_or(0, |_| KVM_CPUID_FLAG_SIGNIFCANT_INDEX),
             eax,
@@ -133,8 +136,12 @@ impl Vm {
         // KVM reads a bitmap in whole longs.
         let bitmap = &u64::MAX.to_le_bytes();
         let flags = MsrFilterRangeFlags::READ | MsrFilterRangeFlags::WRITE;
-        let allowed =
-            MSRS_IN_KVM.map(|(base, msr_count)| MsrFilterRange { flags, base, msr_count, bitmap });
+        let allowed = MSRS_IN_KVM.map(|(x86::Msr(base), msr_count)| MsrFilterRange {
+            flags,
+            base,
+            msr_count,
+            bitmap,
+        });
         self.fd
             .set_msr_filter(MsrFilterDefaultAction::DENY, &allowed)
             .during("KVM_X86_SET_MSR_FILTER")

@@ -5,6 +5,7 @@
 
 use softcpu::{Cpu, Stop};
 use vpmu::{Guest, Pmu, Registers, Unmapped};
+use x86::Linear;
 
 use super::report::{self, View};
 use super::{Parts, Soft};
@@ -80,7 +81,7 @@ struct Onlooker<'a> {
 
 impl Guest for Onlooker<'_> {
     fn read(&mut self, linear: u64, bytes: &mut [u8]) -> Result<(), Unmapped> {
-        let whole = self.view.cpu.peek(self.number, linear, bytes) == bytes.len();
+        let whole = self.view.cpu.peek(self.number, Linear(linear), bytes) == bytes.len();
         whole.then_some(()).ok_or(Unmapped)
     }
 

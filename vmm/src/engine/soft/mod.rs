@@ -11,9 +11,10 @@ mod translation;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use softcpu::{Cpu, Exit, Limits, Reply, Request, State};
+use softcpu::{Cpu, Exit, Limits, Reply, Request};
 use vm_memory::GuestMemoryMmap;
 use vpmu::{Demand, Pmu};
+use x86::{Physical, State, Vector};
 
 use super::processor::{PmuWrite, Processor};
 use super::rate::Rate;
@@ -149,7 +150,9 @@ impl Soft {
         if let Some(outcome) = super::take_outcome(board, &self.control) {
             return Err(outcome);
         }
-        board.take_written().for_each(|range| self.cpu.memory_changed(range));
+        board
+            .take_written()
+            .for_each(|range| self.cpu.memory_changed(Physical(range.start)..Physical(range.end)));
         self.awake |= board.take_woken();
         Ok(deadline)
     }
@@ -205,7 +208,7 @@ impl Soft {
         let waiting = apic.has_interrupt() && !skidding;
         if waiting && self.cpu.interruptible() {
             if !nmi && let Some(vector) = apic.acknowledge() {
-                self.cpu.interrupt(vector);
+                self.cpu.interrupt(Vector(vector));
             }
             return Some(apic.has_interrupt());
         }
@@ -312,12 +315,12 @@ impl Soft {
                 board.port_write(now, port, size, value);
                 Reply::Done
             }
-            Request::MmioRead { address, size } => {
+            Request::MmioRead { address: Physical(address), size } => {
                 let value = board.mmio_read(cpu, now, address, size);
                 processor.accessed_mmio(address, false, value, board.apic(cpu));
                 Reply::Value(value)
             }
-            Request::MmioWrite { address, size, value } => {
+            Request::MmioWrite { address: Physical(address), size, value } => {
                 board.mmio_write(cpu, now, address, size, value);
                 processor.accessed_mmio(address, true, value, board.apic(cpu));
                 Reply::Done
@@ -347,7 +350,7 @@ impl Soft {
 impl Soft {
     /// Drops all decoded code, since KVM may have changed any memory.
     pub fn forget_code(&mut self) {
-        self.cpu.memory_changed(0..u64::MAX);
+        self.cpu.memory_changed(Physical(0)..Physical(u64::MAX));
     }
 
     /// Runs one instruction of one processor. `interrupt` is one that its APIC already has in
@@ -360,7 +363,7 @@ impl Soft {
     ) -> Result<(), Outcome> {
         self.select(number);
         if let Some(vector) = interrupt {
-            self.cpu.interrupt(vector);
+            self.cpu.interrupt(Vector(vector));
         }
         self.execute(parts, Limits::cycles(1))
     }

@@ -1,10 +1,8 @@
 //! Telling the PMU what the software CPU did. The two crates do not know each other's types.
 
-use softcpu::{Cpu, Retired, Trace, efer, sreg};
+use softcpu::{Cpu, Retired, Trace};
 use vpmu::{Guest, Pmu, Registers, Unmapped};
-
-/// The L bit of a code segment's attributes.
-const LONG_MODE_CODE: u16 = 1 << 13;
+use x86::{Attributes, Efer, Linear, Physical, Sreg};
 
 /// The selected processor, between two instructions.
 pub struct View<'a> {
@@ -25,22 +23,22 @@ impl View<'_> {
 
 impl Guest for View<'_> {
     fn read(&mut self, linear: u64, bytes: &mut [u8]) -> Result<(), Unmapped> {
-        self.cpu.read_linear(linear, bytes).map_err(|_| Unmapped)
+        self.cpu.read_linear(Linear(linear), bytes).map_err(|_| Unmapped)
     }
 
     fn write(&mut self, linear: u64, bytes: &[u8]) -> Result<(), Unmapped> {
-        self.cpu.write_linear(linear, bytes).map_err(|_| Unmapped)
+        self.cpu.write_linear(Linear(linear), bytes).map_err(|_| Unmapped)
     }
 
     fn registers(&mut self) -> Registers {
         let state = self.cpu.state();
-        let long_code = state.system.segments[sreg::CS].attributes & LONG_MODE_CODE != 0;
+        let long_code = state.system.segments[Sreg::CS].has(Attributes::L);
         Registers {
             gprs: state.gpr,
             rip: state.rip,
-            rflags: state.rflags,
+            rflags: state.rflags.0,
             xmm: state.fpu.xmm,
-            code_64: state.system.efer & efer::LMA != 0 && long_code,
+            code_64: state.system.efer.has(Efer::LMA) && long_code,
             tsc: self.tsc,
         }
     }
@@ -75,7 +73,13 @@ fn branch(branch: &softcpu::Branch) -> vpmu::Branch {
 }
 
 fn access(access: &softcpu::Access) -> vpmu::Access {
-    let &softcpu::Access { linear, physical, kind, user, first } = access;
+    let &softcpu::Access {
+        linear: Linear(linear),
+        physical: Physical(physical),
+        kind,
+        user,
+        first,
+    } = access;
     let kind = match kind {
         softcpu::AccessKind::Load => vpmu::AccessKind::Load,
         softcpu::AccessKind::Store => vpmu::AccessKind::Store,

@@ -1,7 +1,7 @@
 //! Answering a vCPU's exits.
 
 use kvm_ioctls::SyncReg;
-use softcpu::{cr0, rflags};
+use x86::{Cr0, Msr, Rflags};
 
 use super::{End, Vcpu};
 use crate::engine::kvm::error::{During, Error};
@@ -112,9 +112,9 @@ impl Vcpu<'_> {
     fn needs_a_step(&mut self, msr: u32, exit: Exit) -> bool {
         // KVM has refused one of its own, as PVM does TSC_AUX.
         let refused =
-            MSRS_IN_KVM.iter().any(|&(first, count)| (first..first + count).contains(&msr));
+            MSRS_IN_KVM.iter().any(|&(Msr(first), count)| (first..first + count).contains(&msr));
         // A write may call for a move, which its #DB would hold up.
-        let single_stepped = self.fd.registers().regs.rflags & rflags::TF != 0;
+        let single_stepped = Rflags(self.fd.registers().regs.rflags).has(Rflags::TF);
         refused || single_stepped && matches!(exit, Exit::WriteMsr(..))
     }
 
@@ -200,7 +200,7 @@ impl Vcpu<'_> {
                 rdpmc.unwind(&mut self.fd);
                 rdpmc.finish(&mut self.fd, value);
                 self.add_back_in(rdpmc.user, processor);
-                self.interruptible = self.fd.registers().regs.rflags & rflags::IF != 0;
+                self.interruptible = Rflags(self.fd.registers().regs.rflags).has(Rflags::IF);
             }
             _ => {
                 self.fd.registers().regs.rip = handler;
@@ -227,7 +227,7 @@ impl Vcpu<'_> {
     fn triple_fault(&mut self) -> Outcome {
         let (cpu, registers) = (self.number, self.fd.registers());
         // SVM leaves the processor's state undefined, so KVM has reset it.
-        let reset = registers.regs.rip == RESET_IP && registers.sregs.cr0 & cr0::PE == 0;
+        let reset = registers.regs.rip == RESET_IP && !Cr0(registers.sregs.cr0).has(Cr0::PE);
         Outcome::TripleFault { cpu, rip: (!reset).then_some(registers.regs.rip) }
     }
 }

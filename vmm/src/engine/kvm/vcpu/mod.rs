@@ -8,12 +8,12 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use kvm_bindings::kvm_vcpu_events;
-use softcpu::{State, rflags};
+use x86::{Dr7, Rflags, Shadow, State, Vector};
 
 use super::clock::host_tsc;
 use super::error::{During, Error};
 use super::fd::{Exit, Fd};
-use super::rdpmc::{GENERAL_PROTECTION, Trap};
+use super::rdpmc::Trap;
 use super::shared::Shared;
 use super::signal::{Alarm, SIGNAL};
 use super::state::{self, Saved};
@@ -23,7 +23,6 @@ use crate::engine::stats::Exits;
 use crate::engine::{failure, take_outcome};
 use crate::outcome::Outcome;
 
-const DEBUG_EXCEPTION: u8 = 1;
 /// Long enough for KVM to get the guest running, on any host.
 const GRACE: Duration = Duration::from_micros(200);
 
@@ -160,7 +159,7 @@ impl<'a> Vcpu<'a> {
 
     fn load(&mut self, state: &State) -> Result<(), Error> {
         let system = &state.system;
-        self.interruptible = state.rflags & rflags::IF != 0 && !system.interrupt_shadow;
+        self.interruptible = state.rflags.has(Rflags::IF) && system.shadow == Shadow::None;
         self.nmi_blocked = system.nmi_blocked;
         self.halted = system.halted && (system.nmi_blocked || !system.nmi_pending);
         state::load(&mut self.fd, state)
@@ -224,13 +223,13 @@ impl<'a> Vcpu<'a> {
     /// back where no ioctl reaches.
     fn owes_a_debug_trap(&mut self, events: &kvm_vcpu_events) -> Result<bool, Error> {
         if events.exception.injected != 0 {
-            return Ok(events.exception.nr == DEBUG_EXCEPTION);
+            return Ok(events.exception.nr == Vector::DB.0);
         }
         if events.interrupt.shadow == 0 || self.need.step || self.halted {
             return Ok(false);
         }
         let dr7 = self.fd.kvm.get_debug_regs().during("KVM_GET_DEBUGREGS")?.dr7;
-        Ok(state::may_trap(self.fd.registers().regs.rflags, dr7))
+        Ok(state::may_trap(Rflags(self.fd.registers().regs.rflags), Dr7(dr7)))
     }
 
     /// Lets the board have its say, and says whether the processor has anything to run.
@@ -303,7 +302,7 @@ impl<'a> Vcpu<'a> {
         // its handler, the guest would see an RDPMC fault. So let the instruction run again.
         if self.trap.address().is_some() && !self.unfinished && !self.halted {
             let mut events = self.fd.kvm.get_vcpu_events().during("KVM_GET_VCPU_EVENTS")?;
-            if events.exception.injected != 0 && events.exception.nr == GENERAL_PROTECTION {
+            if events.exception.injected != 0 && events.exception.nr == Vector::GP.0 {
                 (events.exception, events.flags) = (Default::default(), 0);
                 self.fd.kvm.set_vcpu_events(&events).during("KVM_SET_VCPU_EVENTS")?;
             }
@@ -321,7 +320,7 @@ impl<'a> Vcpu<'a> {
 
         self.unfinished = exit.is_unfinished();
         // KVM loses an interrupt if finishing the instruction raises an exception, as a step does.
-        let stepping = self.unfinished && self.fd.registers().regs.rflags & rflags::TF != 0;
+        let stepping = self.unfinished && Rflags(self.fd.registers().regs.rflags).has(Rflags::TF);
         let page = self.fd.page();
         self.interruptible = page.ready_for_interrupt_injection != 0 && !stepping;
         if page.cr8 != u64::from(self.cr8) {
