@@ -1,4 +1,4 @@
-//! The board's ports and registers, and the virtio queues of two read-only shares.
+//! The board's ports and registers, and the virtio queues of a read-only share and a disk.
 
 #![no_main]
 
@@ -7,28 +7,36 @@ use std::sync::LazyLock;
 use std::time::SystemTime;
 
 use arbitrary::Arbitrary;
-use fuzz::devices::{Board, BoardConfig, VirtioFs};
+use fuzz::devices::virtio::{Disk, FileSystem, Virtio};
+use fuzz::devices::{Board, BoardConfig};
 use fuzz::host::Console;
 use fuzz::layout::{IO_APIC, LOCAL_APIC, PAGE_SIZE, PCI_ECAM, PCI_WINDOW, port};
 use fuzz::{Number, Script, fuse};
 use libfuzzer_sys::fuzz_target;
-use tempfile::TempDir;
+use tempfile::{NamedTempFile, TempDir};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use zerocopy::IntoBytes;
 
 const CPUS: usize = 3;
-const SHARES: u8 = 2;
+/// The share is the first, and the disk the second.
+const DEVICES: u8 = 2;
+const DISK: u8 = 1;
+const DISK_SIZE: u64 = 8 * 512;
 const RAM_SIZE: usize = 0x4000;
 /// Where `Op::StartQueue` puts the descriptors, the available ring and the used ring.
 const RINGS: [u64; 3] = [0, 0x2000, 0x2800];
 const REQUEST: u64 = 0x3C00;
 const NOTIFY: u64 = 0x100;
+/// A descriptor's flags and link, above its length.
+const NEXT_IS_1: u64 = 0x0001_0001 << 32;
+const WRITE: u64 = 2 << 32;
 /// Of the local APIC, in units of 16 bytes.
 const WRITABLE_REGISTERS: [u64; 16] = [
     0x02, 0x08, 0x0B, 0x0D, 0x0E, 0x0F, 0x28, 0x30, 0x31, 0x32, 0x33, 0x34, 0x35, 0x37, 0x38, 0x3E,
 ];
 
 static FOLDER: LazyLock<TempDir> = LazyLock::new(|| TempDir::new().unwrap());
+static IMAGE: LazyLock<NamedTempFile> = LazyLock::new(|| NamedTempFile::new().unwrap());
 
 #[derive(Arbitrary, Clone, Copy, Debug)]
 enum Op {
@@ -57,13 +65,20 @@ enum Op {
     ReadClock(u8),
     /// A request in a sound chain of two buffers.
     Request {
-        share: u8,
+        device: u8,
         opcode: u8,
         reply: Number,
         room: u8,
     },
+    /// The same for the disk, with this many half sectors each way.
+    Transfer {
+        kind: u8,
+        sector: Number,
+        halves: [u8; 2],
+        reply: Number,
+    },
     StartQueue {
-        share: u8,
+        device: u8,
         queue: bool,
         size_log: u8,
     },
@@ -75,7 +90,7 @@ enum Op {
         next: u8,
     },
     Submit {
-        share: u8,
+        device: u8,
         queue: bool,
         head: u8,
     },
@@ -127,7 +142,7 @@ enum Address {
     Apic(u16),
     IoApic(u8),
     Config { slot: u8, offset: u8 },
-    Bar { share: u8, structure: u8, offset: u8 },
+    Bar { device: u8, structure: u8, offset: u8 },
     Any(Number),
 }
 
@@ -140,16 +155,16 @@ impl Address {
             Self::Config { slot, offset } => {
                 PCI_ECAM.start + (u64::from(slot % 4) << 15) + u64::from(offset)
             }
-            Self::Bar { share, structure, offset } => {
-                bar(share) + 0x100 * u64::from(structure % 4) + u64::from(offset % 64)
+            Self::Bar { device, structure, offset } => {
+                bar(device) + 0x100 * u64::from(structure % 4) + u64::from(offset % 64)
             }
             Self::Any(address) => address.get(),
         }
     }
 }
 
-fn bar(share: u8) -> u64 {
-    PCI_WINDOW.start + PAGE_SIZE * u64::from(1 + share % SHARES)
+fn bar(device: u8) -> u64 {
+    PCI_WINDOW.start + PAGE_SIZE * u64::from(1 + device % DEVICES)
 }
 
 /// Sends each byte back twice, so that the FIFO fills.
@@ -177,11 +192,13 @@ struct Guest {
 impl Guest {
     fn new(pmi_masks_lvt: bool) -> Self {
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), RAM_SIZE)]).unwrap();
-        let share = |_| VirtioFs::new("tag", fuse::Server::new(FOLDER.path(), false).unwrap());
+        let share = FileSystem::new("tag", fuse::Server::new(FOLDER.path(), false).unwrap());
+        [0, DISK_SIZE].into_iter().for_each(|size| IMAGE.as_file().set_len(size).unwrap());
         let (clock_hz, date) = (3_000_000_000, SystemTime::UNIX_EPOCH);
         let config = BoardConfig { cpus: CPUS, clock_hz, date, pmi_masks_lvt };
-        let (console, shares) = (Box::new(Echo(VecDeque::new())), (0..SHARES).map(share));
-        let board = Board::new(&config, memory.clone(), console, shares.collect());
+        let console = Box::new(Echo(VecDeque::new()));
+        let mut board = Board::new(&config, memory.clone(), console, vec![Virtio::new(share)]);
+        board.plug(Box::new(Virtio::new(Disk::open(IMAGE.path(), true, 0).unwrap())));
         Self { board, memory, known: vec![0; RAM_SIZE], cpu: 0, now: 0 }
     }
 
@@ -254,21 +271,26 @@ impl Guest {
                 board.port_write(now, port::RTC_INDEX, 1, register.into());
                 board.port_read(now, port::RTC_DATA, 1);
             }
-            Op::Request { share, opcode, reply, room } => {
-                const NEXT_IS_1: u64 = 0x0001_0001 << 32;
-                const WRITE: u64 = 2 << 32;
+            Op::Request { device, opcode, reply, room } => {
                 let chain = [REQUEST, NEXT_IS_1 | 80, reply.get(), WRITE | u64::from(room)];
                 self.store(RINGS[0], chain.as_bytes());
                 self.store(REQUEST, [u64::from(opcode % 64) << 32, 0, 1].as_bytes());
-                self.perform(Op::Submit { share, queue: true, head: 0 });
+                self.perform(Op::Submit { device, queue: true, head: 0 });
             }
-            Op::StartQueue { share, queue, size_log } => {
-                let [desc, driver, device] = RINGS;
+            Op::Transfer { kind, sector, halves, reply } => {
+                let [input, output] = halves.map(|halves| 256 * u64::from(halves % 4));
+                let chain = [REQUEST, NEXT_IS_1 | (16 + input), reply.get(), WRITE | (output + 1)];
+                self.store(RINGS[0], chain.as_bytes());
+                self.store(REQUEST, [u64::from(kind % 16), sector.get()].as_bytes());
+                self.perform(Op::Submit { device: DISK, queue: false, head: 0 });
+            }
+            Op::StartQueue { device, queue, size_log } => {
+                let [desc, available, used] = RINGS;
                 let (select, size) = (queue.into(), 1 << (size_log % 10));
                 let queue = [(0x16, 2, select), (0x18, 2, size), (0x1C, 2, 1)];
-                let rings = [(0x20, 8, desc), (0x28, 8, driver), (0x30, 8, device)];
+                let rings = [(0x20, 8, desc), (0x28, 8, available), (0x30, 8, used)];
                 for (offset, size, value) in [&queue[..], &rings, &[(0x14, 1, 0xF)]].concat() {
-                    self.write(bar(share) + offset, size, value);
+                    self.write(bar(device) + offset, size, value);
                 }
             }
             Op::Describe { index, address, length, flags, next } => {
@@ -276,11 +298,11 @@ impl Guest {
                 let descriptor = [address.get(), rest | length.get() & 0xFFFF_FFFF];
                 self.store(RINGS[0] + 16 * u64::from(index), descriptor.as_bytes());
             }
-            Op::Submit { share, queue, head } => {
+            Op::Submit { device, queue, head } => {
                 let index: u16 = self.memory.read_obj(GuestAddress(RINGS[1] + 2)).unwrap();
                 self.store(RINGS[1] + 4 + 2 * u64::from(index % 512), &[head, 0]);
                 self.store(RINGS[1] + 2, index.wrapping_add(1).as_bytes());
-                self.write(bar(share) + NOTIFY, 2, queue.into());
+                self.write(bar(device) + NOTIFY, 2, queue.into());
             }
         }
         self.board.take_outcome();
@@ -301,9 +323,11 @@ impl Guest {
 fuzz_target!(|input: (bool, Script<Op>)| {
     let (pmi_masks_lvt, ops) = input;
     let mut guest = Guest::new(pmi_masks_lvt);
-    guest.perform(Op::StartQueue { share: 0, queue: true, size_log: 9 });
+    guest.perform(Op::StartQueue { device: 0, queue: true, size_log: 9 });
+    guest.perform(Op::StartQueue { device: DISK, queue: false, size_log: 9 });
     ops.iter().for_each(|&op| guest.perform(op));
     let mut actual = vec![0; RAM_SIZE];
     guest.memory.read_slice(&mut actual, GuestAddress(0)).unwrap();
     assert!(actual == guest.known, "a device wrote RAM and did not say so");
+    assert_eq!(IMAGE.as_file().metadata().unwrap().len(), DISK_SIZE);
 });

@@ -9,9 +9,11 @@ mod protocol;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
 
 use arbitrary::Arbitrary;
-use fuzz::fuse::Server;
+use fuzz::fuse::{Clock, Server};
 use fuzz::{Number, Path, SECRET, Script, Site};
 use libfuzzer_sys::fuzz_target;
 use protocol::opcode::*;
@@ -74,6 +76,16 @@ enum Op {
         flags: u32,
         mode: u16,
         name: Path,
+    },
+    CreateNameless {
+        flags: u32,
+        mode: u16,
+    },
+    /// Sets, gets, lists or removes.
+    Xattr {
+        action: u8,
+        is_users: bool,
+        size: u8,
     },
     MakeNode {
         mode: u16,
@@ -150,6 +162,16 @@ impl Op {
             Self::Create { flags, mode, name } => {
                 (CREATE, with([flags, mode.into(), 0, 0].as_bytes(), &[name]))
             }
+            Self::CreateNameless { flags, mode } => {
+                (TMPFILE, [flags, mode.into(), 0, 0].as_bytes().into())
+            }
+            Self::Xattr { action, is_users, size } => {
+                let opcode = SETXATTR + u32::from(action % 4);
+                let sizes =
+                    if opcode == REMOVEXATTR { &[][..] } else { &[size, 0, 0, 0, 0, 0, 0, 0] };
+                let name: &[u8] = if is_users { b"user.a\0" } else { b"trusted.a\0" };
+                (opcode, [sizes, name, &[b'x'; 200]].concat())
+            }
             Self::MakeNode { mode, name } => {
                 (MKNOD, with([u32::from(mode), 0, 0, 0].as_bytes(), &[name]))
             }
@@ -182,7 +204,7 @@ fn encode(opcode: u32, nodeid: u64, arguments: &[u8]) -> Vec<u8> {
 /// The inode number of the file that a successful reply describes.
 fn inode(opcode: u32, body: &[u8]) -> Option<u64> {
     match opcode {
-        LOOKUP | CREATE | MKNOD | MKDIR | SYMLINK | LINK => {
+        LOOKUP | CREATE | TMPFILE | MKNOD | MKDIR | SYMLINK | LINK => {
             Some(EntryOut::read_from_prefix(body).unwrap().0.attr.ino)
         }
         GETATTR | SETATTR => Some(AttrOut::read_from_bytes(body).unwrap().attr.ino),
@@ -198,7 +220,9 @@ fn run(writable: bool, requests: &[Request]) {
     rustix::fs::mknodat(CWD, site.inside.join("fifo"), FileType::Fifo, Mode::RWXU, 0).unwrap();
     let (inside, outside) = (site.files_inside(), site.files_outside());
 
-    let mut server = Server::new(&site.inside, writable).unwrap();
+    let clock = Clock::new(SystemTime::now(), SystemTime::UNIX_EPOCH, 0, 1_000_000);
+    let clock = Some(Arc::new(Mutex::new(clock)));
+    let mut server = Server::new(&site.inside, writable).unwrap().on_clock(clock);
     let mut reply = Vec::new();
     // The guest starts with a node for each file, and a few handles.
     let names = ["folder\0", "file\0", "to-folder\0", "to-file\0", "set-id\0", "fifo\0"];
@@ -206,14 +230,14 @@ fn run(writable: bool, requests: &[Request]) {
     let mode = [u8::from(writable) * libc::O_RDWR as u8, 0, 0, 0];
     let opens = [(OPENDIR, ROOT_ID, &[][..]), (OPEN, 3, &mode), (OPEN, 6, &mode)];
     for (opcode, nodeid, arguments) in lookups.into_iter().chain(opens) {
-        server.answer(&encode(opcode, nodeid, arguments), &mut reply);
+        server.answer(0, &encode(opcode, nodeid, arguments), &mut reply);
         assert_eq!(OutHeader::read_from_prefix(&reply).unwrap().0.error, 0);
     }
-    for Request { node, op, cut } in requests {
+    for (now, Request { node, op, cut }) in (0..).zip(requests) {
         let (opcode, arguments) = op.encode(&site);
         let mut request = encode(opcode, node.get(), &arguments);
         request.truncate(request.len().saturating_sub(cut.saturating_sub(239).into()));
-        server.answer(&request, &mut reply);
+        server.answer(now, &request, &mut reply);
         let Ok((header, body)) = OutHeader::read_from_prefix(&reply) else { continue };
         assert_eq!((header.len as usize, header.unique), (reply.len(), UNIQUE));
         assert!(!body.windows(SECRET.len()).take(256).any(|window| window == SECRET));

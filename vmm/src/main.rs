@@ -5,6 +5,7 @@ mod cli;
 mod command;
 mod devices;
 mod engine;
+mod exhaustion;
 mod fuse;
 mod gdb;
 mod host;
@@ -24,11 +25,15 @@ use clap::{CommandFactory, Parser};
 use cli::{Action, Cli};
 use outcome::FAILED;
 
+#[global_allocator]
+static ALLOCATOR: exhaustion::Allocator = exhaustion::Allocator;
+
 fn main() -> ExitCode {
+    exhaustion::prepare();
     log::set_logger(&Notices).expect("nothing else sets a logger");
     log::set_max_level(log::LevelFilter::Warn);
     ExitCode::from(match Cli::try_parse() {
-        Ok(Cli { action: None, options }) => run(&options),
+        Ok(Cli { action: None, options }) => run(options),
         Ok(Cli { action: Some(Action::Probe), .. }) => {
             printed(write!(io::stdout(), "{}", engine::Survey::of_host()))
         }
@@ -45,13 +50,13 @@ fn main() -> ExitCode {
     })
 }
 
-fn run(options: &cli::Options) -> u8 {
+fn run(options: cli::Options) -> u8 {
     let (message, status) = match machine::run(options) {
         Ok(outcome) => (outcome.message(), outcome.status()),
         Err(error) => (Some(error.to_string()), error.status()),
     };
     if let Some(message) = message {
-        host::tell(&message);
+        host::tell(&if status == FAILED { exhaustion::explain(message) } else { message });
     }
     status
 }

@@ -1,36 +1,38 @@
 //! The command line.
 
+mod kernel;
 mod outputs;
 mod pmu;
 mod values;
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use vpmu::{Config, ConfigError, Model};
 
 use crate::seed::Seed;
 use crate::{command, engine};
+pub use kernel::NoKernel;
 pub use outputs::Clash;
 use pmu::Departure;
 
 const USAGE: &str = "\
-vmm [OPTIONS]                              run the built-in PMU self-test
-       vmm --kernel FILE [OPTIONS]                boot FILE, with its console on stdin and stdout
-       vmm --kernel FILE [OPTIONS] -- COMMAND...  run a host command inside that Linux kernel
+vmm [OPTIONS]                  run the built-in PMU self-test
+       vmm [OPTIONS] -- COMMAND...    run a host command inside a Linux kernel
+       vmm --kernel FILE [OPTIONS]    boot FILE, with its console on stdin and stdout
        vmm SUBCOMMAND";
 
 const EXAMPLES: &str = "\
 Examples:
   Count a program's instructions exactly:
-    vmm --kernel vmlinuz --with ./program -- perf stat -e instructions:u ./program
+    vmm --with ./program -- perf stat -e instructions:u ./program
   Record a profile, and bring it back to the host:
-    vmm --kernel vmlinuz --with ./program --out out -- perf record -o out/perf.data ./program
+    vmm --with ./program --out out -- perf record -o out/perf.data ./program
   Run tests with all the host's tools, in a folder that they may write:
-    vmm --kernel vmlinuz --root / --share . --cpus 4 --timeout 10m -- make check
+    vmm --root / --share . --cpus 4 --timeout 10m -- make check
   Open a shell on an Ice Lake with 32-bit counters:
     vmm --kernel vmlinuz --cpu icelake --pmu width=32
 
@@ -61,7 +63,7 @@ pub enum Action {
 
 #[derive(Debug, Args)]
 pub struct Options {
-    /// A bzImage, a vmlinux or a Multiboot kernel
+    /// A bzImage, a vmlinux or a Multiboot kernel [for a command: $VMM_KERNEL, or one that vmm finds]
     #[arg(long, value_name = "FILE")]
     pub kernel: Option<PathBuf>,
 
@@ -82,6 +84,19 @@ pub struct Options {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = values::cpus)]
     #[arg(allow_negative_numbers = true)]
     pub cpus: usize,
+
+    /// Add a virtio disk on a raw image: /dev/vda, /dev/vdb and so on. With ,ro it is read-only
+    #[arg(long, value_name = "FILE[,ro]", value_parser = OsStringValueParser::new().map(values::disk))]
+    pub disk: Vec<Disk>,
+
+    /// The guest's date, such as 2026-03-01T12:00:00Z or now [default: now with --share or on KVM,
+    /// otherwise 2030-01-01]
+    #[arg(long, value_name = "DATE", value_parser = values::date)]
+    pub date: Option<Date>,
+
+    /// What the software CPU does with idle time [default: wait at a terminal, otherwise skip]
+    #[arg(long, value_name = "POLICY", ignore_case = true)]
+    pub idle: Option<Idle>,
 
     /// What runs the guest
     #[arg(long, value_name = "ENGINE", default_value = "auto", ignore_case = true)]
@@ -117,7 +132,7 @@ pub struct Options {
     #[arg(long)]
     pub stats: bool,
 
-    /// Run without the seccomp filter, whose refusals read "Function not implemented"
+    /// Run without Landlock and the seccomp filter, whose refusals read "Function not implemented"
     #[arg(long)]
     pub no_sandbox: bool,
 
@@ -125,13 +140,42 @@ pub struct Options {
     pub command: command::Options,
 }
 
+#[derive(Clone, Debug)]
+pub struct Disk {
+    pub path: PathBuf,
+    pub writable: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Date {
+    Now,
+    At(SystemTime),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Idle {
+    /// Jump to the guest's next timer, so that a sleep takes no time
+    Skip,
+    /// Let it pass on the host too, so that input can arrive in time
+    Wait,
+}
+
 impl Options {
-    /// Only the software CPU can replay a run, or be debugged.
+    /// Fills in what follows from the other options, and from the host's files.
+    pub fn complete(&mut self) -> Result<(), NoKernel> {
+        if self.kernel.is_none() && self.command.first_needing_init().is_some() {
+            self.kernel = Some(kernel::find()?);
+        }
+        self.command.found_modules = self.kernel.as_deref().and_then(kernel::modules_beside);
+        self.command.disks = self.disk.len();
+        Ok(())
+    }
+
+    /// Only the software CPU can replay a run, skip idle time, or be debugged.
     pub fn engine(&self) -> engine::Choice {
+        let needs_soft = self.seed.is_some() || self.idle == Some(Idle::Skip) || self.gdb.is_some();
         match self.engine {
-            engine::Choice::Auto if self.seed.is_some() || self.gdb.is_some() => {
-                engine::Choice::Soft
-            }
+            engine::Choice::Auto if needs_soft => engine::Choice::Soft,
             choice => choice,
         }
     }

@@ -1,7 +1,7 @@
 //! Keeping the files that vmm writes apart from the others that the options name.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use super::Options;
@@ -19,25 +19,39 @@ impl Options {
         let mut named =
             vec![("--kernel", self.kernel.as_ref()), ("--initrd", self.initrd.as_ref())];
         named.extend(self.command.with.iter().map(|path| ("--with", Some(path))));
+        // A disk's lock keeps it apart from the other disks.
+        let mut written = self.disk.iter().filter(|disk| disk.writable);
+        written.try_for_each(|disk| check("--disk", &disk.path, &named))?;
+        named.extend(self.disk.iter().map(|disk| ("--disk", Some(&disk.path))));
         for (output, path) in
             [("--console-log", &self.command.console_log), ("--pmu-trace", &self.pmu_trace)]
         {
             let Some(path) = path else { continue };
-            if let Some(&(other, _)) =
-                named.iter().find(|(_, other)| other.is_some_and(|other| same_file(path, other)))
-            {
-                return Err(Clash { output, other, path: path.clone() });
-            }
+            check(output, path, &named)?;
             named.push((output, Some(path)));
         }
         Ok(())
     }
 }
 
-/// Devices and pipes lose nothing by being named twice.
+fn check(
+    output: &'static str,
+    path: &Path,
+    named: &[(&'static str, Option<&PathBuf>)],
+) -> Result<(), Clash> {
+    match named.iter().find(|(_, other)| other.is_some_and(|other| same_file(path, other))) {
+        Some(&(other, _)) => Err(Clash { output, other, path: path.into() }),
+        None => Ok(()),
+    }
+}
+
+/// Character devices and pipes lose nothing by being named twice.
 fn same_file(a: &Path, b: &Path) -> bool {
     match (fs::metadata(a), fs::metadata(b)) {
-        (Ok(a), Ok(b)) => a.is_file() && (a.dev(), a.ino()) == (b.dev(), b.ino()),
+        (Ok(a), Ok(b)) => {
+            (a.is_file() || a.file_type().is_block_device())
+                && (a.dev(), a.ino()) == (b.dev(), b.ino())
+        }
         _ => a == b,
     }
 }

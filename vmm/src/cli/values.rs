@@ -1,7 +1,10 @@
-//! Sizes, durations and counts as people write them.
+//! Sizes, durations, dates and counts as people write them.
 
-use std::time::Duration;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::time::{Duration, SystemTime};
 
+use super::{Date, Disk};
 use crate::devices::MAX_CPUS;
 use crate::layout::{MIB, PAGE_SIZE};
 use crate::memory::{MAX_SIZE, MIN_SIZE, Size};
@@ -46,6 +49,55 @@ pub fn timeout(text: &str) -> Result<Duration, String> {
     }
 }
 
+/// As `date -I`, `date --rfc-3339` and `date +@%s` print it. With no offset it is in UTC.
+pub fn date(text: &str) -> Result<Date, String> {
+    /// 2200-01-01. Linux refuses a date near the end of its 64 bits of nanoseconds, in 2262.
+    const END: Duration = Duration::from_secs(7_258_118_400);
+    let text = text.trim().to_uppercase();
+    if text == "NOW" {
+        return Ok(Date::Now);
+    }
+    let since_1970 = match text.strip_prefix('@') {
+        Some(seconds) => seconds.parse().ok().map(Duration::from_secs),
+        None => calendar_date(&text),
+    };
+    match since_1970.filter(|&since| since < END) {
+        Some(since) => Ok(Date::At(SystemTime::UNIX_EPOCH + since)),
+        None => Err("expected now, or a date from 1970 to 2199 such as 2026-03-01, \
+                     2026-03-01T12:00:00Z or @1772366400"
+            .into()),
+    }
+}
+
+fn calendar_date(text: &str) -> Option<Duration> {
+    let (day, rest) = text.split_once(['T', ' ']).unwrap_or((text, "00:00"));
+    let (time, zone) = rest.split_at(rest.find(['Z', 'U', '+', '-']).unwrap_or(rest.len()));
+    let time = time.trim().replace(',', ".");
+    let seconds = if time.len() == "00:00".len() { ":00" } else { "" };
+    let local = humantime::parse_rfc3339(&format!("{day}T{time}{seconds}Z")).ok()?;
+    let local = local.duration_since(SystemTime::UNIX_EPOCH).ok()?;
+    if matches!(zone, "" | "Z" | "UTC") {
+        return Some(local);
+    }
+    let digits = zone.strip_prefix(['+', '-'])?.replace(':', "");
+    let (hours, minutes) = digits.split_at_checked(2)?;
+    let hours = hours.parse().ok().filter(|&hours: &u64| hours < 24)?;
+    let minutes = format!("0{minutes}").parse().ok().filter(|&minutes: &u64| minutes < 60)?;
+    let offset = Duration::from_mins(60 * hours + minutes);
+    if zone.starts_with('+') { local.checked_sub(offset) } else { Some(local + offset) }
+}
+
+/// Any other comma is part of the file's name.
+pub fn disk(text: OsString) -> Disk {
+    let bytes = text.as_bytes();
+    let (path, writable) = match bytes.split_last_chunk::<3>() {
+        Some((path, mode)) if mode.eq_ignore_ascii_case(b",ro") => (path, false),
+        Some((path, mode)) if mode.eq_ignore_ascii_case(b",rw") => (path, true),
+        _ => (bytes, true),
+    };
+    Disk { path: OsStr::from_bytes(path).into(), writable }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -56,6 +108,26 @@ mod tests {
             assert_eq!(memory(text), Ok(512 << 20), "{text}");
         }
         assert_eq!(memory("2GiB"), Ok(2 << 30));
+    }
+
+    #[test]
+    fn dates_are_read_as_date_prints_them() {
+        let midnight = Date::At(SystemTime::UNIX_EPOCH + Duration::from_secs(1_709_164_800));
+        for text in [
+            "2024-02-29",
+            "2024-02-29 00:00",
+            "2024-02-29t00:00:00z",
+            "2024-02-29 00:00:00 UTC",
+            "2024-02-29T05:30:00+05:30",
+            "2024-02-28 19:00:00 -0500",
+            "2024-02-29T01:00:00,000000000+01",
+            "@1709164800",
+        ] {
+            assert_eq!(date(text), Ok(midnight), "{text}");
+        }
+        for text in ["", "2023-02-29", "1969-12-31", "2200-01-01", "@-1", "2024-02-29T00:00+25"] {
+            assert!(date(text).is_err(), "{text}");
+        }
     }
 
     #[test]

@@ -32,7 +32,6 @@ use crate::host::{Console, Control, Input};
 use crate::outcome::Outcome;
 
 /// A host folder that the machine must serve over virtio-fs.
-#[allow(dead_code)]
 pub struct Share {
     pub tag: String,
     pub path: PathBuf,

@@ -14,7 +14,7 @@ mod rtc;
 mod serial;
 #[cfg(test)]
 mod tests;
-mod virtio_fs;
+pub mod virtio;
 
 use std::ops::Range;
 use std::time::SystemTime;
@@ -22,8 +22,7 @@ use std::time::SystemTime;
 use vm_memory::GuestMemoryMmap;
 
 pub use apic::{LocalApic, Lvtpc, MAX_CPUS, PmiFate};
-pub use pci::MAX_DEVICES as MAX_PCI_DEVICES;
-pub use virtio_fs::VirtioFs;
+pub use pci::{Function as PciFunction, MAX_DEVICES as MAX_PCI_DEVICES};
 
 use crate::host::Console;
 use crate::layout::port;
@@ -34,6 +33,8 @@ use pci::Pci;
 use pit::Pit;
 use rtc::Rtc;
 use serial::Uart;
+
+pub type VirtioFs = virtio::Virtio<virtio::FileSystem>;
 
 pub struct BoardConfig {
     pub cpus: usize,
@@ -64,15 +65,22 @@ impl Board {
         console: Box<dyn Console>,
         shares: Vec<VirtioFs>,
     ) -> Self {
-        Self {
+        let mut board = Self {
             bus: Bus::new(memory, apic::Interrupts::new(config.cpus, config.pmi_masks_lvt)),
             uart: Uart::new(console),
             pit: Pit::new(config.clock_hz),
             rtc: Rtc::new(config.date, config.clock_hz),
             fw_cfg: FwCfg::new(config.cpus),
-            pci: Pci::new(shares),
+            pci: Pci::new(),
             pic_masks: [u8::MAX; 2],
-        }
+        };
+        shares.into_iter().for_each(|share| board.plug(Box::new(share)));
+        board
+    }
+
+    /// Fills the next PCI slot, of which there are [`MAX_PCI_DEVICES`].
+    pub fn plug(&mut self, function: Box<dyn PciFunction>) {
+        self.pci.plug(function);
     }
 
     pub fn port_read(&mut self, now: u64, port: u16, size: u8) -> u32 {
@@ -115,7 +123,7 @@ impl Board {
             port::FW_CFG_SELECTOR => self.fw_cfg.select(value as u16),
             port::PCI_ADDRESS if size == 4 => self.pci.set_address(value),
             port::PCI_DATA..=port::PCI_DATA_LAST => {
-                self.pci.write_data(port - port::PCI_DATA, size, value, &mut self.bus);
+                self.pci.write_data(now, port - port::PCI_DATA, size, value, &mut self.bus);
             }
             _ => {
                 if let Some(outcome) = power::outcome_of_write(port, value) {
@@ -134,7 +142,7 @@ impl Board {
     pub fn mmio_write(&mut self, cpu: usize, now: u64, address: u64, size: u8, value: u64) {
         let value = value & ones(size);
         self.bus.interrupts.mmio_write(cpu, now, address, value as u32);
-        self.pci.mmio_write(address, size, value, &mut self.bus);
+        self.pci.mmio_write(now, address, size, value, &mut self.bus);
     }
 
     pub fn waits_for_start_up(&self, cpu: usize) -> bool {

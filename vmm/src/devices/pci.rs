@@ -1,12 +1,11 @@
-//! One PCI bus, behind ports 0xCF8 and 0xCFC and in memory: a host bridge and virtio-fs devices.
+//! One PCI bus, behind ports 0xCF8 and 0xCFC and in memory: a host bridge and 31 free slots.
 //!
-//! Each has one memory BAR, already assigned, and interrupts through INTA#, which asks nothing of
-//! the guest's kernel configuration. There is no MSI, and extended registers read as zero.
+//! A device has one memory BAR, already assigned, and interrupts through INTA#, which asks nothing
+//! of the guest's kernel configuration. There is no MSI, and extended registers read as zero.
 
 use std::ops::Range;
 
 use super::bus::Bus;
-use super::virtio_fs::{self, VirtioFs};
 use super::{read_bytes, write_bytes};
 use crate::layout::{PAGE_SIZE, PCI_ECAM, PCI_WINDOW, irq};
 
@@ -38,12 +37,33 @@ const COMMAND_BUS_MASTER: u16 = 1 << 2;
 const COMMAND_INTERRUPT_DISABLE: u16 = 1 << 10;
 const STATUS_CAPABILITIES: u16 = 1 << 4;
 const CLASS_HOST_BRIDGE: u16 = 0x0600;
-const CLASS_OTHER_STORAGE: u16 = 0x0180;
 const INTA: u8 = 1;
 const VENDOR_SPECIFIC: u8 = 0x09;
 /// Red Hat's vendor and device IDs for a generic virtual host bridge.
-const HOST_BRIDGE: [u16; 2] = [0x1B36, 0x0008];
+const HOST_BRIDGE: Identity = Identity { vendor: 0x1B36, device: 0x0008, class: CLASS_HOST_BRIDGE };
 const BAR_SIZE: u64 = PAGE_SIZE;
+
+pub struct Identity {
+    pub vendor: u16,
+    pub device: u16,
+    /// The base class and the subclass.
+    pub class: u16,
+}
+
+/// What a slot holds. The bus keeps its configuration space, and offsets are into its BAR.
+pub trait Function: Send {
+    fn identity(&self) -> Identity;
+
+    /// What follows the length in each of its vendor-specific capabilities.
+    fn capabilities(&self) -> Vec<Vec<u8>>;
+
+    /// Whether it asserts INTA#.
+    fn interrupts(&self) -> bool;
+
+    fn read(&mut self, offset: usize, size: u8) -> u64;
+
+    fn write(&mut self, now: u64, offset: usize, size: u8, value: u64, bus: &mut Bus);
+}
 
 struct ConfigSpace {
     bytes: [u8; CONFIG_SIZE],
@@ -51,7 +71,7 @@ struct ConfigSpace {
 }
 
 impl ConfigSpace {
-    fn new([vendor, device]: [u16; 2], class: u16) -> Self {
+    fn new(Identity { vendor, device, class }: Identity) -> Self {
         let mut config = Self { bytes: [0; _], writable: [0; _] };
         config.define(VENDOR_ID, &vendor.to_le_bytes(), &[]);
         config.define(DEVICE_ID, &device.to_le_bytes(), &[]);
@@ -60,8 +80,8 @@ impl ConfigSpace {
         config
     }
 
-    fn of_virtio_fs(slot: u8) -> Self {
-        let mut config = Self::new(virtio_fs::PCI_IDS, CLASS_OTHER_STORAGE);
+    fn of(function: &dyn Function, slot: u8) -> Self {
+        let mut config = Self::new(function.identity());
         let commands = COMMAND_MEMORY | COMMAND_BUS_MASTER | COMMAND_INTERRUPT_DISABLE;
         config.define(COMMAND, &COMMAND_MEMORY.to_le_bytes(), &commands.to_le_bytes());
         config.define(STATUS, &STATUS_CAPABILITIES.to_le_bytes(), &[]);
@@ -70,7 +90,7 @@ impl ConfigSpace {
         config.define(INTERRUPT_LINE, &[irq::of_pci_slot(slot)], &[u8::MAX]);
         config.define(INTERRUPT_PIN, &[INTA], &[]);
         let (mut link, mut offset) = (CAPABILITIES_POINTER, FIRST_CAPABILITY);
-        for body in virtio_fs::capabilities() {
+        for body in function.capabilities() {
             let capability = [&[VENDOR_SPECIFIC, 0, 3 + body.len() as u8], &body[..]].concat();
             config.define(link, &[offset as u8], &[]);
             config.define(offset, &capability, &[]);
@@ -104,17 +124,19 @@ impl ConfigSpace {
 
 pub struct Pci {
     address: u32,
-    slots: Vec<(ConfigSpace, Option<VirtioFs>)>,
+    slots: Vec<(ConfigSpace, Option<Box<dyn Function>>)>,
 }
 
 impl Pci {
-    pub fn new(devices: Vec<VirtioFs>) -> Self {
-        let bridge = (ConfigSpace::new(HOST_BRIDGE, CLASS_HOST_BRIDGE), None);
-        let mut slots = vec![bridge];
-        for (slot, device) in (1..).zip(devices) {
-            slots.push((ConfigSpace::of_virtio_fs(slot), Some(device)));
-        }
-        Self { address: 0, slots }
+    pub fn new() -> Self {
+        Self { address: 0, slots: vec![(ConfigSpace::new(HOST_BRIDGE), None)] }
+    }
+
+    /// Fills the next slot, of which there are [`MAX_DEVICES`].
+    pub fn plug(&mut self, function: Box<dyn Function>) {
+        let slot = self.slots.len();
+        assert!(slot <= MAX_DEVICES, "the bus is full");
+        self.slots.push((ConfigSpace::of(&*function, slot as u8), Some(function)));
     }
 
     pub fn address(&self) -> u32 {
@@ -131,9 +153,9 @@ impl Pci {
         value.unwrap_or(u64::MAX) as u32
     }
 
-    pub fn write_data(&mut self, byte: u16, size: u8, value: u32, bus: &mut Bus) {
+    pub fn write_data(&mut self, now: u64, byte: u16, size: u8, value: u32, bus: &mut Bus) {
         if let Some(address) = self.selected(byte) {
-            self.mmio_write(address, size, value.into(), bus);
+            self.mmio_write(now, address, size, value.into(), bus);
         }
     }
 
@@ -148,11 +170,11 @@ impl Pci {
         Some(value)
     }
 
-    pub fn mmio_write(&mut self, address: u64, size: u8, value: u64, bus: &mut Bus) {
+    pub fn mmio_write(&mut self, now: u64, address: u64, size: u8, value: u64, bus: &mut Bus) {
         if let Some((config, offset)) = self.decode_config(address) {
             config.write(offset, size, value);
         } else if let Some((device, offset)) = self.decode_bar(address) {
-            device.write(offset, size, value, bus);
+            device.write(now, offset, size, value, bus);
         } else {
             return;
         }
@@ -175,7 +197,7 @@ impl Pci {
         function.is_multiple_of(FUNCTIONS_PER_SLOT).then_some((config, register))
     }
 
-    fn decode_bar(&mut self, address: u64) -> Option<(&mut VirtioFs, usize)> {
+    fn decode_bar(&mut self, address: u64) -> Option<(&mut Box<dyn Function>, usize)> {
         self.slots.iter_mut().find_map(|(config, device)| {
             let bar = config.bar().filter(|bar| bar.contains(&address))?;
             Some((device.as_mut()?, (address - bar.start) as usize))
@@ -186,7 +208,7 @@ impl Pci {
     fn drive_lines(&self, bus: &mut Bus) {
         let mut asserted = 0u32;
         for (slot, (config, device)) in (0..).zip(&self.slots) {
-            let asks = device.as_ref().is_some_and(VirtioFs::interrupts)
+            let asks = device.as_ref().is_some_and(|device| device.interrupts())
                 && !config.commands(COMMAND_INTERRUPT_DISABLE);
             asserted |= u32::from(asks) << irq::of_pci_slot(slot);
         }

@@ -118,7 +118,17 @@ impl Nodes {
 
     /// Counts a lookup of what was found as `name` in `parent`, and gives its node ID.
     pub fn remember(&mut self, parent: u64, name: Name, found: &Found) -> Result<u64> {
-        let path = self.path(parent, name)?;
+        self.insert(self.path(parent, name)?, found)
+    }
+
+    /// The same for a file that has no name yet.
+    pub fn remember_nameless(&mut self, found: Found) -> Result<u64> {
+        let id = self.insert(PathBuf::new(), &found)?;
+        self.unlinked(found);
+        Ok(id)
+    }
+
+    fn insert(&mut self, path: PathBuf, found: &Found) -> Result<u64> {
         if self.bytes + cost(&path) > MAX_BYTES {
             return Err(Errno::NOMEM);
         }

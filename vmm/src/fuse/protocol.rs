@@ -1,4 +1,5 @@
-//! The part of the FUSE wire format, version 7.31, that the server speaks.
+//! The part of the FUSE wire format, version 7.31, that the server speaks, and the few later
+//! additions that a guest uses whatever the version.
 
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
@@ -29,6 +30,10 @@ pub mod opcode {
     pub const STATFS: u32 = 17;
     pub const RELEASE: u32 = 18;
     pub const FSYNC: u32 = 20;
+    pub const SETXATTR: u32 = 21;
+    pub const GETXATTR: u32 = 22;
+    pub const LISTXATTR: u32 = 23;
+    pub const REMOVEXATTR: u32 = 24;
     pub const INIT: u32 = 26;
     pub const OPENDIR: u32 = 27;
     pub const READDIR: u32 = 28;
@@ -38,6 +43,8 @@ pub mod opcode {
     pub const DESTROY: u32 = 38;
     pub const FALLOCATE: u32 = 43;
     pub const RENAME2: u32 = 45;
+    pub const LSEEK: u32 = 46;
+    pub const TMPFILE: u32 = 51;
 }
 
 /// Features agreed at INIT.
@@ -48,6 +55,11 @@ pub mod init {
     pub const AUTO_INVAL_DATA: u32 = 1 << 12;
     pub const MAX_PAGES: u32 = 1 << 22;
     pub const CACHE_SYMLINKS: u32 = 1 << 23;
+    pub const HANDLE_KILLPRIV_V2: u32 = 1 << 28;
+    /// There is a second word, `flags2`.
+    pub const INIT_EXT: u32 = 1 << 30;
+    /// In `flags2`.
+    pub const DIRECT_IO_ALLOW_MMAP: u32 = 1 << 4;
 }
 
 /// Which fields of a SETATTR hold a value.
@@ -61,7 +73,12 @@ pub mod fattr {
     pub const MTIME_NOW: u32 = 1 << 8;
 }
 
+pub const FOPEN_DIRECT_IO: u32 = 1 << 0;
 pub const FOPEN_KEEP_CACHE: u32 = 1 << 1;
+/// A GETATTR is made for the sake of an open file.
+pub const GETATTR_FH: u32 = 1 << 0;
+/// A WRITE is of a mapped page.
+pub const WRITE_CACHE: u32 = 1 << 0;
 
 macro_rules! wire {
     ($($name:ident { $($field:ident: $kind:ty),* $(,)? })*) => {$(
@@ -79,7 +96,7 @@ wire! {
     InitOut {
         major: u32, minor: u32, max_readahead: u32, flags: u32,
         max_background: u16, congestion_threshold: u16, max_write: u32, time_gran: u32,
-        max_pages: u16, map_alignment: u16, unused: [u32; 8],
+        max_pages: u16, map_alignment: u16, flags2: u32, unused: [u32; 7],
     }
 
     Attr {
@@ -87,6 +104,7 @@ wire! {
         atimensec: u32, mtimensec: u32, ctimensec: u32,
         mode: u32, nlink: u32, uid: u32, gid: u32, rdev: u32, blksize: u32, flags: u32,
     }
+    GetattrIn { flags: u32, padding: u32, fh: u64 }
     AttrOut { attr_valid: u64, attr_valid_nsec: u32, padding: u32, attr: Attr }
     EntryOut {
         nodeid: u64, generation: u64, entry_valid: u64, attr_valid: u64,
@@ -109,9 +127,16 @@ wire! {
     OpenOut { fh: u64, open_flags: u32, padding: u32 }
 
     // READ, READDIR and WRITE have the same layout.
-    TransferIn { fh: u64, offset: u64, size: u32, unused: [u32; 5] }
+    TransferIn {
+        fh: u64, offset: u64, size: u32, transfer_flags: u32, lock_owner: u64, flags: u32,
+        padding: u32,
+    }
     WriteOut { size: u32, padding: u32 }
     FallocateIn { fh: u64, offset: u64, length: u64, mode: u32, padding: u32 }
+    LseekIn { fh: u64, offset: u64, whence: u32, padding: u32 }
+    SetxattrIn { size: u32, flags: u32 }
+    // Both what GETXATTR and LISTXATTR ask, and their answer if they have no room.
+    XattrSize { size: u32, padding: u32 }
     Dirent { ino: u64, off: u64, namelen: u32, kind: u32 }
 }
 

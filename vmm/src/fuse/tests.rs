@@ -40,7 +40,7 @@ impl Guest {
     fn ask(&mut self, opcode: u32, nodeid: u64, arguments: &[&[u8]]) -> Result<Vec<u8>> {
         let header = InHeader { opcode, nodeid, ..InHeader::default() };
         let mut reply = Vec::new();
-        self.server.answer(&[header.as_bytes(), &arguments.concat()].concat(), &mut reply);
+        self.server.answer(0, &[header.as_bytes(), &arguments.concat()].concat(), &mut reply);
         match OutHeader::read_from_prefix(&reply).unwrap() {
             (OutHeader { error: 0, .. }, body) => Ok(body.to_vec()),
             (OutHeader { error, .. }, _) => Err(Errno::from_raw_os_error(-error)),
@@ -203,6 +203,39 @@ fn the_guest_leaves_no_set_id_file() {
 }
 
 #[test]
+fn the_guest_can_neither_seal_a_file_nor_change_a_sealed_one() {
+    let mut guest = Guest::new(true);
+    let mode = |guest: &Guest, path| fs::metadata(guest.at(path)).unwrap().mode() & 0o7777;
+    let (node, folder) = (guest.create(ROOT_ID, b"new\0", 0o1666).unwrap(), guest.node("folder"));
+    assert_eq!(mode(&guest, "share/new"), 0o666);
+    guest.set(node, fattr::MODE, 0o1644).unwrap();
+    guest.set(folder, fattr::MODE, 0o1777).unwrap();
+    assert_eq!([mode(&guest, "share/new"), mode(&guest, "share/folder")], [0o644, 0o1777]);
+
+    let fh = guest.open(node, OFlags::WRONLY).unwrap();
+    fs::write(guest.at("share/new"), "sealed").unwrap();
+    fs::set_permissions(guest.at("share/new"), fs::Permissions::from_mode(0o1644)).unwrap();
+    let write = TransferIn { fh, size: 1, ..TransferIn::default() };
+    let set = |valid| SetattrIn { valid, fh, ..SetattrIn::default() };
+    for (opcode, node, arguments) in [
+        (opcode::WRITE, node, &[write.as_bytes(), b"x"][..]),
+        (opcode::FALLOCATE, node, &[[fh, 0, 1, 0].as_bytes()]),
+        (opcode::SETATTR, node, &[set(fattr::MODE).as_bytes()]),
+        (opcode::SETATTR, node, &[set(fattr::SIZE).as_bytes()]),
+        (opcode::SETATTR, folder, &[set(fattr::SIZE | fattr::FH).as_bytes()]),
+        (opcode::OPEN, node, &[OFlags::RDWR.bits().as_bytes()]),
+        (opcode::OPEN, node, &[OFlags::TRUNC.bits().as_bytes()]),
+        (opcode::CREATE, ROOT_ID, &[[OFlags::WRONLY.bits(), 0, 0, 0].as_bytes(), b"new\0"]),
+        (opcode::SETXATTR, node, &[&[0; 8], b"user.key\0"]),
+        (opcode::REMOVEXATTR, node, &[b"user.key\0"]),
+    ] {
+        assert_eq!(guest.ask(opcode, node, arguments), Err(Errno::PERM), "{opcode}");
+    }
+    assert_eq!(guest.read(node).unwrap(), b"sealed");
+    guest.ask(opcode::UNLINK, ROOT_ID, &[b"new\0"]).unwrap();
+}
+
+#[test]
 fn a_read_only_share_refuses_every_change() {
     use opcode::*;
     let mut guest = Guest::new(false);
@@ -211,8 +244,21 @@ fn a_read_only_share_refuses_every_change() {
         assert_eq!(guest.open(file, flags), Err(Errno::ROFS));
     }
     for opcode in [
-        SETATTR, CREATE, MKNOD, MKDIR, SYMLINK, LINK, UNLINK, RMDIR, RENAME, RENAME2, WRITE,
+        SETATTR,
+        CREATE,
+        MKNOD,
+        MKDIR,
+        SYMLINK,
+        LINK,
+        UNLINK,
+        RMDIR,
+        RENAME,
+        RENAME2,
+        WRITE,
         FALLOCATE,
+        TMPFILE,
+        SETXATTR,
+        REMOVEXATTR,
     ] {
         assert_eq!(guest.ask(opcode, file, &[&[b'a'; 100], b"\0b\0"]), Err(Errno::ROFS));
     }

@@ -4,28 +4,30 @@
 //! has no effect, since programs that find themselves root expect it to succeed.
 
 use std::ffi::OsStr;
+use std::io::IoSlice;
 
 use rustix::fs::{
     self, AtFlags, CWD, FallocateFlags, FileType, Mode, OFlags, RenameFlags, Timespec, Timestamps,
     UTIME_NOW, UTIME_OMIT,
 };
-use rustix::io::{Errno, Result};
+use rustix::io::{Errno, ReadWriteFlags, Result};
 
 use super::Server;
+use super::clock::{SECOND, Time};
+use super::modes::{permissions, prepare_to_write, refuse_sealed, with_mode};
 use super::nodes::Found;
 use super::protocol::{
-    AttrOut, CreateIn, EntryOut, FOPEN_KEEP_CACHE, FallocateIn, MkdirIn, MknodIn, Name, OpenOut,
-    SetattrIn, TransferIn, WriteOut, fattr,
+    AttrOut, CreateIn, EntryOut, FallocateIn, MkdirIn, MknodIn, Name, OpenOut, SetattrIn,
+    TransferIn, WRITE_CACHE, WriteOut, fattr,
 };
 use super::read::PASSED_ON;
-
-const SET_ID: Mode = Mode::SUID.union(Mode::SGID);
 
 pub(super) struct Writer<'a>(pub &'a mut Server);
 
 impl Writer<'_> {
     pub fn set_attributes(self, node: u64, new: SetattrIn) -> Result<AttrOut> {
         let found = self.0.nodes.get(node)?;
+        refuse_sealed(&found)?;
         let has = |field| new.valid & field != 0;
         if has(fattr::MODE) {
             if found.kind() == FileType::Symlink {
@@ -37,14 +39,14 @@ impl Writer<'_> {
             fs::ftruncate(self.changed(new.fh)?, new.size)?;
         } else if has(fattr::SIZE) {
             let file = self.0.open_file(&found, OFlags::WRONLY)?;
-            clear_set_id(&found)?;
+            prepare_to_write(&Found::new(file.clone())?)?;
             fs::ftruncate(file, new.size)?;
         }
         if has(fattr::ATIME | fattr::MTIME) {
-            let time = |given, now, tv_sec, nanoseconds: u32| match (has(given), has(now)) {
+            let time = |given, now, seconds, nanoseconds| match (has(given), has(now)) {
                 (false, _) => Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
                 (true, true) => Timespec { tv_sec: 0, tv_nsec: UTIME_NOW },
-                (true, false) => Timespec { tv_sec, tv_nsec: nanoseconds.into() },
+                (true, false) => self.host_time(&found, seconds, nanoseconds),
             };
             let times = Timestamps {
                 last_access: time(fattr::ATIME, fattr::ATIME_NOW, new.atime, new.atimensec),
@@ -52,7 +54,14 @@ impl Writer<'_> {
             };
             fs::utimensat(CWD, found.alias(), &times, AtFlags::empty())?;
         }
-        self.0.attributes(node)
+        self.0.attributes(node, None)
+    }
+
+    fn host_time(&self, file: &Found, seconds: i64, nanoseconds: u32) -> Timespec {
+        let guest = Time::from(seconds) * SECOND + Time::from(nanoseconds);
+        let (device, inode, _) = file.identity();
+        let time = self.0.clock().map_or(guest, |mut clock| clock.host_time(device, inode, guest));
+        Timespec { tv_sec: time.div_euclid(SECOND) as i64, tv_nsec: time.rem_euclid(SECOND) as i64 }
     }
 
     pub fn create(self, parent: u64, new: CreateIn, name: Name) -> Result<(EntryOut, OpenOut)> {
@@ -70,8 +79,22 @@ impl Writer<'_> {
             Err(error) => return Err(error),
         };
         let entry = self.0.entry(parent, name, &Found::new(file.clone())?)?;
-        self.0.nodes.opened(entry.nodeid, &file);
-        Ok((entry, self.0.add_handle(file, FOPEN_KEEP_CACHE)))
+        let handle = self.0.add_file(entry.nodeid, file, flags);
+        Ok((entry, handle))
+    }
+
+    /// O_TMPFILE. The guest itself refuses to link one that was opened with O_EXCL.
+    pub fn create_nameless(self, parent: u64, new: CreateIn) -> Result<(EntryOut, OpenOut)> {
+        let folder = self.0.nodes.get(parent)?.fd;
+        let flags = OFlags::from_bits_retain(new.flags);
+        let mode = permissions(new.mode, FileType::RegularFile);
+        let nameless = flags & OFlags::RWMODE | OFlags::TMPFILE | OFlags::CLOEXEC;
+        let found = with_mode(Found::new(fs::openat(folder, c".", nameless, mode)?.into())?, mode)?;
+        let (file, mut stat) = (found.fd.clone(), found.stat);
+        // Linux's `d_tmpfile` takes one link off.
+        stat.st_nlink = 1;
+        let node = self.0.nodes.remember_nameless(found)?;
+        Ok((self.0.entry_of(node, &stat), self.0.add_file(node, file, flags)))
     }
 
     pub fn make_node(self, parent: u64, new: MknodIn, name: Name) -> Result<EntryOut> {
@@ -136,7 +159,15 @@ impl Writer<'_> {
 
     pub fn write(self, request: TransferIn, data: &[u8]) -> Result<WriteOut> {
         let data = data.get(..request.size as usize).ok_or(Errno::INVAL)?;
-        let size = rustix::io::pwrite(self.changed(request.fh)?, data, request.offset)?;
+        let file = self.changed(request.fh)?;
+        let appends = OFlags::from_bits_retain(request.flags).contains(OFlags::APPEND)
+            && request.transfer_flags & WRITE_CACHE == 0;
+        // The guest's offset is where the file ended when it last looked.
+        let size = if appends {
+            rustix::io::pwritev2(file, &[IoSlice::new(data)], 0, ReadWriteFlags::APPEND)?
+        } else {
+            rustix::io::pwrite(file, data, request.offset)?
+        };
         Ok(WriteOut { size: size as u32, padding: 0 })
     }
 
@@ -148,7 +179,7 @@ impl Writer<'_> {
     /// A file whose contents are about to change.
     fn changed(&self, handle: u64) -> Result<impl std::os::fd::AsFd + use<>> {
         let file = Found::new(self.0.handle(handle)?.clone())?;
-        clear_set_id(&file)?;
+        prepare_to_write(&file)?;
         Ok(file.fd)
     }
 
@@ -166,30 +197,4 @@ impl Writer<'_> {
         self.0.nodes.unlinked(found);
         Ok(())
     }
-}
-
-/// Comes before each change to a file's contents. The host's kernel would leave the bits if vmm
-/// were root.
-pub(super) fn clear_set_id(file: &Found) -> Result<()> {
-    let mode = Mode::from_raw_mode(fs::fstat(&file.fd)?.st_mode);
-    if file.kind() == FileType::RegularFile && mode.intersects(SET_ID) {
-        fs::chmod(file.alias(), mode - SET_ID)?;
-    }
-    Ok(())
-}
-
-/// On a folder the set-group-ID bit only chooses the group of new files.
-fn permissions(mode: u32, kind: FileType) -> Mode {
-    let denied = if kind == FileType::Directory { Mode::SUID } else { SET_ID };
-    Mode::from_raw_mode(mode & 0o7777) - denied
-}
-
-/// Gives a new file the bits that the host's umask took, since the guest has applied its own.
-fn with_mode(found: Found, mode: Mode) -> Result<Found> {
-    let given = Mode::from_raw_mode(found.stat.st_mode);
-    // A file system without modes refuses, and the file is still good.
-    if given.contains(mode) || fs::chmod(found.alias(), given | mode).is_err() {
-        return Ok(found);
-    }
-    Found::new(found.fd)
 }

@@ -14,7 +14,9 @@ use std::ops::Range;
 pub use control::Control;
 pub use events::{ENGINE_GRACE, Error, start};
 pub use stdio::{Input, Output};
-pub use terminal::{CookedMode, ERASE_LINE, RawMode, tell, window_size};
+pub use terminal::{
+    CookedMode, ERASE_LINE, RawMode, restore as restore_terminal, tell, window_size,
+};
 
 /// The far end of the guest's serial port.
 pub trait Console: Send {

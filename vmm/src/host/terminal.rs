@@ -84,7 +84,7 @@ impl Drop for CookedMode {
 }
 
 /// Undoes raw mode, if it is on. Safe in a signal handler.
-pub(super) fn restore() {
+pub fn restore() {
     if let Some(original) = ORIGINAL.get().filter(|_| IS_RAW.swap(false, SeqCst)) {
         // SAFETY: the pointer is to settings that `tcgetattr` filled in.
         unsafe { libc::tcsetattr(STDIN_FILENO, libc::TCSANOW, original) };

@@ -38,7 +38,7 @@ const ALWAYS: &[c_long] = &[
 #[rustfmt::skip]
 const SHARES: &[c_long] = &[
     SYS_fstat, SYS_newfstatat, SYS_statx, SYS_fstatfs, SYS_readlinkat, SYS_getdents64, SYS_pread64,
-    SYS_fsync,
+    SYS_fsync, SYS_getxattr, SYS_listxattr,
 ];
 
 #[rustfmt::skip]
@@ -51,7 +51,15 @@ const OUT: &[c_long] = &[
 #[rustfmt::skip]
 const WRITABLE_SHARES: &[c_long] = &[
     SYS_open, SYS_pwrite64, SYS_fallocate, SYS_fchmod, SYS_fchmodat, SYS_fchmodat2, SYS_utimensat,
-    SYS_linkat,
+    SYS_linkat, SYS_pwritev2, SYS_setxattr, SYS_removexattr,
+];
+
+const DISKS: &[c_long] = &[SYS_pread64, SYS_pwrite64, SYS_fdatasync];
+
+#[rustfmt::skip]
+const NARROWING: &[c_long] = &[
+    SYS_seccomp, SYS_landlock_create_ruleset, SYS_landlock_add_rule, SYS_landlock_restrict_self,
+    SYS_fstat, SYS_newfstatat, SYS_statx, SYS_getdents64,
 ];
 
 #[rustfmt::skip]
@@ -79,10 +87,21 @@ const KVM_REQUESTS: [Ioctl; 16] = [
     _IOW::<kvm_device_attr>(KVMIO, 0xE1),             // KVM_SET_DEVICE_ATTR
 ];
 
-pub fn allowed(Needs { kvm, shares, writable_shares, out, gdb }: Needs) -> Vec<Call> {
+pub fn allowed(
+    Needs { kvm, shares, writable_shares, out, disks, gdb, narrowing }: Needs,
+) -> Vec<Call> {
     let mut calls = always();
     if kvm {
         calls.extend(for_kvm());
+    }
+    if narrowing {
+        calls.extend(any(NARROWING));
+        calls.push((SYS_prctl, vec![is(0, PR_SET_NO_NEW_PRIVS)]));
+        calls.push((SYS_open, vec![masked(1, O_PATH, O_PATH)]));
+        calls.push((SYS_openat, vec![masked(2, O_PATH, O_PATH)]));
+    }
+    if disks {
+        calls.extend(any(DISKS));
     }
     if gdb {
         calls.extend(any(GDB));

@@ -1,10 +1,11 @@
-//! The seccomp filter that confines vmm while a guest runs.
+//! What confines vmm while a guest runs: Landlock for paths, and a seccomp filter for calls.
 //!
 //! A refused call fails with ENOSYS. The C library and Rust's take that for an older kernel and do
 //! without, and vmm reports it as any other error. SIGSYS would kill without a word, and with the
 //! terminal raw, wherever it is blocked, as it is while a thread starts or ends.
 
 mod calls;
+mod paths;
 #[cfg(test)]
 mod tests;
 
@@ -13,6 +14,8 @@ use std::collections::BTreeMap;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, SeccompRule, TargetArch};
 
 use crate::outcome::Outcome;
+pub use paths::Paths;
+use paths::Rules;
 
 /// What a run uses beyond memory, threads, time, signals, the terminal and its open descriptors.
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,29 +27,52 @@ pub struct Needs {
     pub writable_shares: bool,
     /// Filling the folders of `--out`.
     pub out: bool,
+    /// Serving the images of `--disk`, which are already open.
+    pub disks: bool,
     /// Talking on the socket of `--gdb`, and removing it.
     pub gdb: bool,
+    /// Entering a second sandbox later, which can only take more away.
+    pub narrowing: bool,
 }
 
-/// A filter that is not yet in force, or none.
-pub struct Sandbox(Option<BpfProgram>);
+/// Confinement that is not yet in force, or none.
+pub struct Sandbox(Option<(BpfProgram, Option<Paths>)>);
 
 impl Sandbox {
     pub const OFF: Self = Self(None);
 
-    pub fn new(needs: Needs) -> Self {
-        Self(Some(compile(needs)))
+    /// Call it before any other thread exists.
+    pub fn prepare_threads() {
+        paths::unblock();
+    }
+
+    pub fn new(needs: Needs, paths: Paths) -> Self {
+        // The filter leaves any other run no call that takes a path.
+        let takes_paths = !paths.is_empty() || needs.narrowing;
+        Self(Some((compile(needs), takes_paths.then_some(paths))))
     }
 
     /// Confines every thread for good. The engine calls it last before the first instruction.
     pub fn enter(&self) -> Result<(), Outcome> {
-        let Some(filter) = &self.0 else { return Ok(()) };
+        let Some((filter, paths)) = &self.0 else { return Ok(()) };
+        if let Some(paths) = paths {
+            restrict(paths).map_err(|error| {
+                Outcome::Failure(format!(
+                    "cannot keep vmm to its folders with Landlock, which needs /proc ({error}); \
+                     --no-sandbox runs without it"
+                ))
+            })?;
+        }
         seccompiler::apply_filter_all_threads(filter).map_err(|error| {
             Outcome::Failure(format!(
                 "this host refuses vmm's seccomp filter ({error}); --no-sandbox runs without it"
             ))
         })
     }
+}
+
+fn restrict(paths: &Paths) -> Result<(), Box<dyn std::error::Error>> {
+    Ok(Rules::new(paths)?.map_or(Ok(()), |rules| rules.enforce())?)
 }
 
 fn compile(needs: Needs) -> BpfProgram {

@@ -4,12 +4,28 @@
 use std::{io, thread};
 
 use libc::*;
+use rustix::fs::CWD;
 
-use super::{Needs, compile};
+use super::{Needs, Paths, Rules, Sandbox, compile};
 
-const NONE: Needs =
-    Needs { kvm: false, shares: false, writable_shares: false, out: false, gdb: false };
-const ALL: Needs = Needs { kvm: true, shares: true, writable_shares: true, out: true, gdb: true };
+const NONE: Needs = Needs {
+    kvm: false,
+    shares: false,
+    writable_shares: false,
+    out: false,
+    disks: false,
+    gdb: false,
+    narrowing: false,
+};
+const ALL: Needs = Needs {
+    kvm: true,
+    shares: true,
+    writable_shares: true,
+    out: true,
+    disks: true,
+    gdb: true,
+    narrowing: true,
+};
 
 const BAD: c_long = -1;
 const NULL: c_long = 0;
@@ -70,6 +86,8 @@ fn a_call_is_allowed_only_to_the_runs_that_need_it() {
         (("open", SYS_open, [NULL, O_RDWR.into(), 0]), out, ALL),
         (("unlinkat", SYS_unlinkat, [BAD, NULL, 0]), reading, out),
         (("accept4", SYS_accept4, [BAD, NULL, NULL]), out, ALL),
+        (("fdatasync", SYS_fdatasync, [BAD, 0, 0]), out, ALL),
+        (("setxattr", SYS_setxattr, [NULL; 3]), out, ALL),
         (("fchmod", SYS_fchmod, [BAD, 0, 0]), out, ALL),
         (("KVM_RUN", SYS_ioctl, [BAD, KVM_RUN, 0]), not_kvm, ALL),
         (("its own counter", SYS_perf_event_open, [NULL, 0, BAD]), not_kvm, ALL),
@@ -84,4 +102,45 @@ fn threads_start_and_inherit_the_filter() {
     let open = || is_refused(("open", SYS_open, [NULL; 3]));
     let thread = thread::Builder::new().name("inner".into());
     assert!(confined(NONE, || thread.spawn(open).unwrap().join().unwrap()));
+}
+
+/// The rules bind the whole process for good, so the test runs again in one of its own.
+#[test]
+fn landlock_keeps_every_thread_inside_the_folders() {
+    use std::{env, fs, process, sync};
+    const TOP: &str = "VMM_TEST_FOLDERS";
+    let Some(top) = env::var_os(TOP).map(std::path::PathBuf::from) else {
+        let top = tempfile::TempDir::new().unwrap();
+        for folder in ["readable", "writable", "writable/below", "other"] {
+            fs::create_dir(top.path().join(folder)).unwrap();
+            fs::write(top.path().join(folder).join("file"), "").unwrap();
+        }
+        let name = "sandbox::tests::landlock_keeps_every_thread_inside_the_folders";
+        let mut again = process::Command::new(env::current_exe().unwrap());
+        let output = again.args(["--exact", name]).env(TOP, top.path()).output().unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        return assert!(report.contains(" 1 passed"), "{report}");
+    };
+    let (readable, writable) = (vec![top.join("readable")], vec![top.join("writable")]);
+    let narrow = Paths { readable, writable, removable: Vec::new() };
+    let wide = Paths { writable: vec![top.clone()], ..Paths::default() };
+    let reach = || {
+        ["readable/file", "writable/file", "other/file"]
+            .map(|file| [fs::read(top.join(file)).is_ok(), fs::write(top.join(file), "").is_ok()])
+    };
+    // Where the host has no Landlock, nothing may change.
+    let free = Rules::new(&narrow).unwrap().is_none();
+    let expected = [[true, free], [true, true], [free, free]];
+    let (enforced, wait) = sync::mpsc::channel::<()>();
+    thread::scope(|scope| {
+        let earlier = scope.spawn(move || (wait.recv(), reach()).1);
+        Sandbox::new(ALL, wide).enter().unwrap();
+        assert_eq!(reach(), [[true; 2]; 3]);
+        Sandbox::new(Needs { narrowing: false, ..ALL }, narrow).enter().unwrap();
+        drop(enforced);
+        assert_eq!([reach(), earlier.join().unwrap()], [expected; 2]);
+    });
+    rustix::fs::renameat(CWD, top.join("writable/file"), CWD, top.join("writable/below/moved"))
+        .unwrap();
+    assert!(is_refused(("seccomp", SYS_seccomp, [BAD, 0, NULL])));
 }

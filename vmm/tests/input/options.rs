@@ -20,6 +20,7 @@ fn any_ordinary_spelling_is_accepted() {
         "--memory=2GiB --timeout=90 --cpu=ZEN2 --engine Soft",
         "--pmu Width=32,counters=2 --pmu full-width-writes=off",
         "--pmu skid=2 --pmu Skid=0..5,skid=1..=3 --seed 0xBEEF --seed 18446744073709551615",
+        "--idle Wait --date now --idle=skip --date 2026-03-01T12:00+01:00",
         "--append -x --append y --cpus 2 --cpus 64",
     ] {
         assert_exits(&desk.run(&format!("--kernel k {options}")), STATUS);
@@ -64,6 +65,8 @@ fn a_bad_value_is_told_what_is_allowed() {
         ("--pmu skid=2-5", "skid=LEAST..MOST"),
         ("--pmu skid=5..2", "2..5, not 5..2"),
         ("--pmu skid=1000001", "at most 1000000"),
+        ("--date yesterday", "such as 2026-03-01"),
+        ("--idle never", "skip, wait"),
         ("--seed -1", "from 0 to 2^64 - 1"),
     ] {
         desk.refuses(options, reason);
@@ -158,4 +161,37 @@ fn more_shares_than_the_bus_has_slots_are_refused() {
     };
     let shares: String = (0..32).map(share).collect();
     desk.refuses(&format!("--kernel k {shares} -- true"), "at most 31 folders");
+}
+
+#[test]
+fn a_bad_disk_is_refused_with_its_cause() {
+    let mut padded = multiboot(EXIT);
+    padded.resize(padded.len().next_multiple_of(512), 0);
+    let desk = Desk::with_kernel(&padded).with("a,b", &[0; 512]).with("odd", &[0; 513]);
+    let desk = desk.with("empty", b"").with_sparse("qcow", b"QFI\xFB", 512);
+    for (options, reason) in [
+        ("--disk nowhere,ro", "nowhere as a disk: No such file"),
+        ("--disk .", "neither a file nor a block device"),
+        ("--disk odd", "513 bytes are not whole sectors"),
+        ("--disk empty", "it is empty"),
+        ("--disk qcow,ro", "a qcow2 image"),
+        ("--disk a,b --disk ./a,b,ro", "only readers can share"),
+        ("--disk k", "--disk would overwrite k, which --kernel names"),
+        ("--disk a,b,ro --pmu-trace a,b", "which --disk names"),
+        ("--disk a,b --console-log a,b", "which --disk names"),
+        (&"--disk a,b,ro ".repeat(32), "at most 31 folders and disks"),
+    ] {
+        desk.refuses(&format!("--kernel k {options}"), reason);
+    }
+    assert_exits(&desk.run("--kernel k --disk a,b,RO --disk a,b,ro --disk k,ro"), STATUS);
+}
+
+#[test]
+fn the_variable_names_the_kernel_of_a_command_only() {
+    let desk = Desk::with_kernel(&vmlinux(EXIT));
+    let run = |kernel, options| desk.machine(options).env("VMM_KERNEL", kernel).output().unwrap();
+    assert_eq!(run("k", "-- true").status.code(), Some(STATUS.into()));
+    assert_refused(&run("gone", "-- true"), "gone, which $VMM_KERNEL names: No such file");
+    assert_eq!(run("gone", "--kernel k -- true").status.code(), Some(STATUS.into()));
+    assert_exits(&run("k", "--append list"), 0);
 }

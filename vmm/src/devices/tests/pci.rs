@@ -5,6 +5,7 @@ use vm_memory::Bytes;
 use zerocopy::IntoBytes;
 
 use super::*;
+use crate::devices::virtio::{Device, Disk, FileSystem, Virtio};
 use crate::fuse::Server;
 
 /// Of the device in slot 1.
@@ -20,7 +21,7 @@ const REPLY: u64 = 0x7000;
 
 pub fn board_with_share() -> (Board, TempDir) {
     let folder = TempDir::new().unwrap();
-    let device = VirtioFs::new("tag", Server::new(folder.path(), false).unwrap());
+    let device = Virtio::new(FileSystem::new("tag", Server::new(folder.path(), false).unwrap()));
     (board_with(1, true, Echo::default(), vec![device]), folder)
 }
 
@@ -87,4 +88,30 @@ fn a_buffer_outside_ram_stops_the_device_until_it_is_reset() {
         submit(&mut board, (REQUEST, 40), (REPLY, 200));
         assert_eq!(board.mmio_read(0, 0, STATUS, 1), 0xF);
     }
+}
+
+#[test]
+fn a_disk_takes_only_whole_sectors_that_it_has_and_may_write() {
+    const OK: u8 = 0;
+    const IOERR: u8 = 1;
+    const UNSUPP: u8 = 2;
+    let image = tempfile::NamedTempFile::new().unwrap();
+    image.as_file().set_len(1024).unwrap();
+    let ask = |writable, kind: u64, sector: u64, data: &[u8], room| {
+        let (mut disk, mut reply) = (Disk::open(image.path(), writable, 0).unwrap(), Vec::new());
+        disk.answer(0, &[[kind, sector].as_bytes(), data].concat(), room, &mut reply)
+            .map(|()| reply)
+    };
+    assert_eq!(ask(true, 1, 1, &[7; 512], 1), Some(vec![OK]));
+    assert_eq!(ask(true, 4, 0, &[], 1), Some(vec![OK]));
+    assert_eq!(ask(false, 0, 1, &[], 513), Some([&[7; 512][..], &[OK]].concat()));
+    for (writable, sector, length) in
+        [(false, 0, 512), (true, 2, 512), (true, 1, 1024), (true, 0, 511), (true, 1 << 55, 512)]
+    {
+        assert_eq!(ask(writable, 1, sector, &vec![9; length], 1), Some(vec![IOERR]));
+    }
+    assert_eq!(ask(true, 0, u64::MAX, &[], 513).unwrap()[512], IOERR);
+    assert_eq!(ask(true, 99, 0, &[], 1), Some(vec![UNSUPP]));
+    assert_eq!([ask(true, 0, 0, &[], 0), ask(true, 0, 0, &[], 1 << 30)], [None, None]);
+    assert_eq!(std::fs::read(image.path()).unwrap(), [[0; 512], [7; 512]].concat());
 }

@@ -5,6 +5,7 @@
 //! the host's, so only input that arrives live can alter a run.
 
 mod debuggee;
+mod pace;
 mod report;
 mod translation;
 
@@ -23,6 +24,7 @@ use crate::host::Control;
 use crate::outcome::Outcome;
 use crate::seed::{Seed, Stream};
 pub use debuggee::Debuggee;
+use pace::Pace;
 use report::View;
 
 /// The most cycles in a turn, when another processor wants to run. The seed chooses how many.
@@ -60,6 +62,7 @@ pub struct Soft {
     /// A bit for each processor that may have something to do.
     awake: u64,
     fruitless_timers: u32,
+    pace: Pace,
     /// The demand of a run that a debugger has stopped.
     suspended: Option<Demand>,
 }
@@ -88,6 +91,7 @@ impl Soft {
             turns: seed.stream(Stream::Turns),
             awake: 0,
             fruitless_timers: 0,
+            pace: Pace::default(),
             suspended: None,
         }
     }
@@ -166,13 +170,16 @@ impl Soft {
         if end >= NEVER {
             return self.control.wait(None);
         }
+        let spell = self.rate.duration(end.saturating_sub(self.now));
         if for_good || self.real_idle || self.control.paced() {
             let start = Instant::now();
-            self.control.wait(Some(self.rate.duration(end - self.now)));
+            self.control.wait(Some(spell));
             if self.control.take_input() {
                 self.now = self.now.saturating_add(self.rate.ticks(start.elapsed())).min(end);
                 return board.advance(self.now);
             }
+        } else if let Some(rest) = self.pace.rest_before(spell) {
+            self.control.wait(Some(rest));
         }
         self.now = end;
     }
@@ -287,6 +294,9 @@ impl Soft {
         let instructions = kernel.instructions + user.instructions;
         self.instructions += instructions;
         self.stores += kernel.stores + user.stores;
+        if user.instructions != 0 {
+            self.pace.note_progress();
+        }
         if let Some(tracer) = &mut processor.tracer {
             tracer.retired(instructions, self.now, self.cpu.rip());
         }
