@@ -10,6 +10,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #define CHECK(condition)                                                     \
@@ -109,6 +110,46 @@ static void long_listing(void)
     CHECK(removed == FILES && closedir(folder) == 0);
 }
 
+/* The host's file system decides how fine holes are, but not that a megabyte of one is seen. */
+static void holes(void)
+{
+    enum { MIB = 1 << 20 };
+    int fd = open("sparse", O_RDWR | O_CREAT, 0600);
+    CHECK(pwrite(fd, "x", 1, 4 * MIB) == 1 && ftruncate(fd, 8 * MIB) == 0);
+    CHECK(lseek(fd, 0, SEEK_HOLE) == 0 && lseek(fd, 0, SEEK_DATA) == 4 * MIB);
+    CHECK(lseek(fd, 4 * MIB, SEEK_HOLE) <= 6 * MIB);
+    CHECK(lseek(fd, 7 * MIB, SEEK_DATA) == -1 && errno == ENXIO);
+    CHECK(close(fd) == 0 && unlink("sparse") == 0);
+}
+
+static void extended_attributes(void)
+{
+    char text[16];
+    put("file", 0, "");
+    CHECK(setxattr("file", "user.key", "value", 5, XATTR_CREATE) == 0);
+    CHECK(setxattr("file", "user.key", "", 0, XATTR_CREATE) == -1 && errno == EEXIST);
+    CHECK(getxattr("file", "user.key", NULL, 0) == 5);
+    CHECK(getxattr("file", "user.key", text, 4) == -1 && errno == ERANGE);
+    CHECK(getxattr("file", "user.key", text, sizeof text) == 5 && !memcmp(text, "value", 5));
+    CHECK(listxattr("file", text, sizeof text) == 9 && !strcmp(text, "user.key"));
+    CHECK(setxattr("file", "trusted.key", "", 0, 0) == -1 && errno == EOPNOTSUPP);
+    CHECK(removexattr("file", "user.key") == 0);
+    CHECK(getxattr("file", "user.key", NULL, 0) == -1 && errno == ENODATA && unlink("file") == 0);
+}
+
+static void nameless_file(void)
+{
+    char path[32];
+    struct stat status;
+    int fd = open(".", O_TMPFILE | O_WRONLY, 0666);
+    CHECK(write(fd, "text", 4) == 4 && fstat(fd, &status) == 0 && status.st_nlink == 0);
+    snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
+    CHECK(mkdir("a", 0777) == 0);
+    CHECK(linkat(AT_FDCWD, path, AT_FDCWD, "a/named", AT_SYMLINK_FOLLOW) == 0 && close(fd) == 0);
+    CHECK(holds("a/named", "text") && status_of("a/named").st_mode == (S_IFREG | 0666));
+    CHECK(unlink("a/named") == 0 && rmdir("a") == 0);
+}
+
 int main(void)
 {
     umask(0);
@@ -116,6 +157,9 @@ int main(void)
     names();
     large_unlinked_mapping();
     long_listing();
+    holes();
+    extended_attributes();
+    nameless_file();
     put("kept", 0, "kept\n");
     return 0;
 }

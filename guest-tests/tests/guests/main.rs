@@ -3,8 +3,10 @@
 mod boot;
 mod command;
 mod cpu;
+mod disks;
 mod engines;
 mod gdb;
+mod host;
 mod machine;
 mod misbehaving;
 mod oracle;
@@ -13,6 +15,8 @@ mod records;
 mod research;
 mod sandbox;
 mod self_test;
+mod shares;
+mod time;
 mod translator;
 
 fn main() -> std::process::ExitCode {
@@ -20,8 +24,10 @@ fn main() -> std::process::ExitCode {
         boot::register(suite);
         cpu::register(suite);
         command::register(suite);
+        disks::register(suite);
         engines::register(suite);
         gdb::register(suite);
+        host::register(suite);
         machine::register(suite);
         misbehaving::register(suite);
         oracle::register(suite);
@@ -30,6 +36,8 @@ fn main() -> std::process::ExitCode {
         research::register(suite);
         sandbox::register(suite);
         self_test::register(suite);
+        shares::register(suite);
+        time::register(suite);
         translator::register(suite);
     })
 }
