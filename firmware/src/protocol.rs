@@ -1,9 +1,11 @@
 //! What vmm and its Linux init say to each other. Both are compiled from this file.
 //!
-//! vmm leaves a plan of [`Step`]s in the initramfs. Everything else goes through a mailbox: a
-//! [`Header`] page and a few data pages of init's own memory, which vmm reads and writes in place.
-//! The serial console carries only single bytes that say "look", so the guest needs no other
-//! driver. Init always speaks first, and vmm answers before the guest's next instruction.
+//! The initramfs holds a plan of the [`Step`]s that every guest takes. Everything else goes through
+//! a mailbox: a [`Header`] page and some data pages of init's own memory, which vmm reads and writes
+//! in place. The serial console carries only single bytes that say "look", so the guest needs no
+//! other driver. Init always speaks first, and vmm answers before the guest's next instruction.
+//!
+//! Up to [`signal::OPEN`] the guest knows nothing of its command, so one boot can serve any.
 
 use core::ffi::CStr;
 
@@ -28,12 +30,20 @@ macro_rules! codes {
     };
 }
 
-/// Where the initramfs holds the plan.
-pub const PLAN: &CStr = c"/.vmm/plan";
+/// Where the initramfs holds the boot plan.
+pub const BOOT_PLAN: &CStr = c"/.vmm/plan";
 /// Where it holds a node for the serial port, out of reach of later mounts.
 pub const SERIAL_PORT: &CStr = c"/.vmm/ttyS0";
-/// The time of every file in it, in seconds since 1970.
+/// Where it has an empty folder, for the mailbox's file system.
+pub const MAILBOX: &CStr = c"/.vmm/mailbox";
+/// A FIFO that leads where standard output does, if that is a [`Stream::Socket`].
+pub const SPARE_OUTPUT: &CStr = c"/.vmm/output";
+/// The folder of the links `1` and `2`, through which /dev/stdout and /dev/stderr then lead.
+pub const STREAM_LINKS: &CStr = c"/.vmm/streams";
+/// The time of every file that the guest is given, in seconds since 1970.
 pub const FILE_TIME: u32 = 1_000_000_000;
+/// `perf_event_max_sample_rate`. No guest can take PMIs so fast and still serve its timer.
+pub const SAMPLE_RATE: &str = "10000000";
 
 /// The bytes that init mixes into the console's output. None of them occurs in UTF-8 text.
 pub mod signal {
@@ -51,16 +61,26 @@ pub mod signal {
 
 /// The bytes that vmm sends to the console.
 pub mod wake {
-    /// The mailbox holds a reply.
+    /// The mailbox holds the reply for which init has gone to sleep.
     pub const ANSWERED: u8 = b'.';
     /// A `Poll` would find something.
     pub const ATTENTION: u8 = b'!';
 }
 
 pub const PAGE: usize = 4096;
-pub const DATA_PAGES: usize = 16;
-/// The most data in one message, which is what a Linux pipe holds.
+pub const DATA_PAGES: usize = 64;
+/// The most data in one message.
 pub const CAPACITY: usize = DATA_PAGES * PAGE;
+/// The most in one [`Reply::Input`], which is what a Linux pipe holds.
+pub const INPUT_SIZE: usize = 16 * PAGE;
+
+/// A message's numbers. A time is a signed count of nanoseconds since 1970.
+pub type Values = [u64; 3];
+
+/// Those of a message that has only the first few.
+pub fn values(first: &[u64]) -> Values {
+    core::array::from_fn(|index| first.get(index).copied().unwrap_or(0))
+}
 
 #[repr(C)]
 pub struct Header {
@@ -68,7 +88,9 @@ pub struct Header {
     pub kind: u32,
     /// The number of bytes in the data pages.
     pub length: u32,
-    pub values: [u32; 2],
+    pub values: Values,
+    /// Not 0 while init waits for [`wake::ANSWERED`].
+    pub asleep: u64,
     /// The page frame number of each data page.
     pub frames: [u64; DATA_PAGES],
 }
@@ -76,6 +98,10 @@ pub struct Header {
 codes! {
     /// Init's messages. `values` are listed in brackets.
     Request from 1 {
+        /// Asks for the next piece of the upload: the plan's length in eight bytes, the plan, and
+        /// the contents for each of its `File` steps. The first one's data is a byte for each step
+        /// of the boot plan: its errno, or 0.
+        Load,
         /// (index in the plan, errno). vmm decides whether the machine goes on.
         StepFailed,
         /// (errno). Init cannot go on, and the data says what it was trying to do.
@@ -84,20 +110,26 @@ codes! {
         Starting,
         /// (errno). The command could not be executed.
         NotExecuted,
-        /// (1 if there is room for input). Asks for `Input`, `Signal` or `Resize`.
+        /// (1 if there is room for input). Asks for `Input`, `Signal`, `Resize` or `Storm`.
         Poll,
         /// (1 for standard output, 2 for standard error), and data. The reply may be `Closed`.
         Output,
-        /// (which of the plan's `Collect` steps). What follows lies in that folder.
+        /// The path of a perf.data that the command has left in the guest's memory.
+        Leftover,
+        /// (which of the plan's `Collect` steps, time when the command began, time now).
+        /// What follows lies in that folder.
         Collect,
-        /// (mode), and a name. What follows lies in that folder, until `Leave`.
+        /// (mode, time), and a name. Unless the reply is `Closed`, what follows lies in that
+        /// folder, until `Leave`.
         Enter,
         Leave,
-        /// (mode, 1 if its time is still `FILE_TIME`), and a name. `Data` follows, then `Close`.
+        /// (mode, time, inode number if it has several names), and a name. Unless the reply is
+        /// `Closed`, `Data` follows, then `Close`.
         File,
+        /// The reply may be `Closed`.
         Data,
         Close,
-        /// A name, a NUL and a target.
+        /// (mode, time), and a name, a NUL and a target.
         Symlink,
         /// (exit status, bytes of input that the command left unread).
         Exit,
@@ -110,19 +142,33 @@ codes! {
         Done,
         /// Data for standard input, or none at its end.
         Input,
-        /// (number) of a signal for the command.
+        /// (number, 1 if the command is not over until its whole process group is).
         Signal,
         /// (rows, columns).
         Resize,
-        /// Nobody reads that stream any more.
+        /// PMIs come so fast that the guest gets nothing done.
+        Storm,
+        /// vmm wants no more of that stream, file or folder.
         Closed,
     }
 }
 
 codes! {
     /// In the plan, a step is its code as one byte, then [`OPERANDS`] NUL-terminated strings.
-    /// Those that it does not use are empty.
+    /// Those that it does not use are empty, and numbers are in decimal.
     Step from 1 {
+        /// Path, mode. This and the next three replace anything else of that name.
+        Folder,
+        /// Path, mode, size.
+        File,
+        /// Path, mode, device number.
+        Node,
+        /// Target, path.
+        Symlink,
+        /// Path. Gives it `FILE_TIME`.
+        Stamp,
+        /// Path, user, group.
+        Own,
         /// Source, target, type, options. A missing target is made, as a folder.
         Mount,
         /// Source, target. A missing target is made, as a folder.
@@ -133,10 +179,12 @@ codes! {
         MakeReadOnly,
         /// Target.
         Unmount,
-        /// Target, path.
-        Symlink,
         /// Path, text.
         Write,
+        /// Path, text.
+        Append,
+        /// The path of a setting, and the least that its first number may be.
+        Raise,
         /// The path of a setting. If it is 1, it is made 0 until `Resume`.
         Suspend,
         Resume,
@@ -152,7 +200,7 @@ codes! {
         SetDate,
         /// Path.
         ChangeDirectory,
-        /// The path of the command's program.
+        /// The path of the command's program. From here on the steps only describe the command.
         Program,
         /// Its next argument, from the zeroth on.
         Argument,
@@ -160,7 +208,17 @@ codes! {
         Variable,
         /// Three bytes: the [`Stream`] for standard input, output and error.
         Streams,
-        /// The path of a folder to send back when the command has ended.
+        /// The user and the group that it runs as, if not root's.
+        User,
+        /// The folder and the name of a file that may be a perf recording when it has ended.
+        Recording,
+        /// A folder that may then hold some, and how many levels to look in.
+        Recordings,
+        /// It may leave data on its way to a share or a disk.
+        Sync,
+        /// The path of a folder to search for a `Leftover`.
+        Search,
+        /// The path of a folder to send back.
         Collect,
     }
 }

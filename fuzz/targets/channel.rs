@@ -4,6 +4,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::Seek;
+use std::mem::offset_of;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -11,7 +12,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::Ordering::SeqCst;
 
 use arbitrary::Arbitrary;
-use firmware::protocol::{CAPACITY, DATA_PAGES, PAGE, Request, signal};
+use firmware::protocol::{CAPACITY, DATA_PAGES, FILE_TIME, Header, PAGE, Request, Values, signal};
 use fuzz::command::{Options, Session};
 use fuzz::host::{Console, Control};
 use fuzz::outcome::Outcome;
@@ -24,13 +25,15 @@ use zerocopy::IntoBytes;
 const RAM_SIZE: usize = 16 << 20;
 /// The mailbox's header is in frame 0, and its data from frame 1 on.
 const DATA: GuestAddress = GuestAddress(PAGE as u64);
-const FRAMES: u64 = 16;
+const VALUES: GuestAddress = GuestAddress(offset_of!(Header, values) as u64);
+const FRAMES: u64 = offset_of!(Header, frames) as u64;
 
 /// What the kernel log and the server look for.
-const PHRASES: [&str; 8] = [
+const PHRASES: [&str; 9] = [
     "Kernel panic - not syncing",
     "---[ end Kernel panic",
     "BUG: ",
+    "[ 1e999][T1] ",
     "Initramfs unpacking failed",
     "not found",
     "\n",
@@ -65,14 +68,16 @@ enum Op {
     /// A request that takes no name.
     Ask {
         kind: u8,
-        values: [Number; 2],
+        values: [Number; 3],
         data: Text,
         length: Option<Number>,
     },
-    Collect,
-    Enter(Path, u16),
+    /// When the command began and ended.
+    Collect([Number; 2]),
+    Enter(Path, u16, Number),
     Leave,
-    File(Path, u16, bool),
+    /// With its time, if it is not `FILE_TIME`, and its inode.
+    File(Path, u16, Option<Number>, u8),
     Close,
     Symlink(Path, Path),
     Listen,
@@ -103,9 +108,10 @@ struct Guest<'a> {
 
 impl Guest<'_> {
     /// Returns whether it was answered.
-    fn ring(&mut self, kind: u32, values: [u32; 2], data: &[u8], length: u32) -> bool {
+    fn ring(&mut self, kind: u32, values: Values, data: &[u8], length: u32) -> bool {
         self.memory.write_slice(&data[..data.len().min(CAPACITY)], DATA).unwrap();
-        self.memory.write_obj([kind, length, values[0], values[1]], GuestAddress(0)).unwrap();
+        self.memory.write_obj([kind, length], GuestAddress(0)).unwrap();
+        self.memory.write_obj(values, VALUES).unwrap();
         self.console.transmit(signal::RING);
         let answered = self.memory.read_obj::<u32>(GuestAddress(0)).unwrap() != kind;
         let written = self.console.take_written();
@@ -116,7 +122,7 @@ impl Guest<'_> {
         answered
     }
 
-    fn ask(&mut self, request: Request, values: [u32; 2], data: &[u8]) -> bool {
+    fn ask(&mut self, request: Request, values: Values, data: &[u8]) -> bool {
         self.ring(request as u32, values, data, data.len() as u32)
     }
 
@@ -141,28 +147,35 @@ impl Guest<'_> {
                 self.memory.write_obj(frame.get(), GuestAddress(FRAMES + 8 * index)).unwrap();
             }
             Op::Ask { kind, values, data, length } => {
-                let (kind, data) = (u32::from(kind % 16), data.get());
+                let (kind, data) = (u32::from(kind % 18), data.get());
                 let length = length.map_or(data.len() as u64, Number::get) as u32;
                 let named = [Request::Enter, Request::File, Request::Symlink];
                 if !named.map(|request| request as u32).contains(&kind) {
-                    self.ring(kind, values.map(|value| value.get() as u32), data, length);
+                    self.ring(kind, values.map(Number::get), data, length);
                 }
             }
-            Op::Collect => drop(self.ask(Request::Collect, [0; 2], b"")),
-            Op::Enter(name, mode) => {
+            Op::Collect([began, now]) => {
+                drop(self.ask(Request::Collect, [0, began.get(), now.get()], b""))
+            }
+            Op::Enter(name, mode, time) => {
                 let name = self.site.spell(name);
-                let answered = self.ask(Request::Enter, [mode.into(), 0], &name);
+                let answered = self.ask(Request::Enter, [mode.into(), time.get(), 0], &name);
                 let leaves = name == b".." || name.contains(&b'/');
                 assert!(!(answered && leaves) || self.control.stopping(), "it got out");
             }
-            Op::Leave => drop(self.ask(Request::Leave, [0; 2], b"")),
-            Op::File(name, mode, untouched) => {
-                self.ask(Request::File, [mode.into(), untouched.into()], &self.site.spell(name));
+            Op::Leave => drop(self.ask(Request::Leave, [0; 3], b"")),
+            Op::File(name, mode, time, inode) => {
+                let time = time.map_or(u64::from(FILE_TIME) * 1_000_000_000, Number::get);
+                self.ask(
+                    Request::File,
+                    [mode.into(), time, (inode % 4).into()],
+                    &self.site.spell(name),
+                );
             }
-            Op::Close => drop(self.ask(Request::Close, [0; 2], b"")),
+            Op::Close => drop(self.ask(Request::Close, [0; 3], b"")),
             Op::Symlink(name, target) => {
                 let data = [name, target].map(|path| self.site.spell(path)).join(&0);
-                self.ask(Request::Symlink, [0; 2], &data);
+                self.ask(Request::Symlink, [0; 3], &data);
             }
             Op::Listen => drop(self.console.receive()),
             Op::Signal(number) => self.control.news().signal.store(number.into(), SeqCst),
@@ -185,7 +198,9 @@ fn play(site: &Site, opened: bool, ops: &[Op]) {
     let session = Session::prepare(&options, true, None, &memory, &control).unwrap();
     let mut guest = Guest { console: session.console, memory, control, site };
     if opened {
-        [Op::Open(Number::Byte(0)), Op::Collect].iter().for_each(|op| guest.perform(op));
+        [Op::Open(Number::Byte(0)), Op::Collect([Number::Byte(0); 2])]
+            .iter()
+            .for_each(|op| guest.perform(op));
     }
     ops.iter().for_each(|op| guest.perform(op));
     let outcome = session.witness.conclude(guest.control.take_outcome().unwrap_or(Outcome::Reboot));
@@ -200,6 +215,11 @@ fuzz_target!(|input: (bool, Script<Op>)| {
     play(&site, !input.0, &input.1);
 
     assert_eq!(Site::snapshot(&site.files_outside()), Site::snapshot(&outside));
+    // Only root could remove what is in a read-only folder.
+    for (path, _) in site.files_inside().iter().filter(|(_, file)| file.is_dir()) {
+        let mode = path.metadata().unwrap().mode();
+        fs::set_permissions(path, Permissions::from_mode(mode | 0o200)).unwrap();
+    }
     // Where the host's own links lead is the host's affair.
     for (path, target) in links {
         if path.read_link().is_ok_and(|now| now == target) {

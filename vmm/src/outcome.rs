@@ -1,6 +1,6 @@
 //! The ways in which a run ends, and the exit status of each.
 
-/// The guest crashed.
+/// The guest crashed, or under `--strict` its kernel reported a fault.
 const CRASHED: u8 = 123;
 /// `--timeout` ran out.
 const TIMED_OUT: u8 = 124;

@@ -1,15 +1,30 @@
 //! Init's end of the channel that `protocol` describes.
 
 use core::mem::offset_of;
-use core::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use crate::linux::{self, Fd, Interest, O_NOCTTY, O_NONBLOCK, O_RDONLY, O_RDWR, POLLIN, POLLOUT};
-use crate::protocol::{CAPACITY, Header, PAGE, Reply, Request, SERIAL_PORT, signal, wake};
+use crate::protocol::{
+    self, CAPACITY, Header, MAILBOX, PAGE, Reply, Request, SERIAL_PORT, Values, signal, wake,
+};
+use crate::text::Text;
+
+/// The header up to its frames.
+#[repr(C)]
+struct Fields {
+    kind: AtomicU32,
+    length: AtomicU32,
+    values: [AtomicU64; 3],
+    asleep: AtomicU64,
+}
+
+const _: () = assert!(size_of::<Fields>() == offset_of!(Header, frames));
 
 pub struct Mailbox {
     serial: Fd,
-    /// The header up to its frames.
-    fields: &'static [AtomicU32; offset_of!(Header, frames) / 4],
+    /// The header's page frame number.
+    frame: u64,
+    fields: &'static Fields,
     data: *mut [u8; CAPACITY],
     attention: bool,
 }
@@ -17,26 +32,28 @@ pub struct Mailbox {
 pub struct Answer {
     pub reply: Reply,
     pub length: usize,
-    pub values: [u32; 2],
+    pub values: Values,
 }
 
 impl Mailbox {
-    pub fn open() -> linux::Result<Self> {
+    pub fn new() -> linux::Result<Self> {
         let serial = open_serial_port()?;
-        let _ = linux::make_directory(c"/proc");
         linux::mount(c"proc", c"/proc", c"proc", 0, c"")
             .inspect_err(|_| transmit(&serial, signal::NO_PROC))?;
-        let memory = linux::allocate(PAGE + CAPACITY)?;
-        linux::pin(memory)?;
+        let memory = immovable_memory(PAGE + CAPACITY)?;
         let frame = list_frames(memory).inspect_err(|_| transmit(&serial, signal::NO_PAGEMAP))?;
-        for place in (0..u64::BITS - frame.leading_zeros()).step_by(2).rev() {
-            transmit(&serial, signal::DIGIT + (frame >> place & 3) as u8);
-        }
-        transmit(&serial, signal::OPEN);
         let (header, data) = memory.split_at_mut(PAGE);
         // SAFETY: the page is aligned and lasts for good, and this is its only reference from now on.
         let fields = unsafe { &*header.as_mut_ptr().cast() };
-        Ok(Self { serial, fields, data: data.as_mut_ptr().cast(), attention: false })
+        Ok(Self { serial, frame, fields, data: data.as_mut_ptr().cast(), attention: false })
+    }
+
+    /// Tells vmm where the mailbox is. No call may come before this.
+    pub fn open(&self) {
+        for place in (0..u64::BITS - self.frame.leading_zeros()).step_by(2).rev() {
+            transmit(&self.serial, signal::DIGIT + (self.frame >> place & 3) as u8);
+        }
+        transmit(&self.serial, signal::OPEN);
     }
 
     pub fn data(&mut self) -> &mut [u8] {
@@ -44,27 +61,32 @@ impl Mailbox {
         unsafe { &mut *self.data }
     }
 
-    pub fn send(&mut self, request: Request, values: [u32; 2], bytes: &[u8]) -> Answer {
+    pub fn send(&mut self, request: Request, values: &[u64], bytes: &[u8]) -> Answer {
         self.data()[..bytes.len()].copy_from_slice(bytes);
         self.call(request, values, bytes.len())
     }
 
-    /// Sends the first `length` bytes of `data`.
-    pub fn call(&mut self, request: Request, values: [u32; 2], length: usize) -> Answer {
-        let [kind, length_field, first, second] = self.fields;
-        length_field.store(length as u32, SeqCst);
-        first.store(values[0], SeqCst);
-        second.store(values[1], SeqCst);
-        kind.store(request as u32, SeqCst);
+    /// Sends the first `length` bytes of `data`. An answer with no data leaves all of it as it was.
+    pub fn call(&mut self, request: Request, values: &[u64], length: usize) -> Answer {
+        let fields = self.fields;
+        fields.length.store(length as u32, SeqCst);
+        for (field, value) in fields.values.iter().zip(protocol::values(values)) {
+            field.store(value, SeqCst);
+        }
+        fields.kind.store(request as u32, SeqCst);
         transmit(&self.serial, signal::RING);
-        // The serial port usually sends within the write, and then there is no need to sleep.
+        // The serial port usually sends within the write, which saves a sleep and an interrupt.
         loop {
-            if let Some(reply) = Reply::from_code(kind.load(SeqCst)) {
-                let values = [first.load(SeqCst), second.load(SeqCst)];
-                return Answer { reply, length: length_field.load(SeqCst) as usize, values };
+            if let Some(reply) = Reply::from_code(fields.kind.load(SeqCst)) {
+                fields.asleep.store(0, SeqCst);
+                let values = fields.values.each_ref().map(|field| field.load(SeqCst));
+                return Answer { reply, length: fields.length.load(SeqCst) as usize, values };
             }
-            let _ = linux::poll(&mut [self.interest()]);
-            self.listen();
+            // Look once more after saying so, since vmm may have answered just before.
+            if fields.asleep.swap(1, SeqCst) == 1 {
+                let _ = linux::poll(&mut [self.interest()]);
+                self.listen();
+            }
         }
     }
 
@@ -93,6 +115,18 @@ fn open_serial_port() -> linux::Result<Fd> {
     settings.control |= CLOCAL;
     serial.ioctl(linux::TCSETS, &mut settings)?;
     Ok(serial)
+}
+
+/// Memory that keeps its page frames for good. Locked pages would not, since compaction moves them.
+/// Every kernel has ramfs, whose dirty pages it can neither swap nor move (`fallback_migrate_folio`).
+fn immovable_memory(size: usize) -> linux::Result<&'static mut [u8]> {
+    linux::mount(c"ramfs", MAILBOX, c"ramfs", 0, c"")?;
+    let path = Text::new(MAILBOX.to_bytes()).and(b"/pages");
+    let memory = Fd::CWD.create(path.get(), 0)?.map_shared(size)?;
+    // Gives each page a frame, and makes it dirty.
+    memory.fill(0);
+    linux::detach(MAILBOX)?;
+    Ok(memory)
 }
 
 fn transmit(serial: &Fd, byte: u8) {

@@ -1,7 +1,7 @@
 //! Process 1 in command mode: it follows vmm's plan, runs the command, and relays its streams.
 //!
-//! It decides nothing and words no message, which is all vmm's work. It sets no timer, so while
-//! the command is silent it does not run.
+//! It words no message, which is vmm's work. It sets no timer but in a storm of PMIs, so while the
+//! command is silent it does not run.
 
 #![no_std]
 #![no_main]
@@ -16,11 +16,17 @@ mod process;
 #[path = "../../src/protocol.rs"]
 #[expect(dead_code, reason = "only vmm decodes requests")]
 mod protocol;
+mod recordings;
 mod relay;
+mod settings;
+mod stream_links;
+mod text;
+mod upload;
 
 use mailbox::Mailbox;
 use plan::Plan;
-use protocol::Request;
+use protocol::{Request, Step};
+use upload::Upload;
 
 core::arch::global_asm!(".globl _start", "_start: call {}", sym main);
 
@@ -39,9 +45,9 @@ impl<T> Context<T> for linux::Result<T> {
 
 extern "C" fn main() -> ! {
     // If process 1 exits the kernel panics, which vmm notices when nothing else can reach it.
-    let Ok(mut mailbox) = Mailbox::open() else { linux::exit(1) };
+    let Ok(mut mailbox) = Mailbox::new() else { linux::exit(1) };
     if let Err(Failure(action, errno)) = run(&mut mailbox) {
-        mailbox.send(Request::Failed, [errno.0, 0], action.as_bytes());
+        mailbox.send(Request::Failed, &[errno.0.into()], action.as_bytes());
     }
     // vmm has had the last word, and is stopping the machine.
     loop {
@@ -50,13 +56,26 @@ extern "C" fn main() -> ! {
 }
 
 fn run(mailbox: &mut Mailbox) -> Result<(), Failure> {
-    let plan = Plan::load().to("read its plan")?;
-    plan.prepare(mailbox);
+    let boot_steps = linux::watch_children().and_then(|()| Plan::boot(mailbox));
+    // A run from a saved machine starts here, so every command pays for what follows.
+    mailbox.open();
+    let mut upload = Upload::start(mailbox, boot_steps.to("start")?);
+    let mut plan = Plan::load(&mut upload, mailbox).to("load its plan")?;
+    plan.prepare(&mut upload, mailbox);
+
+    let (began, free_inodes) = (linux::earliest_date(), linux::free_inodes(c"/"));
     let Some(command) = process::start(&plan, mailbox)? else { return Ok(()) };
     let ending = relay::run(command, mailbox)?;
-    linux::sync();
-    collect::run(&plan, mailbox).to("read the --out folder")?;
-    mailbox.send(Request::Exit, [ending.status, ending.unread], &[]);
+
+    if free_inodes.is_none() || linux::free_inodes(c"/") != free_inodes {
+        recordings::report_leftovers(&plan, began, mailbox);
+    }
+    recordings::add_symbols(&plan, began, mailbox.data());
+    if plan.all(Step::Sync).next().is_some() {
+        linux::sync();
+    }
+    collect::run(&plan, began, mailbox).to("read the --out folder")?;
+    mailbox.send(Request::Exit, &[ending.status.into(), ending.unread.into()], &[]);
     Ok(())
 }
 

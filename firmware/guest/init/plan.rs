@@ -3,9 +3,13 @@
 use core::ffi::CStr;
 use core::time::Duration;
 
-use crate::linux::{self, Fd, MS_BIND, MS_RDONLY, MS_REMOUNT, O_RDONLY, O_WRONLY};
+use crate::linux::{
+    self, EEXIST, Fd, MS_BIND, MS_RDONLY, MS_REMOUNT, O_APPEND, O_RDONLY, O_WRONLY, S_IFDIR,
+};
 use crate::mailbox::Mailbox;
-use crate::protocol::{OPERANDS, PLAN, Request, Step};
+use crate::protocol::{BOOT_PLAN, FILE_TIME, OPERANDS, Request, Step};
+use crate::upload::Upload;
+use crate::{settings, text};
 
 type Operands = [&'static CStr; OPERANDS];
 
@@ -28,27 +32,65 @@ impl Iterator for Plan {
 }
 
 impl Plan {
-    pub fn load() -> linux::Result<Self> {
-        Fd::open(PLAN, O_RDONLY)?.map().map(Self)
+    /// Takes the steps that every guest does, and leaves their results in the mailbox's data.
+    /// Returns how many there are.
+    pub fn boot(mailbox: &mut Mailbox) -> linux::Result<usize> {
+        let plan = Self(Fd::open(BOOT_PLAN, O_RDONLY)?.map()?);
+        let mut suspended = None;
+        for ((step, operands), result) in plan.clone().zip(mailbox.data()) {
+            *result =
+                perform(step, operands, &mut suspended).err().map_or(0, |errno| errno.0 as u8);
+        }
+        Ok(plan.count())
     }
 
-    /// The first operand of each step of one kind.
+    pub fn load(upload: &mut Upload, mailbox: &mut Mailbox) -> linux::Result<Self> {
+        let mut length = [0; size_of::<usize>()];
+        upload.fill(mailbox, &mut length)?;
+        let bytes = linux::allocate(usize::from_le_bytes(length))?;
+        upload.fill(mailbox, bytes)?;
+        Ok(Self(bytes))
+    }
+
+    /// Takes the steps that come before those that describe the command, and forgets them.
+    pub fn prepare(&mut self, upload: &mut Upload, mailbox: &mut Mailbox) {
+        let umask = linux::set_umask(0);
+        let mut index = 0;
+        while self.0.first() != Some(&(Step::Program as u8))
+            && let Some((step, operands @ [path, mode, size, _])) = self.next()
+        {
+            let result = if step == Step::File {
+                Fd::CWD.replace(path, || Fd::CWD.create(path, number(mode))).and_then(|file| {
+                    upload.take(mailbox, number(size) as usize, &mut |piece| file.write_all(piece))
+                })
+            } else {
+                perform(step, operands, &mut None)
+            };
+            if let Err(errno) = result {
+                mailbox.send(Request::StepFailed, &[index, errno.0.into()], &[]);
+            }
+            index += 1;
+        }
+        linux::set_umask(umask);
+    }
+
+    /// The operands of each step of one kind.
+    pub fn each(&self, wanted: Step) -> impl Iterator<Item = Operands> + Clone + use<> {
+        self.clone().filter(move |&(step, _)| step == wanted).map(|(_, operands)| operands)
+    }
+
+    /// The first operand of each.
     pub fn all(&self, wanted: Step) -> impl Iterator<Item = &'static CStr> + Clone + use<> {
-        self.clone().filter(move |&(step, _)| step == wanted).map(|(_, operands)| operands[0])
+        self.each(wanted).map(|operands| operands[0])
     }
 
     pub fn first(&self, step: Step) -> &'static CStr {
         self.all(step).next().unwrap_or_default()
     }
+}
 
-    pub fn prepare(&self, mailbox: &mut Mailbox) {
-        let mut suspended = None;
-        for (index, (step, operands)) in self.clone().enumerate() {
-            if let Err(errno) = perform(step, operands, &mut suspended) {
-                mailbox.send(Request::StepFailed, [index as u32, errno.0], &[]);
-            }
-        }
-    }
+pub fn number(operand: &CStr) -> u64 {
+    text::number(operand.to_bytes())
 }
 
 fn perform(
@@ -57,24 +99,31 @@ fn perform(
     suspended: &mut Option<&'static CStr>,
 ) -> linux::Result<()> {
     match step {
+        Step::Folder => make_folder(first, number(second)),
+        Step::Node => {
+            Fd::CWD.replace(first, || linux::make_node(first, number(second), number(third)))
+        }
+        Step::Symlink => Fd::CWD.replace(second, || linux::symlink(first, second)),
+        Step::Stamp => Fd::CWD.set_time(first, FILE_TIME.into()),
+        Step::Own => linux::set_owner(first, number(second), number(third)),
         Step::Mount | Step::Bind => {
             // If the target can be neither found nor made, the mount says so.
-            let _ = linux::make_directory(second);
+            let _ = linux::make_directory(second, 0o755);
             let flags = if step == Step::Bind { MS_BIND } else { 0 };
             linux::mount(first, second, third, flags, fourth)
         }
         Step::Remount => linux::mount(c"", first, c"", MS_REMOUNT, second),
         Step::MakeReadOnly => linux::mount(c"", first, c"", MS_REMOUNT | MS_BIND | MS_RDONLY, c""),
         Step::Unmount => linux::detach(first),
-        Step::Symlink => linux::symlink(first, second),
-        Step::Write => write(first, second),
+        Step::Write => settings::write(first, second.to_bytes()),
+        Step::Append => Fd::open(first, O_WRONLY | O_APPEND)?.write_all(second.to_bytes()),
+        Step::Raise if settings::read(first)? >= number(second) => Ok(()),
+        Step::Raise => settings::write(first, second.to_bytes()),
         Step::Suspend => {
-            let mut value = [0];
-            Fd::open(first, O_RDONLY)?.read(&mut value)?;
-            *suspended = (value == *b"1").then_some(first);
-            suspended.map_or(Ok(()), |path| write(path, c"0"))
+            *suspended = (settings::read(first)? == 1).then_some(first);
+            suspended.map_or(Ok(()), |path| settings::write(path, b"0"))
         }
-        Step::Resume => suspended.take().map_or(Ok(()), |path| write(path, c"1")),
+        Step::Resume => suspended.take().map_or(Ok(()), |path| settings::write(path, b"1")),
         Step::LoadModule => linux::load_module(Fd::open(first, O_RDONLY)?.map()?),
         Step::Loopback => raise_loopback(),
         Step::Futex => linux::wake_nobody(),
@@ -83,13 +132,26 @@ fn perform(
             set_date(Duration::new(number(first), number(second) as u32), number(third))
         }
         Step::ChangeDirectory => linux::change_directory(first),
-        Step::Program | Step::Argument | Step::Variable | Step::Streams | Step::Collect => Ok(()),
+        Step::File
+        | Step::Program
+        | Step::Argument
+        | Step::Variable
+        | Step::Streams
+        | Step::User
+        | Step::Recording
+        | Step::Recordings
+        | Step::Sync
+        | Step::Search
+        | Step::Collect => Ok(()),
     }
 }
 
-/// An operand in decimal.
-fn number(text: &CStr) -> u64 {
-    text.to_bytes().iter().fold(0, |number, digit| number * 10 + u64::from(digit - b'0'))
+/// One that is there already keeps its contents.
+fn make_folder(path: &CStr, mode: u64) -> linux::Result<()> {
+    Fd::CWD.replace(path, || match linux::make_directory(path, mode) {
+        Err(EEXIST) if Fd::CWD.status(path)?.kind() == S_IFDIR => linux::set_mode(path, mode),
+        result => result,
+    })
 }
 
 fn set_date(at_zero: Duration, clock_hz: u64) -> linux::Result<()> {
@@ -98,10 +160,6 @@ fn set_date(at_zero: Duration, clock_hz: u64) -> linux::Result<()> {
     let nanoseconds = ticks % clock_hz * 1_000_000_000 / clock_hz;
     let date = at_zero + Duration::new(ticks / clock_hz, nanoseconds as u32);
     linux::set_date(date.as_secs(), date.subsec_nanos().into())
-}
-
-fn write(path: &CStr, text: &CStr) -> linux::Result<()> {
-    Fd::open(path, O_WRONLY)?.write(text.to_bytes()).map(drop)
 }
 
 fn raise_loopback() -> linux::Result<()> {

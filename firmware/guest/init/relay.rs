@@ -5,7 +5,8 @@ use core::ops::Range;
 use crate::linux::{self, EAGAIN, EINTR, Fd, Interest, POLLIN, POLLOUT, SIGKILL};
 use crate::mailbox::Mailbox;
 use crate::process::{self, Command};
-use crate::protocol::{CAPACITY, Reply, Request};
+use crate::protocol::{INPUT_SIZE, Reply, Request};
+use crate::settings::Throttle;
 use crate::{Context, Failure};
 
 pub struct Ending {
@@ -54,35 +55,47 @@ impl Feed {
 }
 
 pub fn run(command: Command, mailbox: &mut Mailbox) -> Result<Ending, Failure> {
-    let Command { id, input, mut outputs, far_input } = command;
-    let buffer = linux::allocate(CAPACITY).to("allocate a buffer")?;
+    let Command { id, input, mut outputs, mut links, far_input } = command;
+    let buffer = linux::allocate(INPUT_SIZE).to("allocate a buffer")?;
     let mut feed = Feed { file: Some(input), buffer, waiting: 0..0 };
+    let mut throttle = Throttle::default();
     let mut should_ask = true;
+    let (mut status, mut waits_for_group) = (None, false);
     let status = loop {
         while mailbox.take_attention() | should_ask {
-            let answer = mailbox.send(Request::Poll, [feed.has_room().into(), 0], &[]);
+            let answer = mailbox.send(Request::Poll, &[feed.has_room().into()], &[]);
             should_ask = answer.reply != Reply::Done;
             match answer.reply {
                 Reply::Input => feed.accept(&mailbox.data()[..answer.length]),
-                Reply::Signal => linux::kill(-id, answer.values[0]),
+                Reply::Signal => {
+                    linux::kill(-id, answer.values[0] as u32);
+                    waits_for_group = answer.values[1] != 0;
+                }
                 Reply::Resize => process::resize(&far_input, answer.values),
+                Reply::Storm => throttle.start(),
                 Reply::Done | Reply::Closed => {}
             }
         }
 
-        let [stdout, stderr] = outputs
+        let [spare, stdout, stderr] = outputs
             .each_ref()
             .map(|file| file.as_ref().map_or(Interest::NONE, |file| file.interest(POLLIN)));
-        let mut interests = [mailbox.interest(), feed.interest(), stdout, stderr];
-        match linux::poll_with_children(&mut interests) {
-            Ok(()) | Err(EINTR) => {}
+        let link = links.as_ref().map_or(Interest::NONE, |links| links.interest());
+        let mut interests = [mailbox.interest(), feed.interest(), link, spare, stdout, stderr];
+        match linux::poll_with_children(&mut interests, throttle.patience()) {
+            Ok(true) | Err(EINTR) => {}
+            Ok(false) => throttle.review(),
             Err(errno) => return Err(Failure("wait for the command", errno)),
         }
         // Output that never lets up keeps SIGCHLD from being delivered, so always look.
-        if let Some((_, status)) = core::iter::from_fn(linux::reap).find(|child| child.0 == id) {
+        while let Some((child, ending)) = linux::reap() {
+            status = status.or((child == id).then_some(ending));
+        }
+        if let Some(status) = status.filter(|_| !(waits_for_group && linux::kill(-id, 0))) {
             break status;
         }
-        let [called, has_room, has_output @ ..] = interests.map(|interest| interest.is_ready());
+        let [called, has_room, is_followed, has_spare, has_stdout, has_stderr] =
+            interests.map(|interest| interest.is_ready());
         if called {
             mailbox.listen();
         }
@@ -90,10 +103,15 @@ pub fn run(command: Command, mailbox: &mut Mailbox) -> Result<Ending, Failure> {
             feed.flush();
             should_ask = feed.has_room();
         }
+        // All that was written before the FIFO is opened goes first, and then the FIFO does.
+        let has_output = [has_spare || has_stdout, has_stdout || is_followed, has_stderr];
         for (index, output) in outputs.iter_mut().enumerate() {
             if has_output[index] {
                 forward(index, output, mailbox);
             }
+        }
+        if is_followed {
+            links.take_if(|links| links.serve(mailbox.data(), outputs[0].is_some()).is_err());
         }
     };
 
@@ -108,14 +126,15 @@ pub fn run(command: Command, mailbox: &mut Mailbox) -> Result<Ending, Failure> {
     Ok(Ending { status: exit_status(status), unread: unread + feed.waiting.len() as u32 })
 }
 
-/// Sends what the command has written to one stream, and says whether there was anything.
+/// Sends what the command has written to one of its `outputs`, and says whether there was anything.
 fn forward(index: usize, output: &mut Option<Fd>, mailbox: &mut Mailbox) -> bool {
     let Some(file) = output else { return false };
     match file.read(mailbox.data()) {
         Err(EAGAIN) => return false,
         Ok(0) | Err(_) => *output = None,
         Ok(length) => {
-            if mailbox.call(Request::Output, [index as u32 + 1, 0], length).reply == Reply::Closed {
+            if mailbox.call(Request::Output, &[index.max(1) as u64], length).reply == Reply::Closed
+            {
                 *output = None;
             }
         }

@@ -24,7 +24,7 @@ pub enum Error {
     NotExecutable(PathBuf, &'static str),
     #[error("--with {0}: no such file or folder, and no such program on PATH")]
     WithNotFound(PathBuf),
-    #[error("cannot {action} {path}: {source}")]
+    #[error("cannot {action} {path}: {source}{}", advice(source))]
     Io { action: &'static str, path: PathBuf, source: io::Error },
     #[error("{0} belongs to the guest's own kernel, so nothing from the host can go there")]
     KernelFolder(PathBuf),
@@ -38,6 +38,18 @@ pub enum Error {
         limit >> 20
     )]
     TooLarge { path: PathBuf, limit: u64 },
+    #[error(
+        "the files for the guest pass 1 GiB at {0}, and no guest can be given more as copies: \
+         serve them with --root or --share"
+    )]
+    PastCap(PathBuf),
+    #[error(
+        "{0} is over 1 GiB, which is too large to copy whatever --memory is: \
+         serve it with --root or --share"
+    )]
+    FilePastCap(PathBuf),
+    #[error("--user {0}: there is no such user in {1}. A UID needs no entry there")]
+    NoUser(String, PathBuf),
     #[error("--env {0:?}: expected NAME=VALUE, NAME or PREFIX*")]
     BadVariable(std::ffi::OsString),
     #[error("the guest sent its --out files in a form that makes no sense")]
@@ -46,6 +58,10 @@ pub enum Error {
     Modules(PathBuf, String),
     #[error("cannot list the initrd's files, to add the command to them: {0}")]
     Initrd(String),
+}
+
+fn advice(error: &io::Error) -> &'static str {
+    if error.raw_os_error() == Some(libc::EMFILE) { ". Raise `ulimit -n`" } else { "" }
 }
 
 impl Error {

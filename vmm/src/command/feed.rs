@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use firmware::protocol::CAPACITY;
+use firmware::protocol::INPUT_SIZE;
 
 use crate::host::{Control, Input, RawMode};
 use crate::outcome::Outcome;
@@ -41,7 +41,7 @@ impl Feed {
 
     /// Reads keys ahead of the guest, so as to see the escape even when the guest takes none.
     pub fn watch_keys(&mut self) {
-        while self.raw_mode.is_some() && self.queue.len() < CAPACITY && self.read() {}
+        while self.raw_mode.is_some() && self.queue.len() < INPUT_SIZE && self.read() {}
     }
 
     /// Whether `take` would give something. Reads only if it has to, and is cheap if it cannot.
@@ -66,7 +66,7 @@ impl Feed {
         if self.ended || self.input.is_silent() {
             return false;
         }
-        let mut buffer = vec![0; CAPACITY];
+        let mut buffer = vec![0; INPUT_SIZE];
         let Some(count) = self.input.read(&mut buffer) else { return false };
         self.ended = count == 0;
         self.queue.extend(&buffer[..count]);

@@ -3,13 +3,19 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{ErrorKind, LineWriter, Write};
+use std::sync::atomic::Ordering::SeqCst;
 
+use super::trouble::Trouble;
 use crate::host::{Control, Output};
 use crate::outcome::Outcome;
 
 const LINE_LIMIT: usize = 1024;
 /// Enough for an oops and the panic after it.
 const LINES_KEPT: usize = 200;
+/// How many are shown when the time runs out.
+const LAST_LINES: usize = 20;
+/// How many lines of reports go to standard error in one run.
+const MOST_TOLD: usize = 1000;
 
 const PANIC: &str = "Kernel panic - not syncing";
 /// What a panicking kernel says last, if it is not going to reboot at once.
@@ -47,18 +53,30 @@ const NO_SERIAL_PORT: &str = "the kernel stopped without a word on its serial po
 const SILENT_RESET: &str = "the guest reset itself without a word before its command ended, as \
                             after a panic. To say why, its kernel needs CONFIG_PRINTK";
 
+const STRICT: &str = "the guest kernel has reported a fault, and --strict makes that a failure";
+
+struct Line {
+    text: String,
+    /// It has gone to standard error.
+    was_told: bool,
+}
+
 pub struct KernelLog {
     control: Control,
     /// Whether the console is on standard output.
     shown: bool,
     file: Option<LineWriter<File>>,
     line: Vec<u8>,
-    lines: VecDeque<String>,
+    lines: VecDeque<Line>,
+    trouble: Trouble,
+    /// How many lines have been part of a report.
+    told: usize,
+    pub is_strict: bool,
     panicked: bool,
     halted: bool,
     /// Programs write through our init, so that all this is the kernel's own.
-    has_init: bool,
-    /// The kernel is to start our init, which has not spoken yet.
+    pub has_init: bool,
+    /// The kernel is to start our init, which has not started the command yet.
     pub awaits_init: bool,
 }
 
@@ -70,6 +88,9 @@ impl KernelLog {
             file: file.map(LineWriter::new),
             line: Vec::new(),
             lines: VecDeque::new(),
+            trouble: Trouble::default(),
+            told: 0,
+            is_strict: false,
             panicked: false,
             halted: false,
             has_init,
@@ -116,10 +137,25 @@ impl KernelLog {
         if self.lines.len() == LINES_KEPT {
             self.lines.pop_front();
         }
-        self.lines.push_back(line);
+        let was_told = self.trouble.includes(&line) && !self.panicked && self.tell(&line);
+        self.lines.push_back(Line { text: line, was_told });
         if is_last {
             self.control.stop(Outcome::Crash(self.panic_text()));
         }
+    }
+
+    /// Shows a line of a report at once, since a kernel that has locked up may never end the run.
+    fn tell(&mut self, line: &str) -> bool {
+        self.told += usize::from(!self.shown);
+        match self.told {
+            0 => return false,
+            1..=MOST_TOLD => log::warn!("kernel: {line}"),
+            _ if self.told == MOST_TOLD + 1 => {
+                log::warn!("the guest kernel goes on reporting: --console-log FILE keeps it all");
+            }
+            _ => {}
+        }
+        self.told <= MOST_TOLD
     }
 
     fn halt(&mut self) {
@@ -134,15 +170,51 @@ impl KernelLog {
         }
     }
 
-    /// Tells a kernel that reboots because it has panicked from one that was asked to.
+    /// Says what else the user should know of how the machine ended, and gives the last word on it.
     pub fn conclude(&mut self, outcome: Outcome) -> Outcome {
+        if outcome == Outcome::Timeout && !self.shown {
+            self.tell_last_lines();
+        }
+        if matches!(outcome, Outcome::Timeout | Outcome::Signal(_))
+            && !self.awaits_init
+            && self.control.news().files_to_save.load(SeqCst)
+        {
+            log::warn!("the guest had to be stopped before it had saved all its files");
+        }
+        let is_fault = self.is_strict && self.trouble.was_seen;
+        match self.explain(outcome) {
+            outcome @ (Outcome::Exit(_)
+            | Outcome::PowerOff
+            | Outcome::Reboot
+            | Outcome::Timeout)
+                if is_fault =>
+            {
+                outcome.message().inspect(|message| log::warn!("{message}"));
+                Outcome::Crash(STRICT.into())
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn tell_last_lines(&self) {
+        let lines = self.lines.range(self.lines.len().saturating_sub(LAST_LINES)..);
+        let lines = String::from_iter(lines.map(|line| format!("\n{}", line.text)));
+        if !lines.is_empty() {
+            log::warn!("the guest kernel's last lines were:{lines}");
+        }
+    }
+
+    /// Tells a kernel that reboots because it has panicked from one that was asked to.
+    fn explain(&self, outcome: Outcome) -> Outcome {
         match outcome {
             Outcome::Reboot | Outcome::TripleFault { .. } if self.panicked => {
                 Outcome::Crash(self.panic_text())
             }
             Outcome::Reboot | Outcome::PowerOff if self.awaits_init => {
                 Outcome::Failure(match self.lines.back() {
-                    Some(line) => format!("the kernel stopped before the command began:\n{line}"),
+                    Some(line) => {
+                        format!("the kernel stopped before the command began:\n{}", line.text)
+                    }
                     None => NO_SERIAL_PORT.into(),
                 })
             }
@@ -156,7 +228,8 @@ impl KernelLog {
 
     /// From the report of the cause on, or only the panic's own line if the user has seen it all.
     fn panic_text(&self) -> String {
-        let lines = Vec::from_iter(self.lines.iter().map(String::as_str));
+        let lines = self.lines.iter().filter(|line| !line.was_told);
+        let lines = Vec::from_iter(lines.map(|line| line.text.as_str()));
         let panic = lines.iter().position(|line| line.contains(PANIC)).unwrap_or(0);
         let is_cause = |line: &&str| CAUSES.iter().any(|cause| line.contains(cause));
         let cause = lines[..panic].iter().position(is_cause).unwrap_or(panic);
@@ -178,9 +251,9 @@ mod tests {
 
     #[test]
     fn a_reboot_after_a_panic_gives_its_text_from_the_cause_on() {
-        let text = "boot\r\nBUG: null\r\nRIP: \x1bf\r\nKernel panic - not syncing: Fatal\r\n";
+        let text = "boot\r\nsysrq: crash\r\nRIP: \x1bf\r\nKernel panic - not syncing: Fatal\r\n";
         let expected =
-            "the guest kernel panicked:\nBUG: null\nRIP:  f\nKernel panic - not syncing: Fatal";
+            "the guest kernel panicked:\nsysrq: crash\nRIP:  f\nKernel panic - not syncing: Fatal";
         assert_eq!(
             log_of(text, false).0.conclude(Outcome::Reboot),
             Outcome::Crash(expected.into())
@@ -225,6 +298,9 @@ mod tests {
     #[test]
     fn a_flood_is_not_kept() {
         let (log, _) = log_of(&("x".repeat(5000) + "\n").repeat(300), false);
-        assert_eq!(log.lines.iter().map(String::len).sum::<usize>(), LINES_KEPT * LINE_LIMIT);
+        assert_eq!(
+            log.lines.iter().map(|line| line.text.len()).sum::<usize>(),
+            LINES_KEPT * LINE_LIMIT
+        );
     }
 }

@@ -11,6 +11,8 @@ mod plain;
 mod plan;
 mod progress;
 mod streams;
+mod trouble;
+mod upload;
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -66,6 +68,12 @@ impl Witness {
 }
 
 impl Session {
+    /// Whether the guest runs vmm's init, and so whether its console will ever be ready.
+    #[allow(dead_code)]
+    pub fn has_init(&self) -> bool {
+        self.witness.0.lock().unwrap().has_init
+    }
+
     pub fn prepare(
         options: &Options,
         is_linux: bool,
@@ -79,7 +87,8 @@ impl Session {
             return Err(if is_linux { Error::NoCommand(option) } else { Error::NotLinux(option) });
         }
         let file = options.console_log.as_deref().map(|path| File::create(path).to("write", path));
-        let log = KernelLog::new(control, is_console, file.transpose()?, has_init);
+        let mut log = KernelLog::new(control, is_console, file.transpose()?, has_init);
+        log.is_strict = options.strict;
         let log = Arc::new(Mutex::new(log));
         let witness = Witness(log.clone());
         let input = Input::new(control);
@@ -96,14 +105,13 @@ impl Session {
 
         let size = memory.iter().map(GuestMemoryRegion::len).sum();
         let image = image::build(options, streams, initrd, size)?;
-        let writes_files = !options.out.is_empty() || !options.share.is_empty();
+        let writes_files =
+            !options.out.is_empty() || !options.share.is_empty() || options.disks > 0;
         control.news().files_to_save.store(writes_files, SeqCst);
         let server = Server::new(control, image.manifest, feed, streams.on_terminal(), is_console);
-        // Messages that nobody will see are not worth an exit for each byte. A panic is still heard.
-        let quiet = if is_console || options.console_log.is_some() { "" } else { " quiet" };
         Ok(Self {
             initrd: Some(image.archive),
-            kernel_arguments: format!("rdinit={}{quiet}", image::INIT),
+            kernel_arguments: image.kernel_arguments,
             shares: image.shares,
             console: Box::new(Channel::new(log, memory.clone(), server)),
             witness,

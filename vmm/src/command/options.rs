@@ -32,6 +32,14 @@ pub struct Options {
     #[arg(long, value_name = "DIR")]
     pub modules: Option<PathBuf>,
 
+    /// Run the command as this user, in place of root
+    #[arg(long, value_name = "NAME|UID")]
+    pub user: Option<String>,
+
+    /// Exit with 123 if the kernel reports an oops, a WARN, a lockup or an RCU stall
+    #[arg(long)]
+    pub strict: bool,
+
     /// Write the kernel's messages to FILE
     #[arg(long, value_name = "FILE")]
     pub console_log: Option<PathBuf>,
@@ -51,13 +59,23 @@ pub struct Options {
     /// Modules that lie beside the kernel. They stand in for `--modules` when a driver is needed.
     #[arg(skip)]
     pub found_modules: Option<PathBuf>,
+
+    /// Files that vmm itself will write over during the run, and so must copy before it.
+    #[arg(skip)]
+    pub overwritten: Vec<PathBuf>,
 }
 
 impl Options {
-    /// The folder of modules that the guest gets, if any.
+    /// The folder from which the guest gets drivers, if it needs any.
     pub fn modules(&self) -> Option<&PathBuf> {
-        let needs_driver = self.root.is_some() || !self.share.is_empty() || self.disks > 0;
-        self.modules.as_ref().or(self.found_modules.as_ref().filter(|_| needs_driver))
+        let is_needed = self.root.is_some() || !self.share.is_empty() || self.may_load_modules();
+        self.modules.as_ref().or(self.found_modules.as_ref().filter(|_| is_needed))
+    }
+
+    /// Whether the command is likely to want more modules than those that vmm's devices need.
+    pub(super) fn may_load_modules(&self) -> bool {
+        let names_modprobe = |word: &OsString| word.to_string_lossy().contains("modprobe");
+        self.modules.is_some() || self.disks > 0 || self.command.iter().any(names_modprobe)
     }
 
     /// The first of the given options that only works through our init.
@@ -70,6 +88,7 @@ impl Options {
             ("--root", self.root.is_some()),
             ("--share", !self.share.is_empty()),
             ("--modules", self.modules.is_some()),
+            ("--user", self.user.is_some()),
         ];
         options.into_iter().find(|&(_, given)| given).map(|(name, _)| name)
     }

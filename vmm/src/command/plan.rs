@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use firmware::protocol::{OPERANDS, Step};
 
@@ -13,6 +14,8 @@ pub enum OnFailure {
     Warn(&'static str),
     /// End the run with this text, and the error that the kernel gave.
     Stop(String),
+    /// The same, for a step that makes a file in the guest's memory.
+    StopAtFile(PathBuf),
 }
 
 #[derive(Default)]
@@ -31,6 +34,11 @@ impl Plan {
             self.bytes.push(0);
         }
         self.on_failure.push_mut(OnFailure::Ignore)
+    }
+
+    pub fn extend(&mut self, rest: Self) {
+        self.bytes.extend(rest.bytes);
+        self.on_failure.extend(rest.on_failure);
     }
 
     /// Adds a step without which the command must not run.

@@ -16,6 +16,7 @@ struct Shared {
     stopping: AtomicBool,
     input: AtomicBool,
     nudged: AtomicBool,
+    pausing: AtomicBool,
     paced: OnceLock<bool>,
     woken: Condvar,
     kick: Mutex<Option<Box<dyn Fn() + Send>>>,
@@ -37,7 +38,7 @@ pub struct News {
     pub files_to_save: AtomicBool,
     /// A debugger may keep the guest still for any time.
     pub debugged: AtomicBool,
-    /// Why vmm has killed the command. It stands in place of the command's status.
+    /// Why vmm is ending the command. It stands in place of the command's status.
     pub verdict: OnceLock<Outcome>,
 }
 
@@ -72,11 +73,34 @@ impl Control {
         self.0.input.load(SeqCst) && self.0.input.swap(false, SeqCst)
     }
 
-    /// Sleeps until there is input, a stop or a nudge, or for `limit`. It consumes only the nudge.
+    /// Asks the engine to stand still for a moment.
+    pub fn pause(&self) {
+        {
+            let _guard = self.0.outcome.lock().unwrap();
+            self.0.pausing.store(true, SeqCst);
+        }
+        self.wake();
+    }
+
+    /// Whether a `pause` has yet to be taken. One atomic load.
+    pub fn pausing(&self) -> bool {
+        self.0.pausing.load(SeqCst)
+    }
+
+    #[allow(dead_code)]
+    pub fn take_pause(&self) -> bool {
+        self.pausing() && self.0.pausing.swap(false, SeqCst)
+    }
+
+    /// Sleeps until there is input, a stop, a pause or a nudge, or for `limit`.
+    /// It consumes only the nudge.
     pub fn wait(&self, limit: Option<Duration>) {
         let guard = self.0.outcome.lock().unwrap();
         let idle = |_: &mut _| {
-            !self.stopping() && !self.0.input.load(SeqCst) && !self.0.nudged.swap(false, SeqCst)
+            !self.stopping()
+                && !self.pausing()
+                && !self.0.input.load(SeqCst)
+                && !self.0.nudged.swap(false, SeqCst)
         };
         match limit {
             Some(limit) => drop(self.0.woken.wait_timeout_while(guard, limit, idle)),

@@ -17,6 +17,9 @@ use crate::outcome::Outcome;
 
 /// How long a signalled command has to end, and then how long the guest has to hand back its files.
 const COMMAND_GRACE: Duration = Duration::from_secs(5);
+/// How long one that `--timeout` interrupts has, with files to finish and with only output.
+const FINISHING_GRACE: Duration = Duration::from_secs(10);
+const PRINTING_GRACE: Duration = Duration::from_secs(2);
 /// How long the engine has to stop. It only fails to when it is waiting on a pipe.
 pub const ENGINE_GRACE: Duration = Duration::from_secs(2);
 /// How long standard error, which may be that pipe, then has to take the last message.
@@ -85,15 +88,21 @@ impl Watcher {
     fn escalate(&mut self, cause: Outcome) {
         let news = self.control.news();
         let running = news.command_running.load(SeqCst);
+        let has_files = news.files_to_save.load(SeqCst);
         let cause = self.cause.get_or_insert(cause).clone();
         let (phase, grace) = match (self.phase, cause) {
             (Phase::Running, Outcome::Signal(signal)) if running => {
                 news.signal.store(signal, SeqCst);
                 (Phase::CommandSignalled, COMMAND_GRACE)
             }
-            (Phase::Running | Phase::CommandSignalled, cause)
-                if running && news.files_to_save.load(SeqCst) =>
-            {
+            (Phase::Running, cause @ Outcome::Timeout) if running => {
+                news.verdict.get_or_init(|| cause);
+                // So that the CPUs can be seen where the time ran out.
+                self.control.pause();
+                news.signal.store(SIGINT, SeqCst);
+                (Phase::CommandSignalled, if has_files { FINISHING_GRACE } else { PRINTING_GRACE })
+            }
+            (Phase::CommandSignalled, cause) if has_files => {
                 news.verdict.get_or_init(|| cause);
                 news.signal.store(SIGKILL, SeqCst);
                 (Phase::CommandKilled, COMMAND_GRACE)

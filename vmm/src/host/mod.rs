@@ -26,6 +26,16 @@ pub trait Console: Send {
     /// The next byte for the guest. Cheap when there is none.
     fn receive(&mut self) -> Option<u8>;
 
+    /// Whether vmm's init has announced itself. Until then the guest has been sent nothing.
+    #[allow(dead_code)]
+    fn is_ready(&self) -> bool {
+        false
+    }
+
+    /// Says that PMIs keep a CPU from taking its interrupts. `receive` may then have something.
+    #[allow(dead_code)]
+    fn notice_pmi_storm(&mut self) {}
+
     /// The ranges of guest RAM that `transmit` has written since the last call.
     fn take_written(&mut self) -> Vec<Range<u64>> {
         Vec::new()

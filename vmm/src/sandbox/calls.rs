@@ -44,7 +44,7 @@ const SHARES: &[c_long] = &[
 #[rustfmt::skip]
 const OUT: &[c_long] = &[
     SYS_openat, SYS_mkdirat, SYS_readlinkat, SYS_symlinkat, SYS_renameat, SYS_renameat2,
-    SYS_unlinkat, SYS_ftruncate,
+    SYS_unlinkat, SYS_ftruncate, SYS_linkat, SYS_utimensat, SYS_fchmod, SYS_fstat, SYS_newfstatat,
 ];
 
 /// These come on top of both lists above.

@@ -4,8 +4,9 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
+use std::time::{Duration, SystemTime};
 
-use guest_tests::{Kernel, Output, Program, Result, Suite, Vmm, files, run, skip};
+use guest_tests::{Kernel, Output, Program, Result, Suite, Vmm, files, run};
 
 use super::{Shell, tests, vmm};
 
@@ -15,7 +16,10 @@ pub fn register(suite: &mut Suite) {
         a_32_bit_program_brings_its_own_libraries,
         a_command_runs_among_the_files_of_an_initrd,
         results_come_back_after_a_failure,
-        the_host_reports_what_the_guest_recorded,
+        results_keep_their_links_times_and_modes_and_none_is_from_the_future,
+        many_files_arrive_whole_with_one_date,
+        the_mailbox_outlasts_memory_compaction,
+        the_boot_is_the_same_whatever_is_to_run,
     );
 }
 
@@ -54,9 +58,7 @@ fn programs_bring_their_interpreters_and_libraries() -> Result {
 }
 
 fn a_32_bit_program_brings_its_own_libraries() -> Result {
-    let Ok(program) = Program::build("map_file.c", "-m32 -lm") else {
-        return skip("cc cannot link a 32-bit program");
-    };
+    let program = Program::build("map_file.c", "-m32 -lm")?;
     let vmm = vmm()?.options("--with text").file("--", &program.0).options("text");
     assert_eq!(run_among("echo hello >text", vmm)?.0.success()?.stdout(), "hello\n");
     Ok(())
@@ -94,21 +96,59 @@ fn results_come_back_after_a_failure() -> Result {
     Ok(())
 }
 
-fn the_host_reports_what_the_guest_recorded() -> Result {
-    let program = Program::build("migrate.S", "-DCPUS=1 -DHOPS=1 -DN=30000000")?;
-    let vmm = Vmm::linux(Kernel::V6_12)?
-        .env("LD_LIBRARY_PATH", files::tool_libraries()?)
-        .options("--out out")
-        .file("--with", &program.0)
-        .file("--", Program::perf()?.0)
-        .options("record -o out/perf.data")
-        .args([&program.0]);
-    let (output, folder) = run_among("", vmm)?;
-    output.success()?;
-    let mut report = files::host_perf()?;
-    report.args("report -f -q --stdio --sort symbol -i out/perf.data".split(' '));
-    let report = run(report.current_dir(folder))?.success()?;
-    // The first row is the hottest, as in `99.9% [.] lap`.
-    assert_eq!(report.stdout().split_whitespace().nth(2), Some("lap"), "{report}");
+fn results_keep_their_links_times_and_modes_and_none_is_from_the_future() -> Result {
+    let script = "cd out; mkdir -p sealed/in; echo 1 >sealed/in/one; ln sealed/in/one two
+                  ln two ../other/three; touch -d @1500000000.25 old; touch -d 2040-01-01 ahead
+                  ln -s old link; touch -h -d @1400000000 link; touch -d @1300000000 sealed
+                  chmod 555 sealed/in sealed; touch first; sleep 1000; touch second";
+    let folder = files::new_folder()?;
+    // The second run finds the folders there, and read-only.
+    for _ in 0..2 {
+        let start = SystemTime::now() - Duration::from_secs(1);
+        let mut command = vmm()?.options("--out out --out other").sh(script).command()?;
+        run(command.current_dir(&folder))?.success()?;
+        let of = |name: &str| fs::symlink_metadata(folder.join("out").join(name));
+        for name in ["sealed/in/one", "../other/three"] {
+            assert_eq!((of(name)?.ino(), of(name)?.nlink()), (of("two")?.ino(), 3));
+        }
+        assert_eq!((of("old")?.mtime(), of("old")?.mtime_nsec()), (1_500_000_000, 250_000_000));
+        assert_eq!([of("link")?.mtime(), of("sealed")?.mtime()], [1_400_000_000, 1_300_000_000]);
+        assert_eq!([of("sealed")?.mode() & 0o722, of("sealed/in")?.mode() & 0o722], [0o500; 2]);
+        let [first, second, ahead] = ["first", "second", "ahead"].map(|name| of(name)?.modified());
+        let (first, second) = (first?, second?);
+        assert!(first < second && [start, first, second, ahead?, SystemTime::now()].is_sorted());
+    }
+    run(Command::new("chmod").args(["-R", "u+w"]).arg(folder))?.success().map(drop)
+}
+
+/// More large files than vmm keeps open, and sizes on both sides of the mailbox's.
+fn many_files_arrive_whole_with_one_date() -> Result {
+    let make = "mkdir data; for n in $(seq 300); do seq $n 20000 >data/$n; done; : >data/empty
+                seq 500000 >data/long; ln -s long data/link; cat data/* | sha256sum >sum";
+    let script = "cat data/* | sha256sum | cmp - sum && stat -c %Y data data/* | uniq";
+    let (output, _) = run_among(make, vmm()?.options("--with data --with sum").sh(script))?;
+    assert_eq!(output.success()?.stdout(), "1000000000\n");
+    Ok(())
+}
+
+/// vmm writes to the mailbox by its physical address.
+fn the_mailbox_outlasts_memory_compaction() -> Result {
+    let script = "for n in 1 2 3; do echo 1 >/proc/sys/vm/compact_memory; echo $n; done; cat";
+    let input = "input\n".repeat(100_000);
+    let vmm = Vmm::linux(Kernel::LATEST)?.options("--memory 192M").sh(script).input(&*input);
+    assert!(vmm.run()?.success()?.stdout() == format!("1\n2\n3\n{input}"));
+    Ok(())
+}
+
+/// A saved boot can only serve every command if this holds.
+fn the_boot_is_the_same_whatever_is_to_run() -> Result {
+    let log_of = |options: &str| -> Result<String> {
+        let log = files::new_folder()?.join("log");
+        vmm()?.file("--console-log", &log).options(options).run()?.success()?;
+        Ok(fs::read_to_string(log)?)
+    };
+    let plain = log_of("-- true")?;
+    assert!(plain.contains("Run /.vmm/init") && plain.contains("throttling disabled"), "{plain}");
+    assert_eq!(log_of("--with /etc/passwd --out o --env A=b --user nobody -- sh -c :")?, plain);
     Ok(())
 }

@@ -1,15 +1,19 @@
 //! vmm as a Unix command and a CI harness.
 
 mod endings;
+mod environment;
 mod files;
 mod folders;
 mod processors;
+mod recordings;
 mod streams;
 mod terminal;
 mod tools;
 
 use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
+use std::time::Instant;
 
 use guest_tests::{Kernel, Result, Suite, Vmm};
 
@@ -32,10 +36,26 @@ pub fn register(suite: &mut Suite) {
     terminal::register(suite);
     files::register(suite);
     folders::register(suite);
+    recordings::register(suite);
+    environment::register(suite);
 }
 
 fn vmm() -> Result<Vmm> {
     Vmm::linux(Kernel::V6_12)
+}
+
+/// A `--timeout` that outlasts `quick` on a host of any speed, found by running it.
+fn timeout_beyond(quick: Vmm) -> Result<String> {
+    let start = Instant::now();
+    quick.run()?.success()?;
+    Ok(format!("--timeout {}ms", 2 * start.elapsed().as_millis() + 3000))
+}
+
+/// Lowers one of the limits of `command`.
+fn limit(command: &mut Command, resource: libc::__rlimit_resource_t, value: u64) -> &mut Command {
+    let limit = libc::rlimit { rlim_cur: value, rlim_max: value };
+    // SAFETY: the closure makes one system call, with a pointer to its own live value.
+    unsafe { command.pre_exec(move || Ok(_ = libc::setrlimit(resource, &limit))) }
 }
 
 pub trait Shell {

@@ -4,50 +4,72 @@ use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 
-use firmware::protocol::{CAPACITY, DATA_PAGES, Header, PAGE, Reply, Request};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use firmware::protocol::{self, CAPACITY, DATA_PAGES, Header, PAGE, Reply, Request, Values};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, VolatileSlice};
 
 pub struct Message {
     pub request: Request,
-    pub values: [u32; 2],
+    pub values: Values,
     pub data: Vec<u8>,
 }
 
 pub struct Answer {
     pub reply: Reply,
-    pub values: [u32; 2],
-    /// At most `CAPACITY` bytes.
-    pub data: Vec<u8>,
+    pub values: Values,
+    /// How much data has been put in the mailbox.
+    pub length: usize,
+}
+
+impl Answer {
+    pub fn new(reply: Reply, values: &[u64]) -> Self {
+        Self { reply, values: protocol::values(values), length: 0 }
+    }
 }
 
 impl From<Reply> for Answer {
     fn from(reply: Reply) -> Self {
-        Self { reply, values: [0; 2], data: Vec::new() }
+        Self::new(reply, &[])
     }
 }
 
 pub struct Mailbox {
     memory: GuestMemoryMmap,
     header: u64,
-    pages: Vec<u64>,
+    /// The data pages, with neighbours joined.
+    runs: Vec<Range<u64>>,
     pub written: Vec<Range<u64>>,
 }
 
 /// `open` has checked that each page is RAM.
 const IN_RAM: &str = "the mailbox is in RAM";
 
+fn slice<'a>(memory: &'a GuestMemoryMmap, range: &Range<u64>) -> Option<VolatileSlice<'a>> {
+    memory.get_slice(GuestAddress(range.start), (range.end - range.start) as usize).ok()
+}
+
 impl Mailbox {
     /// Gives `None` unless the header and all the pages that it lists are RAM.
     pub fn open(memory: &GuestMemoryMmap, frame: u64) -> Option<Self> {
         let page = |frame: u64| {
-            let address = frame.checked_mul(PAGE as u64)?;
-            memory.read_slice(&mut [0; PAGE], GuestAddress(address)).ok().map(|()| address)
+            let start = frame.checked_mul(PAGE as u64)?;
+            Some(start..start.checked_add(PAGE as u64)?)
+                .filter(|page| slice(memory, page).is_some())
         };
-        let header = page(frame)?;
-        let list = GuestAddress(header + offset_of!(Header, frames) as u64);
-        let frames: [u64; DATA_PAGES] = memory.read_obj(list).ok()?;
-        let pages = frames.into_iter().map(page).collect::<Option<_>>()?;
-        Some(Self { memory: memory.clone(), header, pages, written: Vec::new() })
+        let header = page(frame)?.start;
+        let mut runs = Vec::<Range<u64>>::new();
+        for index in 0..DATA_PAGES {
+            let entry = header + (offset_of!(Header, frames) + index * size_of::<u64>()) as u64;
+            let page = page(memory.read_obj(GuestAddress(entry)).ok()?)?;
+            match runs.last_mut() {
+                Some(run)
+                    if run.end == page.start && slice(memory, &(run.start..page.end)).is_some() =>
+                {
+                    run.end = page.end;
+                }
+                _ => runs.push(page),
+            }
+        }
+        Some(Self { memory: memory.clone(), header, runs, written: Vec::new() })
     }
 
     fn field(&self, offset: usize) -> GuestAddress {
@@ -62,24 +84,44 @@ impl Mailbox {
             self.memory.read_obj(self.field(offset_of!(Header, length))).expect(IN_RAM);
         let values = self.memory.read_obj(self.field(offset_of!(Header, values))).expect(IN_RAM);
         let mut data = vec![0; CAPACITY.min(length as usize)];
-        for (chunk, &page) in data.chunks_mut(PAGE).zip(&self.pages) {
-            self.memory.read_slice(chunk, GuestAddress(page)).expect(IN_RAM);
+        let mut filled = 0;
+        for run in &self.runs {
+            filled += slice(&self.memory, run).expect(IN_RAM).copy_to(&mut data[filled..]);
         }
         Some(Message { request, values, data })
     }
 
-    pub fn write(&mut self, Answer { reply, values, data }: Answer) {
-        for (chunk, &page) in data.chunks(PAGE).zip(&self.pages) {
-            self.memory.write_slice(chunk, GuestAddress(page)).expect(IN_RAM);
-            self.written.push(page..page + chunk.len() as u64);
+    /// Has `read` fill the data pages until it gives nothing, and returns how much it gave.
+    pub fn fill<E>(
+        &mut self,
+        mut read: impl FnMut(VolatileSlice) -> Result<usize, E>,
+    ) -> Result<usize, E> {
+        let mut length = 0;
+        for run in &self.runs {
+            let mut rest = run.clone();
+            while !rest.is_empty() {
+                let count = read(slice(&self.memory, &rest).expect(IN_RAM))?;
+                if count == 0 {
+                    return Ok(length);
+                }
+                self.written.push(rest.start..rest.start + count as u64);
+                rest.start += count as u64;
+                length += count;
+            }
         }
-        let length = data.len() as u32;
-        self.memory.write_obj(length, self.field(offset_of!(Header, length))).expect(IN_RAM);
+        Ok(length)
+    }
+
+    /// Returns whether init must be woken to see it.
+    pub fn write(&mut self, Answer { reply, values, length }: Answer) -> bool {
+        self.memory.write_obj(length as u32, self.field(offset_of!(Header, length))).expect(IN_RAM);
         self.memory.write_obj(values, self.field(offset_of!(Header, values))).expect(IN_RAM);
         self.memory
             .store(reply as u32, self.field(offset_of!(Header, kind)), SeqCst)
             .expect(IN_RAM);
-        self.written.push(self.header..self.field(offset_of!(Header, frames)).0);
+        let asleep = self.field(offset_of!(Header, asleep));
+        self.written.push(self.header..asleep.0);
+        self.memory.load::<u64>(asleep, SeqCst).expect(IN_RAM) != 0
     }
 }
 

@@ -3,6 +3,7 @@
 //! Each request is answered within the port write that announces it, however long the host takes.
 //! So no guest time passes, and a slow reader of the output cannot change a run.
 
+mod dates;
 mod mailbox;
 mod out;
 mod server;
@@ -10,7 +11,7 @@ mod server;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use firmware::protocol::{signal, wake};
+use firmware::protocol::{Request, signal, wake};
 use vm_memory::GuestMemoryMmap;
 
 use self::mailbox::Mailbox;
@@ -37,7 +38,6 @@ impl Channel {
     }
 
     fn open(&mut self) {
-        self.log.lock().unwrap().awaits_init = false;
         self.mailbox = Mailbox::open(&self.memory, self.frame);
         if self.mailbox.is_none() {
             self.server.fail("the guest's init gave an address that is not in its memory".into());
@@ -54,8 +54,9 @@ impl Console for Channel {
         match (&mut self.mailbox, byte) {
             (Some(mailbox), signal::RING) => {
                 if let Some(message) = mailbox.read() {
-                    mailbox.write(self.server.serve(message));
-                    self.answered = true;
+                    self.log.lock().unwrap().awaits_init &= message.request != Request::Starting;
+                    let answer = self.server.serve(message, mailbox);
+                    self.answered |= mailbox.write(answer);
                 }
             }
             (None, signal::DIGIT..=LAST_DIGIT) => {
@@ -73,6 +74,14 @@ impl Console for Channel {
             return Some(wake::ANSWERED);
         }
         self.server.should_call().then_some(wake::ATTENTION)
+    }
+
+    fn is_ready(&self) -> bool {
+        self.mailbox.is_some()
+    }
+
+    fn notice_pmi_storm(&mut self) {
+        self.server.has_storm = true;
     }
 
     fn take_written(&mut self) -> Vec<Range<u64>> {

@@ -1,4 +1,4 @@
-//! The guest's files as the command will see them, and those of them that the initramfs must hold.
+//! The guest's files as the command will see them, and those of them that init must make.
 //!
 //! A host path keeps its name in the guest. Its symbolic links are resolved in the guest's view:
 //! whatever a `--root` or an `--initrd` has is used as it is, and the rest comes from the host.
@@ -10,11 +10,14 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use firmware::protocol::PAGE;
+use libc::{S_IFCHR, S_IFDIR, S_IFIFO, S_IFLNK, S_IFREG};
 
 use crate::command::error::{Context, Error};
 
 /// Linux's limit for one path.
 const MAX_LINKS: usize = 40;
+/// The most that is copied into a guest of any size.
+const MAX_SIZE: u64 = 1 << 30;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Node {
@@ -35,6 +38,7 @@ pub enum Node {
         major: u32,
         minor: u32,
     },
+    Fifo,
     /// A FIFO, socket or device that is not ours.
     Special,
 }
@@ -63,6 +67,20 @@ impl Node {
             self,
             Self::HostFile { executable: true, .. } | Self::File { executable: true, .. }
         )
+    }
+
+    /// Its type and permissions in the guest.
+    pub fn mode(&self) -> u32 {
+        match self {
+            Self::Folder => S_IFDIR | 0o755,
+            Self::Scratch => S_IFDIR | 0o1777,
+            Self::HostFile { .. } | Self::File { .. } if self.is_executable() => S_IFREG | 0o755,
+            Self::HostFile { .. } | Self::File { .. } => S_IFREG | 0o644,
+            Self::Link(_) => S_IFLNK | 0o777,
+            Self::Device { .. } => S_IFCHR | 0o666,
+            Self::Fifo => S_IFIFO | 0o666,
+            Self::Special => 0,
+        }
     }
 
     /// The guest memory that it takes.
@@ -121,7 +139,15 @@ impl Tree {
         let top = if root.is_some() { Area::Root } else { Area::Private };
         let areas = BTreeMap::from([("/".into(), top)]);
         let opened = BTreeSet::from(["/".into()]);
-        Self { nodes: BTreeMap::new(), areas, opened, root, initrd, size: 0, limit }
+        Self {
+            nodes: BTreeMap::new(),
+            areas,
+            opened,
+            root,
+            initrd,
+            size: 0,
+            limit: limit.min(MAX_SIZE),
+        }
     }
 
     /// The innermost area that holds `path`, and the folder where it starts.
@@ -138,6 +164,11 @@ impl Tree {
             _ => return None,
         };
         Some(source.iter().chain(path.strip_prefix(top).ok()?).collect())
+    }
+
+    /// The area in which the folder that holds `path` lies.
+    pub fn outer_area(&self, path: &Path) -> Option<&Area> {
+        Some(self.area(path.parent()?).1)
     }
 
     /// Whether the guest sees the host's own `path`, live.
@@ -239,7 +270,11 @@ impl Tree {
         self.size += node.cost();
         self.size -= self.nodes.get(&path).map_or(0, Node::cost);
         if self.size > self.limit {
-            return Err(Error::TooLarge { path, limit: self.limit });
+            return Err(match self.limit {
+                MAX_SIZE => Error::PastCap(path),
+                _ if node.cost() > MAX_SIZE => Error::FilePastCap(path),
+                limit => Error::TooLarge { path, limit },
+            });
         }
         if let Some(folder) = path.parent()
             && let (top, Area::Root) = self.area(folder)

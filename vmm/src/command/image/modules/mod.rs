@@ -12,17 +12,21 @@ use object::read::elf::ElfFile64;
 use object::read::{Object, ObjectSection};
 
 use super::tree::{Area, Node, Tree, sorted_entries};
-use crate::command::Share;
 use crate::command::error::{Context, Error};
-use crate::command::plan::Plan;
+use crate::command::plan::{OnFailure, Plan};
+use crate::command::{Options, Share};
 
-const TAG: &str = "modules";
+pub const TAG: &str = "modules";
 /// Init loads these, if they are modules, since they are the way to all the others.
 const DRIVERS: [&str; 2] = ["virtio_pci", "virtiofs"];
 const DISK_DRIVER: &str = "virtio_blk";
 const SUFFIXES: [&str; 4] = [".ko", ".ko.gz", ".ko.xz", ".ko.zst"];
-/// Where a folder that depmod has not indexed is mounted, beside the index that we write.
-const UNINDEXED: &str = "tree";
+/// Where a kernel package has the module through which init serves /dev/stdout.
+const FUSE: &str = "kernel/fs/fuse/fuse";
+/// Where the folder is mounted if we have to put something beside it.
+const INNER: &str = "tree";
+/// These lead to the kernel's headers, which BCC and out-of-tree modules are built with.
+const HEADERS: [&str; 2] = ["build", "source"];
 
 /// A folder of modules.
 struct Modules {
@@ -34,37 +38,90 @@ struct Modules {
 /// The `key=value` strings of a module's .modinfo section.
 struct Info(String);
 
-/// Adds the modules to the guest, and returns the folder to serve.
+/// Gives the guest the drivers that it needs, and returns the folder to serve, if any.
 pub fn add(
     tree: &mut Tree,
     plan: &mut Plan,
-    folder: &Path,
-    has_disks: bool,
-) -> Result<Share, Error> {
+    options: &Options,
+    wants_fuse: bool,
+) -> Result<Option<Share>, Error> {
+    let Some(folder) = options.modules() else {
+        let found = options.found_modules.iter().filter(|_| wants_fuse);
+        let mut paths =
+            found.flat_map(|top| SUFFIXES.map(|suffix| top.join(FUSE.to_owned() + suffix)));
+        if let Some(path) = paths.find(|path| path.is_file()) {
+            load(tree, plan, "fuse", &path)?;
+        }
+        return Ok(None);
+    };
     let modules = Modules::find(folder)?;
+    if options.modules.is_none() && modules.paths.is_empty() {
+        return Ok(None);
+    }
     let mut infos = BTreeMap::new();
     let mut load_order = Vec::new();
-    for driver in DRIVERS.into_iter().chain(has_disks.then_some(DISK_DRIVER)) {
+    for driver in DRIVERS.into_iter().chain((options.disks > 0).then_some(DISK_DRIVER)) {
         modules.order(driver, &mut infos, &mut load_order)?;
     }
     for name in load_order {
         let path = &modules.paths[name];
-        let in_guest = PathBuf::from(format!("/.vmm/{name}.ko"));
-        tree.insert(in_guest.clone(), Node::File { executable: false, bytes: read(path)? })?;
         let failure = format!("the kernel refuses {}, which may be another's", path.display());
-        plan.require(Step::LoadModule, &[&in_guest], failure);
+        *load(tree, plan, name, path)? = OnFailure::Stop(failure);
+    }
+    // Indexing can take seconds, which a command that only wants a share should not pay.
+    if !options.may_load_modules() && !modules.is_indexed() {
+        return Ok(None);
+    }
+    mount(tree, &modules)?;
+    Ok(Some(Share::read_only(TAG, modules.folder)))
+}
+
+fn load<'a>(
+    tree: &mut Tree,
+    plan: &'a mut Plan,
+    name: &str,
+    path: &Path,
+) -> Result<&'a mut OnFailure, Error> {
+    let in_guest = PathBuf::from(format!("/.vmm/{name}.ko"));
+    tree.insert(in_guest.clone(), Node::File { executable: false, bytes: read(path)? })?;
+    Ok(plan.step(Step::LoadModule, &[&in_guest]))
+}
+
+/// Puts the folder at /lib/modules/RELEASE, with an index, and without hiding the headers there.
+fn mount(tree: &mut Tree, modules: &Modules) -> Result<(), Error> {
+    let top = tree.add_folder(&Path::new("/lib/modules").join(modules.release()?))?;
+    let covered = tree.live_source(&top).unwrap_or_else(|| top.clone());
+    let has_headers = |name| Some((name, Node::of(&covered.join(name)).ok()?));
+    let headers = Vec::from_iter(HEADERS.into_iter().filter_map(has_headers));
+    let share = Area::Share { tag: TAG.into(), source: modules.folder.clone() };
+    if modules.is_indexed() && (headers.is_empty() || covered == modules.folder) {
+        return tree.mark(&top, share).map(drop);
     }
 
-    let mut mount_point = Path::new("/lib/modules").join(modules.release()?);
-    if !modules.folder.join("modules.dep").exists() {
-        let top = tree.mark(&mount_point, Area::Private)?;
-        for (name, bytes) in index::files(&modules, UNINDEXED.as_ref())? {
+    let is_in_root = *tree.area(&top).1 == Area::Root;
+    tree.mark(&top, Area::Private)?;
+    for entry in sorted_entries(&modules.folder)? {
+        let name = entry.file_name().expect("an entry has a name");
+        if name != INNER && (modules.is_indexed() || HEADERS.iter().any(|header| name == *header)) {
+            tree.insert(top.join(name), Node::Link(Path::new(INNER).join(name)))?;
+        }
+    }
+    if !modules.is_indexed() {
+        for (name, bytes) in index::files(modules, INNER.as_ref())? {
             tree.insert(top.join(name), Node::File { executable: false, bytes })?;
         }
-        mount_point.push(UNINDEXED);
     }
-    tree.mark(&mount_point, Area::Share { tag: TAG.into(), source: modules.folder.clone() })?;
-    Ok(Share::read_only(TAG, modules.folder))
+    for (name, node) in headers {
+        match node {
+            Node::Link(_) => tree.insert(top.join(name), node)?,
+            Node::Folder => {
+                tree.insert(top.join(name), node)?;
+                tree.areas.extend(is_in_root.then(|| (top.join(name), Area::Root)));
+            }
+            _ => {}
+        }
+    }
+    tree.mark(&top.join(INNER), share).map(drop)
 }
 
 impl Modules {
@@ -89,6 +146,10 @@ impl Modules {
         let mut modules = Self { folder: folder.clone(), paths: BTreeMap::new() };
         modules.search(&folder)?;
         Ok(modules)
+    }
+
+    fn is_indexed(&self) -> bool {
+        self.folder.join("modules.dep").exists()
     }
 
     fn search(&mut self, folder: &Path) -> Result<(), Error> {
