@@ -47,10 +47,10 @@ impl Variant {
 
     pub fn of(core: &Core) -> Self {
         Self(
-            (u64::from(core.privilege.is_user()) * Self::USER)
-                | (u64::from(core.limits.trace_branches) * Self::TRACES_BRANCHES)
-                | (u64::from(core.limits.trace_accesses) * Self::TRACES_ACCESSES)
-                | u64::from(64 - core.bitness) << Self::BITNESS_SHIFT,
+            (u64::from(core.arch.privilege().is_user()) * Self::USER)
+                | (u64::from(core.run.limits.trace_branches) * Self::TRACES_BRANCHES)
+                | (u64::from(core.run.limits.trace_accesses) * Self::TRACES_ACCESSES)
+                | u64::from(64 - core.arch.bitness()) << Self::BITNESS_SHIFT,
         )
     }
 

@@ -6,8 +6,9 @@ use std::ops::Range;
 use vm_memory::GuestMemoryMmap;
 use x86::{Linear, PAGE_SIZE, Physical, Rflags, Shadow, State, Vector};
 
+use crate::arch::RIP;
 use crate::blocks::Blocks;
-use crate::core::{Core, RIP};
+use crate::core::Core;
 use crate::exit::{Exit, Limits, Reply};
 use crate::memory::{Intent, Ram};
 use crate::retired::{Retired, Trace};
@@ -66,29 +67,33 @@ impl Cpu {
     pub fn select(&mut self, processor: usize) {
         if let Some(mut next) = self.parked[processor].take() {
             std::mem::swap(&mut next.ram, &mut self.core.ram);
-            std::mem::swap(&mut next.trace, &mut self.core.trace);
+            std::mem::swap(&mut next.records.trace, &mut self.core.records.trace);
             self.parked[self.selected] = Some(std::mem::replace(&mut self.core, next));
             self.selected = processor;
         }
     }
 
     pub fn state(&self) -> State {
-        self.core.state()
+        self.core.arch.state()
     }
 
     /// The same as in [`Self::state`], at far less cost.
     pub fn rip(&self) -> u64 {
-        self.core.regs[RIP]
+        self.core.arch.regs[RIP]
     }
 
-    /// Replaces the state, and flushes the TLB.
+    /// Replaces the state, and flushes the TLB. Any state is safe to run.
+    ///
+    /// Unless an instruction waits for a reply, [`Self::state`], the time-stamp counter and the
+    /// TLB are all of a processor that its guest can see.
     pub fn set_state(&mut self, state: &State) {
         self.core.set_state(state);
     }
 
     /// RDTSC gives `tsc` plus the cycles that retire from now on.
     pub fn set_tsc(&mut self, tsc: u64) {
-        self.core.tsc_base = self.core.tsc_base.wrapping_add(tsc.wrapping_sub(self.core.tsc()));
+        self.core.records.tsc_base =
+            self.core.records.tsc_base.wrapping_add(tsc.wrapping_sub(self.core.records.tsc()));
     }
 
     /// Runs until a limit is reached or the embedder is needed.
@@ -98,7 +103,7 @@ impl Cpu {
     /// If an instruction is waiting for [`Self::reply`].
     pub fn run(&mut self, limits: &Limits) -> Exit {
         assert!(self.core.flight.waiting.is_none(), "an instruction is waiting for a reply");
-        self.core.limits = *limits;
+        self.core.run.limits = *limits;
         self.run_to_limits()
     }
 
@@ -115,46 +120,47 @@ impl Cpu {
 
     /// What has retired since the last call.
     pub fn take_retired(&mut self) -> Retired {
-        self.core.tsc_base = self.core.tsc();
-        self.reported += instructions(&self.core.retired);
-        std::mem::take(&mut self.core.retired)
+        self.core.records.tsc_base = self.core.records.tsc();
+        self.reported += instructions(&self.core.records.retired);
+        std::mem::take(&mut self.core.records.retired)
     }
 
     pub fn statistics(&self) -> Statistics {
         let cores = self.parked.iter().flatten().chain([&self.core]);
-        let retired = self.reported + cores.map(|core| instructions(&core.retired)).sum::<u64>();
+        let retired =
+            self.reported + cores.map(|core| instructions(&core.records.retired)).sum::<u64>();
         Statistics { interpreted: retired - self.statistics.translated, ..self.statistics }
     }
 
     /// The records so far, for the embedder to drain.
     pub fn trace(&mut self) -> &mut Trace {
-        &mut self.core.trace
+        &mut self.core.records.trace
     }
 
     /// Latches an NMI, which a run delivers as soon as it can.
     pub fn nmi(&mut self) {
-        self.core.sys.nmi_pending = true;
+        self.core.arch.sys.nmi_pending = true;
     }
 
     /// Whether only a new interrupt can make the processor do anything.
     pub fn halted(&self) -> bool {
-        let sys = &self.core.sys;
+        let sys = &self.core.arch.sys;
         sys.halted && sys.interrupt.is_none() && (!sys.nmi_pending || sys.nmi_blocked)
     }
 
     /// Whether [`Self::interrupt`] may be called.
     pub fn interruptible(&self) -> bool {
         let core = &self.core;
-        core.rflags.has(Rflags::IF)
-            && core.sys.shadow == Shadow::None
-            && (!core.sys.nmi_pending || core.sys.nmi_blocked)
-            && core.sys.interrupt.is_none()
+        core.arch.rflags.has(Rflags::IF)
+            && core.arch.sys.shadow == Shadow::None
+            && (!core.arch.sys.nmi_pending || core.arch.sys.nmi_blocked)
+            && core.arch.sys.interrupt.is_none()
             && core.flight.waiting.is_none()
     }
 
     /// Takes a maskable interrupt, which the next run delivers before all else.
     pub fn interrupt(&mut self, vector: Vector) {
-        self.core.sys.interrupt = Some(vector);
+        self.core.arch.sys.interrupt = Some(vector);
     }
 
     /// Reads RAM through the page tables, with supervisor rights.
@@ -176,7 +182,7 @@ impl Cpu {
             core.ram.write(at, &bytes[part]);
         })
         .ok_or(Unmapped)?;
-        core.debugger.note_access(address, size, true);
+        core.run.debugger.note_access(address, size, true);
         Ok(())
     }
 

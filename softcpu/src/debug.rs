@@ -6,17 +6,17 @@ use crate::core::Core;
 
 impl Core {
     pub fn checks_alignment(&self) -> bool {
-        self.rflags.has(Rflags::AC) && self.sys.cr0.has(Cr0::AM) && self.cpl() == 3
+        self.arch.rflags.has(Rflags::AC) && self.arch.sys.cr0.has(Cr0::AM) && self.arch.cpl() == 3
     }
 
     /// The enabled breakpoints that overlap these bytes and are `wanted`.
     fn breakpoints(&self, linear: Linear, size: usize, wanted: impl Fn(Condition) -> bool) -> Dr6 {
-        if !self.sys.dr7.has_any(Dr7::ENABLES) {
+        if !self.arch.sys.dr7.has_any(Dr7::ENABLES) {
             return Dr6::NONE;
         }
         let hits = |number| {
-            self.sys.dr7.breakpoint(number).is_some_and(|(condition, length)| {
-                let start = Linear(self.sys.dr[number] & !(length - 1));
+            self.arch.sys.dr7.breakpoint(number).is_some_and(|(condition, length)| {
+                let start = Linear(self.arch.sys.dr[number] & !(length - 1));
                 wanted(condition) && (linear - start < length || start - linear < size as u64)
             })
         };
@@ -24,13 +24,13 @@ impl Core {
     }
 
     pub fn instruction_breakpoints(&self) -> Dr6 {
-        self.breakpoints(self.linear_ip(), 1, |condition| condition == Condition::Execute)
+        self.breakpoints(self.arch.linear_ip(), 1, |condition| condition == Condition::Execute)
     }
 
     pub fn match_watchpoints(&mut self, linear: Linear, size: usize, write: bool) {
         let hits = self.breakpoints(linear, size, |condition| {
             condition == Condition::ReadOrWrite || write && condition == Condition::Write
         });
-        self.sys.pending_debug |= hits;
+        self.arch.sys.pending_debug |= hits;
     }
 }

@@ -8,7 +8,7 @@ use iced_x86::{
 };
 use x86::{Features, MAX_INSTRUCTION_LENGTH, Sreg};
 
-use crate::core::{RIP, ZERO};
+use crate::arch::{RIP, ZERO};
 use crate::exec;
 use crate::op::{HIGH_BYTE, IMMEDIATE, MEMORY, Op};
 

@@ -15,10 +15,10 @@ impl Core {
     /// The linear address of a descriptor of `size` bytes, if its table reaches that far.
     pub fn descriptor_address(&self, selector: u16, size: u64) -> Result<Linear> {
         let (base, limit) = if selector & selector::TI == 0 {
-            (self.sys.gdtr.base, self.sys.gdtr.limit.into())
+            (self.arch.sys.gdtr.base, self.arch.sys.gdtr.limit.into())
         } else {
-            require(self.sys.ldtr.has(Attributes::P), bad_selector(selector))?;
-            (self.sys.ldtr.base, self.sys.ldtr.limit)
+            require(self.arch.sys.ldtr.has(Attributes::P), bad_selector(selector))?;
+            (self.arch.sys.ldtr.base, self.arch.sys.ldtr.limit)
         };
         let offset = selector::offset(selector);
         require(!is_null(selector) && offset + size - 1 <= limit.into(), bad_selector(selector))?;
@@ -28,7 +28,7 @@ impl Core {
     /// An address within a descriptor table or TSS.
     pub fn table_address(&self, base: u64, offset: u64) -> Linear {
         let address = Linear(base) + offset;
-        if self.long_mode() { address } else { address.wrapped_to_32_bits() }
+        if self.arch.long_mode() { address } else { address.wrapped_to_32_bits() }
     }
 
     pub fn descriptor(&mut self, selector: u16) -> Result<Segment> {
@@ -49,17 +49,20 @@ impl Core {
 
     /// What MOV, POP or LxS would put in a segment register other than CS.
     pub fn data_segment(&mut self, register: Sreg, selector: u16) -> Result<Segment> {
-        if !self.protected_mode() {
-            return Ok(self.sys.segments[register].in_real_mode(selector));
+        if !self.arch.protected_mode() {
+            return Ok(self.arch.sys.segments[register].in_real_mode(selector));
         }
         if register == Sreg::SS {
-            return self.stack_segment(selector, self.cpl(), self.bitness == 64);
+            return self.stack_segment(selector, self.arch.cpl(), self.arch.bitness() == 64);
         }
         if is_null(selector) {
             return Ok(Segment::null(selector, 0));
         }
         let segment = self.descriptor(selector)?;
-        require(segment.is_readable() && segment.is_visible(self.cpl()), bad_selector(selector))?;
+        require(
+            segment.is_readable() && segment.is_visible(self.arch.cpl()),
+            bad_selector(selector),
+        )?;
         self.accept(segment, Fault::SegmentNotPresent)
     }
 
@@ -78,14 +81,14 @@ impl Core {
     pub fn code_segment(&mut self, segment: Segment, cpl: u8) -> Result<Segment> {
         let privilege_fits =
             if segment.is_conforming() { segment.dpl() <= cpl } else { segment.dpl() == cpl };
-        let reserved = self.long_mode() && segment.has(Attributes::L | Attributes::DB);
+        let reserved = self.arch.long_mode() && segment.has(Attributes::L | Attributes::DB);
         require(segment.is_code() && privilege_fits && !reserved, bad_selector(segment.selector))?;
         let selector = without_rpl(segment.selector) | u16::from(cpl);
         Ok(Segment { selector, ..self.accept(segment, Fault::SegmentNotPresent)? })
     }
 
     pub fn is_64_bit_code(&self, code: &Segment) -> bool {
-        self.long_mode() && code.has(Attributes::L)
+        self.arch.long_mode() && code.has(Attributes::L)
     }
 
     /// `offset` as the instruction pointer of `code`, if it lies within it.
@@ -100,8 +103,8 @@ impl Core {
 
     /// Commits a far transfer. If the privilege level changes, SS must be loaded first.
     pub fn enter_code(&mut self, code: Segment, offset: u64) {
-        self.sys.segments[Sreg::CS] = code;
-        self.regs[crate::core::RIP] = offset;
-        self.mode_changed();
+        self.arch.sys.segments[Sreg::CS] = code;
+        self.arch.regs[crate::arch::RIP] = offset;
+        self.arch.mode_changed();
     }
 }

@@ -18,7 +18,7 @@ pub(crate) enum Fault {
     SegmentNotPresent(u16),
     Stack(u16),
     GeneralProtection(u16),
-    /// The address is in `Core::fault_address` until delivery moves it to CR2.
+    /// The address is in `Flight::fault_address` until delivery moves it to CR2.
     Page(PageFault),
     X87,
     AlignmentCheck,

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use x86::{Linear, Physical, Rflags, Sreg, State};
 
-use crate::core::{Core, RIP};
+use crate::core::Core;
 use crate::cpu::{Cpu, Unmapped};
 use crate::exec::control;
 use crate::fault::{GP, Result, require};
@@ -19,7 +19,7 @@ pub struct InvalidState;
 impl Cpu {
     /// [`Self::state`] of any processor.
     pub fn state_of(&self, processor: usize) -> State {
-        self.parked[processor].as_ref().unwrap_or(&self.core).state()
+        self.parked[processor].as_ref().unwrap_or(&self.core).arch.state()
     }
 
     /// Changes registers, where [`Self::set_state`] starts afresh: pending events and the TLB stay.
@@ -32,23 +32,20 @@ impl Cpu {
         state: &State,
     ) -> std::result::Result<(), InvalidState> {
         let core = self.parked[processor].as_mut().unwrap_or(&mut self.core);
-        let before = core.sys.clone();
+        let before = core.arch.sys.clone();
         if core.edit_system(state).is_err() {
-            core.sys = before;
-            core.mode_changed();
+            core.arch.sys = before;
+            core.arch.mode_changed();
             return Err(InvalidState);
         }
-        core.regs[..16].copy_from_slice(&state.gpr);
-        core.regs[RIP] = state.rip;
-        core.set_rflags(state.rflags & !(Rflags::RESERVED | Rflags::VM));
-        core.fpu.0 = state.fpu.clone();
-        core.fpu.mxcsr &= x86::mxcsr::WRITABLE;
+        core.arch.set_registers(state);
+        core.arch.rflags &= !Rflags::VM;
         Ok(())
     }
 
     /// What [`Self::take_retired`] would give.
     pub fn retired(&self) -> Retired {
-        self.core.retired
+        self.core.records.retired
     }
 
     /// Reads through a processor's page tables, as far as they lead to RAM. Returns how many bytes.
@@ -105,14 +102,14 @@ impl Core {
         self.write_efer(wanted.efer)?;
         control::write_cr4(self, wanted.cr4)?;
         control::write_cr0(self, wanted.cr0)?;
-        if wanted.cr3 != self.sys.cr3 {
+        if wanted.cr3 != self.arch.sys.cr3 {
             control::write_cr3(self, wanted.cr3)?;
         }
-        self.sys.cr2 = wanted.cr2;
+        self.arch.sys.cr2 = wanted.cr2;
         let bases =
             [wanted.segments[Sreg::FS].base, wanted.segments[Sreg::GS].base, wanted.kernel_gs_base];
         require(bases.into_iter().all(|base| Linear(base).is_canonical()), GP)?;
-        let sys = &mut self.sys;
+        let sys = &mut self.arch.sys;
         [sys.segments[Sreg::FS].base, sys.segments[Sreg::GS].base, sys.kernel_gs_base] = bases;
         // These have bits that the processor keeps for itself.
         (wanted.cr0, wanted.efer) = (sys.cr0, sys.efer);

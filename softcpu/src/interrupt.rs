@@ -7,7 +7,8 @@ use x86::{
     tss,
 };
 
-use crate::core::{Core, RIP};
+use crate::arch::RIP;
+use crate::core::Core;
 use crate::descriptor::bad_selector;
 use crate::exit::Exit;
 use crate::fault::{Fault, Result, require};
@@ -122,8 +123,8 @@ impl Core {
 
     /// Delivers a #DB with these bits of DR6.
     pub fn raise_debug(&mut self, causes: Dr6) -> Option<Exit> {
-        self.sys.dr6 = self.sys.dr6 & !Dr6::BREAKPOINTS | causes;
-        self.sys.dr7 &= !Dr7::GD;
+        self.arch.sys.dr6 = self.arch.sys.dr6 & !Dr6::BREAKPOINTS | causes;
+        self.arch.sys.dr7 &= !Dr7::GD;
         match self.deliver(Event::external(Vector::DB)) {
             None | Some(Exit::Yield) => Some(Exit::DebugException),
             failure => failure,
@@ -132,23 +133,23 @@ impl Core {
 
     /// Delivers an event between instructions, or else what its delivery runs into.
     pub fn deliver(&mut self, mut event: Event) -> Option<Exit> {
-        let (from, from_user) = (self.linear_ip().0, self.privilege.is_user());
-        self.deliveries = self.deliveries.saturating_add(1);
-        self.debugger.note_step();
-        self.sys.halted = false;
+        let (from, from_user) = (self.arch.linear_ip().0, self.arch.privilege().is_user());
+        self.run.deliveries = self.run.deliveries.saturating_add(1);
+        self.run.debugger.note_step();
+        self.arch.sys.halted = false;
         // Delivery ends a shadow, and loses the traps that it has put off (Intel SDM 3A, 6.8.3).
-        self.sys.shadow = Shadow::None;
-        self.sys.pending_debug = Dr6::NONE;
+        self.arch.sys.shadow = Shadow::None;
+        self.arch.sys.pending_debug = Dr6::NONE;
         loop {
             if event.is_exception(Vector::PF) {
-                self.sys.cr2 = self.fault_address.0;
+                self.arch.sys.cr2 = self.flight.fault_address.0;
             }
             let Err(fault) = self.vector_to(event) else { break };
             let Some(second) = Event::exception(fault.external()) else {
                 return Some(self.unimplemented());
             };
             if second.is_exception(Vector::PF) {
-                self.sys.cr2 = self.fault_address.0;
+                self.arch.sys.cr2 = self.flight.fault_address.0;
             }
             if event.is_exception(Vector::DF) {
                 return Some(Exit::Shutdown);
@@ -156,16 +157,16 @@ impl Core {
             let doubled = event.doubles_with(&second).then_some(Fault::Double);
             event = doubled.and_then(Event::exception).unwrap_or(second);
         }
-        self.limits.trace_branches.then(|| {
-            self.trace.branches.push(Branch {
+        self.run.limits.trace_branches.then(|| {
+            self.records.trace.branches.push(Branch {
                 from,
-                to: self.linear_ip().0,
-                tsc: self.tsc(),
+                to: self.arch.linear_ip().0,
+                tsc: self.records.tsc(),
                 kind: BranchKind::Interrupt,
                 taken: true,
                 length: 0,
                 from_user,
-                to_user: self.privilege.is_user(),
+                to_user: self.arch.privilege().is_user(),
             });
             Exit::Yield
         })
@@ -173,18 +174,18 @@ impl Core {
 
     /// One attempt at delivery. The handler will return to RIP.
     pub fn vector_to(&mut self, event: Event) -> Result {
-        if !self.protected_mode() {
+        if !self.arch.protected_mode() {
             return self.vector_in_real_mode(event.vector);
         }
         let gate = self.gate(event)?;
         let (gate_kind, selector) = (gate.attributes().kind(), gate.selector());
         let target = self.descriptor(selector)?;
-        let fits_mode = !self.long_mode() || target.has(Attributes::L);
-        require(target.dpl() <= self.cpl() && fits_mode, bad_selector(selector))?;
-        let cpl = if target.is_conforming() { self.cpl() } else { target.dpl() };
+        let fits_mode = !self.arch.long_mode() || target.has(Attributes::L);
+        require(target.dpl() <= self.arch.cpl() && fits_mode, bad_selector(selector))?;
+        let cpl = if target.is_conforming() { self.arch.cpl() } else { target.dpl() };
         let code = self.code_segment(target, cpl)?;
         let word_size = match gate_kind {
-            _ if self.long_mode() => 8,
+            _ if self.arch.long_mode() => 8,
             Kind::INTERRUPT_GATE | Kind::TRAP_GATE => 4,
             _ => 2,
         };
@@ -193,24 +194,24 @@ impl Core {
 
         let (stack, pointer) = self.handler_stack(cpl, gate.ist())?;
         let mut frame = Frame::default();
-        if self.long_mode() || cpl < self.cpl() {
-            frame.push(self.sys.segments[Sreg::SS].selector.into());
-            frame.push(self.regs[RSP]);
+        if self.arch.long_mode() || cpl < self.arch.cpl() {
+            frame.push(self.arch.sys.segments[Sreg::SS].selector.into());
+            frame.push(self.arch.regs[RSP]);
         }
-        frame.push((self.full_rflags() | Rflags::RF.when(event.origin == Origin::Fault)).0);
-        frame.push(self.sys.segments[Sreg::CS].selector.into());
-        frame.push(self.regs[RIP]);
+        frame.push((self.arch.full_rflags() | Rflags::RF.when(event.origin == Origin::Fault)).0);
+        frame.push(self.arch.sys.segments[Sreg::CS].selector.into());
+        frame.push(self.arch.regs[RIP]);
         if let Some(error_code) = event.error_code {
             frame.push(error_code.into());
         }
         let pointer = self.write_frame(&frame, word_size, &stack, pointer)?;
 
-        self.sys.segments[Sreg::SS] = stack;
+        self.arch.sys.segments[Sreg::SS] = stack;
         self.enter_code(code, offset);
         self.set_stack_pointer(pointer);
-        self.rflags &= !(Rflags::TF | Rflags::NT | Rflags::RF | Rflags::VM);
+        self.arch.rflags &= !(Rflags::TF | Rflags::NT | Rflags::RF | Rflags::VM);
         if matches!(gate_kind, Kind::INTERRUPT_GATE | Kind::INTERRUPT_GATE_16) {
-            self.rflags &= !Rflags::IF;
+            self.arch.rflags &= !Rflags::IF;
         }
         Ok(())
     }
@@ -218,11 +219,14 @@ impl Core {
     /// The event's interrupt or trap gate, if it may be used.
     fn gate(&mut self, event: Event) -> Result<Gate> {
         let code = u16::from(event.vector.0) << 3 | SelectorError::IDT.0;
-        let size = Gate::size(self.long_mode());
+        let size = Gate::size(self.arch.long_mode());
         let offset = u64::from(event.vector.0) * size;
-        require(offset + size - 1 <= self.sys.idtr.limit.into(), Fault::GeneralProtection(code))?;
-        let address = self.table_address(self.sys.idtr.base, offset);
-        let gate = Gate(if self.long_mode() {
+        require(
+            offset + size - 1 <= self.arch.sys.idtr.limit.into(),
+            Fault::GeneralProtection(code),
+        )?;
+        let address = self.table_address(self.arch.sys.idtr.base, offset);
+        let gate = Gate(if self.arch.long_mode() {
             self.read_system::<u128>(address)?
         } else {
             self.read_system::<u64>(address)?.into()
@@ -230,10 +234,12 @@ impl Core {
         let rights = gate.attributes();
         let known = match rights.kind() {
             Kind::INTERRUPT_GATE | Kind::TRAP_GATE => true,
-            Kind::INTERRUPT_GATE_16 | Kind::TRAP_GATE_16 | Kind::TASK_GATE => !self.long_mode(),
+            Kind::INTERRUPT_GATE_16 | Kind::TRAP_GATE_16 | Kind::TASK_GATE => {
+                !self.arch.long_mode()
+            }
             _ => false,
         };
-        let allowed = event.origin != Origin::Software || rights.dpl() >= self.cpl();
+        let allowed = event.origin != Origin::Software || rights.dpl() >= self.arch.cpl();
         require(known && allowed, Fault::GeneralProtection(code))?;
         require(rights.has(Attributes::P), Fault::SegmentNotPresent(code))?;
         require(rights.kind() != Kind::TASK_GATE, Fault::Unimplemented)?;
@@ -242,10 +248,10 @@ impl Core {
 
     /// The stack on which a handler at `cpl` starts.
     fn handler_stack(&mut self, cpl: u8, ist: u64) -> Result<(Segment, u64)> {
-        let inward = cpl < self.cpl();
-        let current = (self.sys.segments[Sreg::SS], self.regs[RSP]);
+        let inward = cpl < self.arch.cpl();
+        let current = (self.arch.sys.segments[Sreg::SS], self.arch.regs[RSP]);
         let ring_stack = tss::STACKS + 8 * u64::from(cpl);
-        if self.long_mode() {
+        if self.arch.long_mode() {
             let pointer = match ist {
                 0 if !inward => current.1,
                 0 => self.read_tss(ring_stack)?,
@@ -257,7 +263,7 @@ impl Core {
         if !inward {
             return Ok(current);
         }
-        require(self.sys.tr.kind() != Kind::BUSY_TSS_16, Fault::Unimplemented)?;
+        require(self.arch.sys.tr.kind() != Kind::BUSY_TSS_16, Fault::Unimplemented)?;
         let pair = self.read_tss(ring_stack)?;
         match self.stack_segment((pair >> 32) as u16, cpl, false) {
             Err(Fault::GeneralProtection(code)) => Err(Fault::InvalidTss(code)),
@@ -266,7 +272,7 @@ impl Core {
     }
 
     fn read_tss(&mut self, offset: u64) -> Result<u64> {
-        let tss = self.sys.tr;
+        let tss = self.arch.sys.tr;
         require(offset + 7 <= tss.limit.into(), Fault::InvalidTss(without_rpl(tss.selector)))?;
         self.read_system(self.table_address(tss.base, offset))
     }
@@ -280,7 +286,7 @@ impl Core {
             slot.copy_from_slice(&word.to_le_bytes()[..size]);
         }
         let pointer = top.wrapping_sub(bytes.len() as u64);
-        let linear = if self.long_mode() {
+        let linear = if self.arch.long_mode() {
             Linear(pointer)
         } else {
             let offset = pointer & mask(if stack.has(Attributes::DB) { 4 } else { 2 });
@@ -295,16 +301,17 @@ impl Core {
 
     fn vector_in_real_mode(&mut self, vector: Vector) -> Result {
         let offset = 4 * u64::from(vector.0);
-        require(offset + 3 <= self.sys.idtr.limit.into(), crate::fault::GP)?;
-        let target = self.read_system::<u32>(self.table_address(self.sys.idtr.base, offset))?;
-        let (code, stack) = (self.sys.segments[Sreg::CS], self.sys.segments[Sreg::SS]);
+        require(offset + 3 <= self.arch.sys.idtr.limit.into(), crate::fault::GP)?;
+        let target =
+            self.read_system::<u32>(self.table_address(self.arch.sys.idtr.base, offset))?;
+        let (code, stack) = (self.arch.sys.segments[Sreg::CS], self.arch.sys.segments[Sreg::SS]);
         let mut frame = Frame::default();
-        for word in [self.full_rflags().0, code.selector.into(), self.regs[RIP]] {
+        for word in [self.arch.full_rflags().0, code.selector.into(), self.arch.regs[RIP]] {
             frame.push(word);
         }
-        let pointer = self.write_frame(&frame, 2, &stack, self.regs[RSP])?;
+        let pointer = self.write_frame(&frame, 2, &stack, self.arch.regs[RSP])?;
         self.set_stack_pointer(pointer);
-        self.rflags &= !(Rflags::IF | Rflags::TF | Rflags::AC | Rflags::RF);
+        self.arch.rflags &= !(Rflags::IF | Rflags::TF | Rflags::AC | Rflags::RF);
         self.enter_code(code.in_real_mode((target >> 16) as u16), (target & 0xFFFF).into());
         Ok(())
     }

@@ -6,6 +6,7 @@
 //!
 //! This crate is a part of vmm, and its interface is not meant for other programs.
 
+mod arch;
 mod blocks;
 mod core;
 mod cpu;

@@ -8,7 +8,7 @@ use crate::fault::{GP, Result, require};
 
 impl Core {
     fn own_msr(&mut self, msr: Msr) -> Option<&mut u64> {
-        let sys = &mut self.sys;
+        let sys = &mut self.arch.sys;
         Some(match msr {
             Msr::IA32_SYSENTER_CS => &mut sys.sysenter_cs,
             Msr::IA32_SYSENTER_ESP => &mut sys.sysenter_esp,
@@ -57,11 +57,11 @@ impl Core {
     }
 
     pub fn write_efer(&mut self, value: Efer) -> Result {
-        let changed = (value ^ self.sys.efer) & !Efer::LMA;
-        let paging = self.sys.cr0.has(Cr0::PG);
+        let changed = (value ^ self.arch.sys.efer) & !Efer::LMA;
+        let paging = self.arch.sys.cr0.has(Cr0::PG);
         let changeable = Efer::SCE | Efer::NXE | Efer::LME.when(!paging);
         require(changeable.has(changed), GP)?;
-        self.sys.efer ^= changed;
+        self.arch.sys.efer ^= changed;
         if changed.has(Efer::NXE) {
             self.tlb.flush_all();
         }

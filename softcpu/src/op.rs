@@ -23,7 +23,7 @@ pub(crate) struct Op {
     /// The immediate, sign-extended as the instruction does, or a branch's displacement.
     pub imm: u64,
     pub displacement: i32,
-    /// Indexes of `Core::regs`, where RIP and a zero follow the general registers.
+    /// Indexes of `Arch::regs`, where RIP and a zero follow the general registers.
     pub base: u8,
     pub index: u8,
     /// The index is shifted left by this much.

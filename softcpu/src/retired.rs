@@ -2,6 +2,8 @@
 
 use x86::{Linear, Physical};
 
+use crate::decode::missing::MissingInstruction;
+
 /// Totals over retired instructions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
@@ -101,4 +103,23 @@ pub struct Access {
 pub struct Trace {
     pub branches: Vec<Branch>,
     pub accesses: Vec<Access>,
+}
+
+/// What one processor holds until the embedder takes it.
+#[derive(Default)]
+pub(crate) struct Records {
+    pub retired: Retired,
+    /// The time-stamp counter, less the cycles in `retired`.
+    pub tsc_base: u64,
+    pub trace: Trace,
+    pub missing: Option<MissingInstruction>,
+}
+
+impl Records {
+    /// Exact between blocks only.
+    #[inline]
+    pub fn tsc(&self) -> u64 {
+        let [kernel, user] = &self.retired.rings;
+        self.tsc_base.wrapping_add(kernel.cycles).wrapping_add(user.cycles)
+    }
 }

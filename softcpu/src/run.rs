@@ -2,16 +2,18 @@
 
 use x86::{Physical, Rflags, Shadow, Vector};
 
+use crate::arch::RIP;
 use crate::blocks::{Key, Variant};
-use crate::core::{Core, RIP};
+use crate::core::Core;
 use crate::cpu::Cpu;
-use crate::exit::Exit;
+use crate::exit::{Exit, Limits};
 use crate::fault::Result;
 use crate::interrupt::Event;
 use crate::memory::Intent;
 use crate::op::Op;
 use crate::step::Step;
 use crate::translate::{MAX_REGION_CYCLES, Next};
+use crate::traps::Debugger;
 
 /// The longest run, and the longest that records a trace.
 const MAX_CYCLES: u64 = 1 << 19;
@@ -22,19 +24,48 @@ const MAX_DELIVERIES: u32 = 256;
 /// instruction that brings its iterations to this number. That one is always stepped.
 pub(crate) const MAX_ITERATIONS: u64 = 1 << 20;
 
+/// What decides how a processor runs, and when it stops.
+pub(crate) struct Run {
+    /// Every access takes the slow path, where it is traced and checked.
+    pub observed: bool,
+    /// No block is running, so decoded code may be overwritten.
+    pub stepping: bool,
+    pub limits: Limits,
+    deadline: Deadline,
+    /// The interrupts and exceptions of this run.
+    pub deliveries: u32,
+    /// The iterations of REP string instructions in this run.
+    pub iterations: u64,
+    pub debugger: Debugger,
+}
+
+impl Default for Run {
+    fn default() -> Self {
+        Self {
+            observed: false,
+            stepping: true,
+            limits: Limits::cycles(0),
+            deadline: Deadline::default(),
+            deliveries: 0,
+            iterations: 0,
+            debugger: Debugger::default(),
+        }
+    }
+}
+
 /// The values of the retired cycles at which a run ends.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Deadline {
+struct Deadline {
     total: u64,
     rings: [u64; 2],
 }
 
 impl Deadline {
     fn new(core: &Core) -> Self {
-        let limits = &core.limits;
+        let limits = &core.run.limits;
         let traced = limits.trace_branches || limits.trace_accesses;
         let cycles = limits.cycles.min(if traced { MAX_TRACED_CYCLES } else { MAX_CYCLES });
-        let spent = core.retired.rings.map(|ring| ring.cycles);
+        let spent = core.records.retired.rings.map(|ring| ring.cycles);
         let rings = [0, 1].map(|ring| spent[ring].saturating_add(limits.ring_cycles[ring].max(1)));
         Self { total: spent[0] + spent[1] + cycles, rings }
     }
@@ -42,18 +73,18 @@ impl Deadline {
     /// The cycles that the current ring has left.
     #[inline(always)]
     fn budget(&self, core: &Core) -> u64 {
-        let spent = core.retired.rings.map(|ring| ring.cycles);
+        let spent = core.records.retired.rings.map(|ring| ring.cycles);
         let left = [0, 1].map(|ring| self.rings[ring].saturating_sub(spent[ring]));
         let in_total = self.total.saturating_sub(spent[0] + spent[1]);
-        if left.contains(&0) { 0 } else { in_total.min(left[core.privilege]) }
+        if left.contains(&0) { 0 } else { in_total.min(left[core.arch.privilege()]) }
     }
 }
 
 impl Cpu {
     pub(crate) fn run_to_limits(&mut self) -> Exit {
-        self.core.deadline = Deadline::new(&self.core);
-        (self.core.deliveries, self.core.iterations) = (0, 0);
-        if let Some(vector) = self.core.sys.interrupt.take()
+        self.core.run.deadline = Deadline::new(&self.core);
+        (self.core.run.deliveries, self.core.run.iterations) = (0, 0);
+        if let Some(vector) = self.core.arch.sys.interrupt.take()
             && let Some(exit) = self.core.deliver(Event::external(vector))
         {
             return exit;
@@ -62,33 +93,34 @@ impl Cpu {
     }
 
     pub(crate) fn run_on(&mut self) -> Exit {
-        let deadline = self.core.deadline;
+        let deadline = self.core.run.deadline;
         loop {
             if let Some(exit) = self.core.take_nmi() {
                 return exit;
             }
             let core = &mut *self.core;
-            let window = core.rflags.has(Rflags::IF) && core.sys.shadow == Shadow::None;
-            if window && core.limits.interrupt_window {
+            let window = core.arch.rflags.has(Rflags::IF) && core.arch.sys.shadow == Shadow::None;
+            if window && core.run.limits.interrupt_window {
                 return Exit::Yield;
             }
-            if core.sys.halted {
+            if core.arch.sys.halted {
                 return Exit::Halted;
             }
             // That NMI may have been the last delivery that this run is allowed.
-            let budget = if core.deliveries < MAX_DELIVERIES { deadline.budget(core) } else { 0 };
-            if budget > 0 && core.debugger.stop.is_some() {
+            let budget =
+                if core.run.deliveries < MAX_DELIVERIES { deadline.budget(core) } else { 0 };
+            if budget > 0 && core.run.debugger.stop.is_some() {
                 return Exit::Stopped;
             }
-            core.observed = core.limits.trace_accesses || core.checks_accesses();
+            core.run.observed = core.run.limits.trace_accesses || core.checks_accesses();
             if budget > 0
                 && let Some(exit) = self.run_blocks(budget)
             {
                 return exit;
             }
             if deadline.budget(&self.core) == 0
-                || self.core.deliveries >= MAX_DELIVERIES
-                || self.core.iterations >= MAX_ITERATIONS
+                || self.core.run.deliveries >= MAX_DELIVERIES
+                || self.core.run.iterations >= MAX_ITERATIONS
             {
                 return Exit::Yield;
             }
@@ -98,11 +130,11 @@ impl Cpu {
     /// Runs code in the current mode, until something happens that the outer loop must see.
     fn run_blocks(&mut self, budget: u64) -> Option<Exit> {
         self.drop_stale_code();
-        let privilege = self.core.privilege;
-        let end = self.core.retired.rings[privilege].cycles + budget;
+        let privilege = self.core.arch.privilege();
+        let end = self.core.records.retired.rings[privilege].cycles + budget;
         let once = self.core.must_step_once();
         let variant = Variant::of(&self.core);
-        let translatable = self.core.bitness == 64 && !once && !self.core.checks_accesses();
+        let translatable = self.core.arch.bitness() == 64 && !once && !self.core.checks_accesses();
         let mut next = Next::Any;
         loop {
             let index = match self.block_at_rip(variant) {
@@ -110,7 +142,7 @@ impl Cpu {
                 Ok(None) => return self.step_uncached(),
                 Err(fault) => return self.core.raise(fault),
             };
-            let left = end - self.core.retired.rings[privilege].cycles;
+            let left = end - self.core.records.retired.rings[privilege].cycles;
             let bailed = std::mem::replace(&mut next, Next::Any) == Next::Interpreter;
             if !bailed
                 && translatable
@@ -124,20 +156,24 @@ impl Cpu {
             let core = &mut *self.core;
             let Some(first) = ops.first() else { return self.step_uncached() };
             // Stepping is slow, so it goes no further than the instruction that bailed out.
-            if block.alone || once || bailed && core.observed {
+            if block.alone || once || bailed && core.run.observed {
                 return core.step_unless_trapped(first);
             }
-            if block.counts.cycles >= left || core.observed || !core.can_fetch(block.length.into())
+            if block.counts.cycles >= left
+                || core.run.observed
+                || !core.can_fetch(block.length.into())
             {
                 return core.step_through(ops, end);
             }
-            let from = core.linear_ip();
+            let from = core.arch.linear_ip();
             if let Err(done) = core.run_block(ops) {
-                ops[..done].iter().for_each(|op| core.retired.rings[privilege] += op.counts());
+                ops[..done]
+                    .iter()
+                    .for_each(|op| core.records.retired.rings[privilege] += op.counts());
                 return core.step(&ops[done]).exit();
             }
-            core.retired.rings[privilege] += block.counts;
-            if core.limits.trace_branches {
+            core.records.retired.rings[privilege] += block.counts;
+            if core.run.limits.trace_branches {
                 let last = &ops[ops.len() - 1];
                 let offset = block.length - u16::from(last.length);
                 core.trace_branch(last, from + offset.into(), privilege);
@@ -171,7 +207,8 @@ impl Cpu {
     #[inline(always)]
     fn block_at_rip(&mut self, variant: Variant) -> Result<Option<usize>> {
         let core = &mut *self.core;
-        let physical = core.physical_address(core.linear_ip(), Intent::Fetch, core.privilege)?;
+        let physical =
+            core.physical_address(core.arch.linear_ip(), Intent::Fetch, core.arch.privilege())?;
         let key = Key::new(physical, variant);
         Ok(self.blocks.find(key).or_else(|| self.decode_block(key)))
     }
@@ -225,7 +262,7 @@ impl Cpu {
 impl Core {
     #[inline(always)]
     fn take_nmi(&mut self) -> Option<Exit> {
-        let sys = &mut self.sys;
+        let sys = &mut self.arch.sys;
         if !sys.nmi_pending || sys.nmi_blocked || sys.shadow != Shadow::None {
             return None;
         }
@@ -237,16 +274,16 @@ impl Core {
     /// tells how many came before; stepping it then finds out why.
     #[inline(always)]
     fn run_block(&mut self, ops: &[Op]) -> std::result::Result<(), usize> {
-        self.stepping = false;
-        let mut rip = self.regs[RIP];
+        self.run.stepping = false;
+        let mut rip = self.arch.regs[RIP];
         let failed = ops.iter().position(|op| {
             rip = rip.wrapping_add(op.length.into());
-            self.regs[RIP] = rip;
+            self.arch.regs[RIP] = rip;
             (op.handler)(self, op).is_err()
         });
-        self.stepping = true;
+        self.run.stepping = true;
         let Some(done) = failed else { return Ok(()) };
-        self.regs[RIP] = rip.wrapping_sub(ops[done].length.into());
+        self.arch.regs[RIP] = rip.wrapping_sub(ops[done].length.into());
         Err(done)
     }
 
@@ -256,10 +293,10 @@ impl Core {
             if let Step::Diverted(exit) = self.step(op) {
                 return exit;
             }
-            if self.retired.rings[self.privilege].cycles >= end
-                || self.iterations >= MAX_ITERATIONS
+            if self.records.retired.rings[self.arch.privilege()].cycles >= end
+                || self.run.iterations >= MAX_ITERATIONS
                 || !self.ram.stale_pages.is_empty()
-                || self.debugger.stop.is_some()
+                || self.run.debugger.stop.is_some()
             {
                 break;
             }

@@ -2,7 +2,8 @@
 
 use x86::{Dr6, Dr7, Linear, MAX_INSTRUCTION_LENGTH, Rflags, Shadow, Sreg};
 
-use crate::core::{Core, RIP};
+use crate::arch::RIP;
+use crate::core::Core;
 use crate::decode::decoder;
 use crate::exit::Exit;
 use crate::fault::{Fault, GP, Result, require};
@@ -31,61 +32,65 @@ impl Step {
 impl Core {
     /// Whether each access must be checked for alignment or against watchpoints.
     pub fn checks_accesses(&self) -> bool {
-        self.sys.dr7.has_any(Dr7::ENABLES) || self.checks_alignment() || self.debugger.watches_reads
+        self.arch.sys.dr7.has_any(Dr7::ENABLES)
+            || self.checks_alignment()
+            || self.run.debugger.watches_reads
     }
 
     /// Whether something other than a limit or an access concerns the next instruction alone.
     pub fn must_step_once(&self) -> bool {
-        self.rflags.has_any(Rflags::TF | Rflags::RF)
-            || self.sys.shadow != Shadow::None
-            || self.sys.pending_debug != Dr6::NONE
-            || self.debugger.traps.step
+        self.arch.rflags.has_any(Rflags::TF | Rflags::RF)
+            || self.arch.sys.shadow != Shadow::None
+            || self.arch.sys.pending_debug != Dr6::NONE
+            || self.run.debugger.traps.step
     }
 
     /// Whether `length` bytes at RIP lie within CS.
     #[inline(always)]
     pub fn can_fetch(&self, length: usize) -> bool {
-        self.bitness == 64 || self.sys.segments[Sreg::CS].contains(self.regs[RIP], length)
+        self.arch.bitness() == 64
+            || self.arch.sys.segments[Sreg::CS].contains(self.arch.regs[RIP], length)
     }
 
     /// Runs `op`, which is the instruction at RIP.
     pub fn step(&mut self, op: &Op) -> Step {
-        let (rip, from, privilege) = (self.regs[RIP], self.linear_ip(), self.privilege);
-        let resume = self.rflags & Rflags::RF;
+        let (rip, from, privilege) =
+            (self.arch.regs[RIP], self.arch.linear_ip(), self.arch.privilege());
+        let resume = self.arch.rflags & Rflags::RF;
         let after_ss =
-            self.sys.shadow == Shadow::MovSs || std::mem::take(&mut self.flight.after_ss);
+            self.arch.sys.shadow == Shadow::MovSs || std::mem::take(&mut self.flight.after_ss);
         let breakpoints = self.instruction_breakpoints();
         if breakpoints != Dr6::NONE && resume == Rflags::NONE && !after_ss {
             return Step::Diverted(self.raise_debug(breakpoints));
         }
         let fetched = require(self.can_fetch(op.length.max(1).into()), GP);
         // A wait needs no shadow, since nothing is delivered before the reply.
-        self.sys.shadow = Shadow::None;
-        self.rflags &= !Rflags::RF;
-        self.flight.single_step = self.rflags.has(Rflags::TF);
+        self.arch.sys.shadow = Shadow::None;
+        self.arch.rflags &= !Rflags::RF;
+        self.flight.single_step = self.arch.rflags.has(Rflags::TF);
         self.flight.replies_used = 0;
         self.begin_accesses();
-        self.taken = true;
-        self.regs[RIP] = rip.wrapping_add(op.length.into());
-        if self.bitness != 64 {
-            self.regs[RIP] &= 0xFFFF_FFFF;
+        self.flight.taken = true;
+        self.arch.regs[RIP] = rip.wrapping_add(op.length.into());
+        if self.arch.bitness() != 64 {
+            self.arch.regs[RIP] &= 0xFFFF_FFFF;
         }
 
         if let Err(fault) = fetched.and_then(|()| (op.handler)(self, op)) {
-            self.regs[RIP] = rip;
-            self.rflags |= resume;
+            self.arch.regs[RIP] = rip;
+            self.arch.rflags |= resume;
             self.flight.after_ss = after_ss && fault == Fault::Wait;
             return Step::Diverted(self.abandon(op, fault));
         }
         self.flight.replies.clear();
-        self.retired.rings[privilege] += op.counts();
-        self.retired.last_ip = from.0;
-        if self.limits.trace_branches {
+        self.records.retired.rings[privilege] += op.counts();
+        self.records.retired.last_ip = from.0;
+        if self.run.limits.trace_branches {
             self.trace_branch(op, from, privilege);
         }
-        let branched = op.branch.is_some() && self.taken;
-        self.flight.single_step &= branched || !self.limits.branch_step;
-        let paused = std::mem::take(&mut self.flight.paused) && self.limits.yield_on_pause;
+        let branched = op.branch.is_some() && self.flight.taken;
+        self.flight.single_step &= branched || !self.run.limits.branch_step;
+        let paused = std::mem::take(&mut self.flight.paused) && self.run.limits.yield_on_pause;
         match self.take_debug_traps() {
             Dr6::NONE if paused => Step::Diverted(Some(Exit::Pause)),
             Dr6::NONE => Step::Retired,
@@ -96,25 +101,26 @@ impl Core {
     /// The traps that are due now.
     fn take_debug_traps(&mut self) -> Dr6 {
         let single_step = std::mem::take(&mut self.flight.single_step);
-        if self.sys.shadow == Shadow::MovSs || self.flight.after_ss {
+        if self.arch.sys.shadow == Shadow::MovSs || self.flight.after_ss {
             return Dr6::NONE;
         }
-        std::mem::take(&mut self.sys.pending_debug) | Dr6::BS.when(single_step)
+        std::mem::take(&mut self.arch.sys.pending_debug) | Dr6::BS.when(single_step)
     }
 
     /// Records the instruction that has just retired, if it is a branch.
     #[inline]
     pub fn trace_branch(&mut self, op: &Op, from: Linear, privilege: Privilege) {
         if let Some(kind) = op.branch {
-            self.trace.branches.push(Branch {
+            self.records.trace.branches.push(Branch {
                 from: from.0,
-                to: self.linear_ip().0,
-                tsc: self.tsc(),
+                to: self.arch.linear_ip().0,
+                tsc: self.records.tsc(),
                 kind,
-                taken: self.taken || !matches!(kind, BranchKind::Conditional | BranchKind::Far),
+                taken: self.flight.taken
+                    || !matches!(kind, BranchKind::Conditional | BranchKind::Far),
                 length: op.length,
                 from_user: privilege.is_user(),
-                to_user: self.privilege.is_user(),
+                to_user: self.arch.privilege().is_user(),
             });
         }
     }
@@ -122,24 +128,24 @@ impl Core {
     /// The accesses that are traced from now on are another instruction's.
     pub fn begin_accesses(&mut self) {
         self.flight.accessed = 0;
-        self.flight.first_access = self.trace.accesses.len();
+        self.flight.first_access = self.records.trace.accesses.len();
     }
 
     pub fn discard_accesses(&mut self) {
-        self.trace.accesses.truncate(self.flight.first_access);
+        self.records.trace.accesses.truncate(self.flight.first_access);
     }
 
     /// An iteration of a REP string instruction is over, and stays done whatever follows.
     pub fn commit_progress(&mut self) {
         self.flight.replies.clear();
         self.flight.replies_used = 0;
-        self.flight.first_access = self.trace.accesses.len();
+        self.flight.first_access = self.records.trace.accesses.len();
     }
 
     /// Deals with an instruction that did not retire. RIP points to it.
     fn abandon(&mut self, op: &Op, fault: Fault) -> Option<Exit> {
         self.discard_accesses();
-        self.flight.single_step &= !self.limits.branch_step;
+        self.flight.single_step &= !self.run.limits.branch_step;
         let traps = self.take_debug_traps();
         if fault == Fault::Wait {
             self.flight.waiting = Some(*op);
@@ -149,7 +155,7 @@ impl Core {
         match fault {
             Fault::Unfinished => {
                 // RF keeps an instruction breakpoint from firing again for the same instruction.
-                self.rflags |= Rflags::RF;
+                self.arch.rflags |= Rflags::RF;
                 if traps == Dr6::NONE { Some(Exit::Yield) } else { self.raise_debug(traps) }
             }
             Fault::MissingExtension => {
@@ -164,12 +170,12 @@ impl Core {
 
     /// Decodes the instruction at RIP by itself, touching a second page only if it reaches there.
     pub fn fetch(&mut self) -> Result<(iced_x86::Instruction, [u8; MAX_INSTRUCTION_LENGTH])> {
-        let linear = self.linear_ip();
+        let linear = self.arch.linear_ip();
         let mut bytes = [0; MAX_INSTRUCTION_LENGTH];
         let in_page = MAX_INSTRUCTION_LENGTH.min(linear.left_in_page());
-        let physical = self.physical_address(linear, Intent::Fetch, self.privilege)?;
+        let physical = self.physical_address(linear, Intent::Fetch, self.arch.privilege())?;
         self.ram.read(physical, &mut bytes[..in_page]);
-        let mut first_try = decoder(self.bitness, &bytes[..in_page], 0);
+        let mut first_try = decoder(self.arch.bitness(), &bytes[..in_page], 0);
         let instruction = first_try.decode();
         if first_try.last_error() != iced_x86::DecoderError::NoMoreBytes
             || in_page == MAX_INSTRUCTION_LENGTH
@@ -177,14 +183,14 @@ impl Core {
             return Ok((instruction, bytes));
         }
         let next = linear + in_page as u64;
-        let next = if self.bitness == 64 { next } else { next.wrapped_to_32_bits() };
-        let physical = self.physical_address(next, Intent::Fetch, self.privilege)?;
+        let next = if self.arch.bitness() == 64 { next } else { next.wrapped_to_32_bits() };
+        let physical = self.physical_address(next, Intent::Fetch, self.arch.privilege())?;
         self.ram.read(physical, &mut bytes[in_page..]);
-        Ok((decoder(self.bitness, &bytes, 0).decode(), bytes))
+        Ok((decoder(self.arch.bitness(), &bytes, 0).decode(), bytes))
     }
 
     pub fn unimplemented(&mut self) -> Exit {
         let bytes = self.fetch().map(|(instruction, bytes)| bytes[..instruction.len()].to_vec());
-        Exit::Unimplemented { rip: self.linear_ip().0, bytes: bytes.unwrap_or_default() }
+        Exit::Unimplemented { rip: self.arch.linear_ip().0, bytes: bytes.unwrap_or_default() }
     }
 }

@@ -89,17 +89,17 @@ impl Core {
     /// Steps an instruction that may have a breakpoint.
     #[inline(always)]
     pub fn step_unless_trapped(&mut self, op: &Op) -> Option<Exit> {
-        if !self.debugger.traps.breakpoints.is_empty() && self.meets_breakpoint() {
+        if !self.run.debugger.traps.breakpoints.is_empty() && self.meets_breakpoint() {
             return Some(Exit::Stopped);
         }
-        self.debugger.note_step();
+        self.run.debugger.note_step();
         self.step(op).exit()
     }
 
     #[cold]
     fn meets_breakpoint(&mut self) -> bool {
-        let (address, tsc) = (self.linear_ip(), self.tsc());
-        let debugger = &mut self.debugger;
+        let (address, tsc) = (self.arch.linear_ip(), self.records.tsc());
+        let debugger = &mut self.run.debugger;
         let meets = debugger.traps.breakpoints.contains(&address)
             && debugger.passed.replace((address, tsc)) != Some((address, tsc));
         if meets {
@@ -111,8 +111,8 @@ impl Core {
     /// Has an instruction that hits a watchpoint stepped, so that the stop can follow it.
     #[inline(always)]
     pub fn watch(&mut self, linear: Linear, size: usize, write: bool) -> Result {
-        let hit = self.debugger.note_access(linear, size, write);
-        require(!hit || self.stepping, Fault::Retry)
+        let hit = self.run.debugger.note_access(linear, size, write);
+        require(!hit || self.run.stepping, Fault::Retry)
     }
 }
 
@@ -124,8 +124,8 @@ impl Cpu {
     pub fn set_traps(&mut self, traps: &[Traps]) {
         for (processor, traps) in traps.iter().enumerate() {
             let core = self.parked[processor].as_mut().unwrap_or(&mut self.core);
-            core.debugger.watches_reads = traps.watchpoints.iter().any(|watched| watched.reads);
-            core.debugger.traps.clone_from(traps);
+            core.run.debugger.watches_reads = traps.watchpoints.iter().any(|watched| watched.reads);
+            core.run.debugger.traps.clone_from(traps);
             core.tlb.untag_writes();
         }
         let breakpoints = traps.iter().flat_map(|traps| &traps.breakpoints);
@@ -143,7 +143,7 @@ impl Cpu {
 
     /// The trap that the selected processor has met since the last call.
     pub fn take_stop(&mut self) -> Option<Stop> {
-        self.core.debugger.stop.take()
+        self.core.run.debugger.stop.take()
     }
 
     /// Goes on with the run that ended in [`Exit::Stopped`], to the same limits. Take the stop

@@ -13,6 +13,7 @@ mod paging;
 mod shadow;
 mod smp;
 mod strings;
+mod tables;
 
 use core::fmt::Display;
 
@@ -26,7 +27,8 @@ bare::suite! {
     title: "System behaviour of the processor",
     before_each: arm_if_asked,
     groups: [
-        exceptions, delivery, paging, strings, interrupts, debug, shadow, modified_code, compatibility, smp,
+        exceptions, delivery, paging, strings, interrupts, debug, shadow, modified_code,
+        compatibility, smp, tables,
     ],
 }
 

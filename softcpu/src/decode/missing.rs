@@ -22,7 +22,7 @@ pub struct MissingInstruction {
 impl Cpu {
     /// The last such instruction that the selected processor has met since the last call.
     pub fn take_missing_instruction(&mut self) -> Option<MissingInstruction> {
-        self.core.missing.take()
+        self.core.records.missing.take()
     }
 
     /// Whether any processor has come to an LZCNT, which raises nothing and gives BSR's result.
@@ -37,12 +37,12 @@ impl Core {
     #[cold]
     pub fn note_missing_instruction(&mut self) {
         let Ok((_, bytes)) = self.fetch() else { return };
-        let address = self.linear_ip();
-        let instruction = super::decoder(self.bitness, &bytes, address.0).decode();
-        self.missing = Some(MissingInstruction {
+        let address = self.arch.linear_ip();
+        let instruction = super::decoder(self.arch.bitness(), &bytes, address.0).decode();
+        self.records.missing = Some(MissingInstruction {
             address,
-            cpl: self.cpl(),
-            cr3: self.sys.cr3,
+            cpl: self.arch.cpl(),
+            cr3: self.arch.sys.cr3,
             text: instruction.to_string(),
             extension: extension(&instruction),
         });

@@ -83,7 +83,7 @@ fn binary<T: Word, D: Target, S: Source, const OPERATION: u8>(core: &mut Core, o
     let writes = OPERATION != CMP && OPERATION != TEST;
     let a = if writes { D::read_for_write::<T>(core, op)? } else { D::read::<T>(core, op)? };
     let b = S::read::<T>(core, op)?;
-    let carry = (OPERATION == ADC || OPERATION == SBB) && core.status.has(Status::CF);
+    let carry = (OPERATION == ADC || OPERATION == SBB) && core.arch.status.has(Status::CF);
     let logical = |result| (result, Status::of_result::<T>(result));
     let (result, status) = match OPERATION {
         ADD | ADC => add::<T>(a, b, carry),
@@ -95,49 +95,50 @@ fn binary<T: Word, D: Target, S: Source, const OPERATION: u8>(core: &mut Core, o
     if writes {
         D::write::<T>(core, op, result)?;
     }
-    core.status = status;
+    core.arch.status = status;
     Ok(())
 }
 
 fn unary<T: Word, D: Target, const OPERATION: u8>(core: &mut Core, op: &Op) -> Result {
     let value = D::read_for_write::<T>(core, op)?;
-    let keep_carry =
-        |(result, status): (u64, Status)| (result, status.with(Status::CF, core.status.carry()));
+    let keep_carry = |(result, status): (u64, Status)| {
+        (result, status.with(Status::CF, core.arch.status.carry()))
+    };
     let (result, status) = match OPERATION {
         INC => keep_carry(add::<T>(value, 1, false)),
         DEC => keep_carry(subtract::<T>(value, 1, false)),
         NEG => subtract::<T>(0, value, false),
-        _ => (!value, core.status),
+        _ => (!value, core.arch.status),
     };
     D::write::<T>(core, op, result)?;
-    core.status = status;
+    core.arch.status = status;
     Ok(())
 }
 
 fn xadd<T: Word>(core: &mut Core, op: &Op) -> Result {
     let old = First::read_for_write::<T>(core, op)?;
-    let (sum, status) = add::<T>(old, core.gpr::<T>(op.src), false);
+    let (sum, status) = add::<T>(old, core.arch.gpr::<T>(op.src), false);
     First::write::<T>(core, op, sum)?;
     if op.src != op.dst {
-        core.set_gpr::<T>(op.src, old);
+        core.arch.set_gpr::<T>(op.src, old);
     }
-    core.status = status;
+    core.arch.status = status;
     Ok(())
 }
 
 /// Memory is written either way. A register is written only if it changes hands.
 fn cmpxchg<T: Word>(core: &mut Core, op: &Op) -> Result {
     let old = First::read_for_write::<T>(core, op)?;
-    let (_, status) = subtract::<T>(core.gpr::<T>(RAX as u8), old, false);
+    let (_, status) = subtract::<T>(core.arch.gpr::<T>(RAX as u8), old, false);
     if status.has(Status::ZF) {
-        First::write::<T>(core, op, core.gpr::<T>(op.src))?;
+        First::write::<T>(core, op, core.arch.gpr::<T>(op.src))?;
     } else {
         if op.dst == MEMORY {
             Mem::write::<T>(core, op, old)?;
         }
-        core.set_gpr::<T>(RAX as u8, old);
+        core.arch.set_gpr::<T>(RAX as u8, old);
     }
-    core.status = status;
+    core.arch.status = status;
     Ok(())
 }
 
@@ -153,15 +154,15 @@ where
     };
     let old = core.read_for_write::<[T; 2]>(linear)?;
     let [low, high] = old.map(T::zero_extend);
-    let equal = low == core.gpr::<T>(RAX as u8) && high == core.gpr::<T>(RDX as u8);
+    let equal = low == core.arch.gpr::<T>(RAX as u8) && high == core.arch.gpr::<T>(RDX as u8);
     core.write(
         linear,
-        if equal { [core.regs[RBX], core.regs[RCX]].map(T::truncate) } else { old },
+        if equal { [core.arch.regs[RBX], core.arch.regs[RCX]].map(T::truncate) } else { old },
     )?;
     if !equal {
-        core.set_gpr::<T>(RAX as u8, low);
-        core.set_gpr::<T>(RDX as u8, high);
+        core.arch.set_gpr::<T>(RAX as u8, low);
+        core.arch.set_gpr::<T>(RDX as u8, high);
     }
-    core.status = core.status.with(Status::ZF, equal);
+    core.arch.status = core.arch.status.with(Status::ZF, equal);
     Ok(())
 }

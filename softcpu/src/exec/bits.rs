@@ -32,7 +32,7 @@ pub(super) fn decode(instruction: &Instruction, _: &mut Op) -> Option<Handler> {
 }
 
 fn bit_test<T: Word, const OPERATION: u8>(core: &mut Core, op: &Op) -> Result {
-    let position = if op.src == IMMEDIATE { op.imm } else { core.gpr::<T>(op.src) };
+    let position = if op.src == IMMEDIATE { op.imm } else { core.arch.gpr::<T>(op.src) };
     let bit = 1 << (position % u64::from(T::BITS));
     let changed = |value: u64| match OPERATION {
         SET => value | bit,
@@ -59,7 +59,7 @@ fn bit_test<T: Word, const OPERATION: u8>(core: &mut Core, op: &Op) -> Result {
     } else {
         First::read::<T>(core, op)?
     };
-    core.status = Status(core.status.0 & Status::ZF).with(Status::CF, value & bit != 0);
+    core.arch.status = Status(core.arch.status.0 & Status::ZF).with(Status::CF, value & bit != 0);
     Ok(())
 }
 
@@ -68,22 +68,22 @@ fn bit_scan<T: Word, const FORWARD: bool>(core: &mut Core, op: &Op) -> Result {
     let value = Second::read::<T>(core, op)?;
     if value != 0 {
         let position = if FORWARD { value.trailing_zeros() } else { value.ilog2() };
-        core.set_gpr::<T>(op.dst, position.into());
+        core.arch.set_gpr::<T>(op.dst, position.into());
     }
-    core.status = Status(0).with(Status::ZF, value == 0);
+    core.arch.status = Status(0).with(Status::ZF, value == 0);
     Ok(())
 }
 
 fn popcnt<T: Word>(core: &mut Core, op: &Op) -> Result {
     let value = Second::read::<T>(core, op)?;
-    core.status = Status(0).with(Status::ZF, value == 0);
+    core.arch.status = Status(0).with(Status::ZF, value == 0);
     Dst::write::<T>(core, op, value.count_ones().into())
 }
 
 fn crc32<T: Word>(core: &mut Core, op: &Op) -> Result {
     /// Castagnoli's polynomial, bit-reflected.
     const POLYNOMIAL: u64 = 0x82F6_3B78;
-    let mut crc = Second::read::<T>(core, op)? ^ core.gpr::<u32>(op.dst);
+    let mut crc = Second::read::<T>(core, op)? ^ core.arch.gpr::<u32>(op.dst);
     for _ in 0..T::BITS {
         crc = crc >> 1 ^ ((crc & 1) * POLYNOMIAL);
     }

@@ -1,12 +1,13 @@
 //! Near jumps, calls and returns.
 
-use iced_x86::{Instruction, Mnemonic, OpKind};
+use iced_x86::{Code, Instruction, Mnemonic, OpKind};
 use x86::Gpr::{RCX, RSP};
 use x86::{Linear, Sreg};
 
 use super::place::{First, Source};
 use super::{condition, operand_size};
-use crate::core::{Core, RIP};
+use crate::arch::RIP;
+use crate::core::Core;
 use crate::fault::{GP, Result, require};
 use crate::op::{Handler, Op};
 use crate::retired::BranchKind;
@@ -61,8 +62,20 @@ fn decode_conditional(instruction: &Instruction, op: &mut Op, size: u8) -> Optio
         _ if instruction.is_jcx_short() => sized!(size, jrcxz),
         _ => return None,
     };
-    op.address_size = instruction.op_code().address_size() as u8 / 8;
+    op.address_size = counter_size(instruction.code());
     Some(handler)
+}
+
+/// Whether a LOOP or JRCXZ looks at CX, ECX or RCX, in bytes.
+fn counter_size(code: Code) -> u8 {
+    use Code::*;
+    match code {
+        Loop_rel8_16_CX | Loope_rel8_16_CX | Loopne_rel8_16_CX | Jcxz_rel8_16 => 2,
+        Loop_rel8_32_CX | Loope_rel8_32_CX | Loopne_rel8_32_CX | Jcxz_rel8_32 => 2,
+        Loop_rel8_16_RCX | Loope_rel8_16_RCX | Loopne_rel8_16_RCX | Jrcxz_rel8_16 => 8,
+        Loop_rel8_64_RCX | Loope_rel8_64_RCX | Loopne_rel8_64_RCX | Jrcxz_rel8_64 => 8,
+        _ => 4,
+    }
 }
 
 /// Faults unless `offset` can be fetched from. A relative 64-bit branch faults on the fetch.
@@ -71,7 +84,7 @@ fn checked<T: Word, const INDIRECT: bool>(core: &Core, offset: u64) -> Result<u6
     let valid = if T::BYTES == 8 {
         !INDIRECT || Linear(offset).is_canonical()
     } else {
-        core.bitness == 64 || offset <= core.sys.segments[Sreg::CS].limit.into()
+        core.arch.bitness() == 64 || offset <= core.arch.sys.segments[Sreg::CS].limit.into()
     };
     require(valid, GP).map(|()| offset)
 }
@@ -81,55 +94,55 @@ fn target<T: Word, const INDIRECT: bool>(core: &mut Core, op: &Op) -> Result<u64
     let offset = if INDIRECT {
         First::read::<T>(core, op)?
     } else {
-        core.regs[RIP].wrapping_add(op.imm) & T::MASK
+        core.arch.regs[RIP].wrapping_add(op.imm) & T::MASK
     };
     checked::<T, INDIRECT>(core, offset)
 }
 
 #[inline(always)]
 fn jump<T: Word, const INDIRECT: bool>(core: &mut Core, op: &Op) -> Result {
-    core.regs[RIP] = target::<T, INDIRECT>(core, op)?;
+    core.arch.regs[RIP] = target::<T, INDIRECT>(core, op)?;
     Ok(())
 }
 
 fn call<T: Word, const INDIRECT: bool>(core: &mut Core, op: &Op) -> Result {
     let target = target::<T, INDIRECT>(core, op)?;
-    core.push::<T>(core.regs[RIP])?;
-    core.regs[RIP] = target;
+    core.push::<T>(core.arch.regs[RIP])?;
+    core.arch.regs[RIP] = target;
     Ok(())
 }
 
 fn ret<T: Word>(core: &mut Core, op: &Op) -> Result {
-    let mut pointer = core.regs[RSP];
+    let mut pointer = core.arch.regs[RSP];
     let target = core.pop_at::<T>(&mut pointer)?;
-    core.regs[RIP] = checked::<T, true>(core, target)?;
+    core.arch.regs[RIP] = checked::<T, true>(core, target)?;
     core.set_stack_pointer(pointer.wrapping_add(op.imm));
     Ok(())
 }
 
 #[inline(always)]
 fn jump_if<T: Word>(core: &mut Core, op: &Op, taken: bool) -> Result {
-    core.taken = taken;
+    core.flight.taken = taken;
     if taken { jump::<T, false>(core, op) } else { Ok(()) }
 }
 
 fn jcc_64<const CONDITION: u8>(core: &mut Core, op: &Op) -> Result {
-    jump_if::<u64>(core, op, core.status.holds(CONDITION))
+    jump_if::<u64>(core, op, core.arch.status.holds(CONDITION))
 }
 
 fn jcc<T: Word>(core: &mut Core, op: &Op) -> Result {
-    jump_if::<T>(core, op, core.status.holds(op.aux))
+    jump_if::<T>(core, op, core.arch.status.holds(op.aux))
 }
 
 fn jrcxz<T: Word>(core: &mut Core, op: &Op) -> Result {
-    jump_if::<T>(core, op, core.regs[RCX] & mask(op.address_size) == 0)
+    jump_if::<T>(core, op, core.arch.regs[RCX] & mask(op.address_size) == 0)
 }
 
 /// LOOP, LOOPE and LOOPNE, by the values of ZF for which they go on.
 fn count_down<T: Word, const IF_ZF: bool, const IF_NZ: bool>(core: &mut Core, op: &Op) -> Result {
-    let count = core.regs[RCX].wrapping_sub(1) & mask(op.address_size);
-    let goes_on = if core.status.has(Status::ZF) { IF_ZF } else { IF_NZ };
+    let count = core.arch.regs[RCX].wrapping_sub(1) & mask(op.address_size);
+    let goes_on = if core.arch.status.has(Status::ZF) { IF_ZF } else { IF_NZ };
     jump_if::<T>(core, op, count != 0 && goes_on)?;
-    core.set_gpr_sized(RCX, op.address_size, count);
+    core.arch.set_gpr_sized(RCX, op.address_size, count);
     Ok(())
 }

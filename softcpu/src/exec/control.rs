@@ -23,31 +23,31 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
         Lmsw => lmsw,
         Clts => clts,
         Invlpg => invlpg,
-        Invd | Wbinvd | Wbnoinvd => |core, _| core.require_ring_0(),
+        Invd | Wbinvd | Wbnoinvd => |core, _| core.arch.require_ring_0(),
         _ => return None,
     };
     Some(alone(op, handler))
 }
 
 fn read_control<T: Word>(core: &mut Core, op: &Op) -> Result {
-    core.require_ring_0()?;
+    core.arch.require_ring_0()?;
     let value = match op.src {
-        0 => core.sys.cr0.0,
-        2 => core.sys.cr2,
-        3 => core.sys.cr3,
-        4 => core.sys.cr4.0,
+        0 => core.arch.sys.cr0.0,
+        2 => core.arch.sys.cr2,
+        3 => core.arch.sys.cr3,
+        4 => core.arch.sys.cr4.0,
         _ => core.ask_value(Request::ReadCr8)?,
     };
-    core.set_gpr::<T>(op.dst, value);
+    core.arch.set_gpr::<T>(op.dst, value);
     Ok(())
 }
 
 fn write_control<T: Word>(core: &mut Core, op: &Op) -> Result {
-    core.require_ring_0()?;
-    let value = core.gpr::<T>(op.src);
+    core.arch.require_ring_0()?;
+    let value = core.arch.gpr::<T>(op.src);
     match op.dst {
         0 => write_cr0(core, Cr0(value))?,
-        2 => core.sys.cr2 = value,
+        2 => core.arch.sys.cr2 = value,
         3 => write_cr3(core, value)?,
         4 => write_cr4(core, Cr4(value))?,
         _ => {
@@ -61,14 +61,14 @@ fn write_control<T: Word>(core: &mut Core, op: &Op) -> Result {
 pub(crate) fn write_cr0(core: &mut Core, value: Cr0) -> Result {
     let needs = |bit, other| !value.has(bit) || value.has(other);
     require(value.0 >> 32 == 0 && needs(Cr0::PG, Cr0::PE) && needs(Cr0::NW, Cr0::CD), GP)?;
-    let changed = value ^ core.sys.cr0;
-    if changed.has(Cr0::PG) && core.sys.efer.has(Efer::LME) {
+    let changed = value ^ core.arch.sys.cr0;
+    if changed.has(Cr0::PG) && core.arch.sys.efer.has(Efer::LME) {
         let entering = value.has(Cr0::PG);
-        require(!core.sys.segments[Sreg::CS].has(Attributes::L), GP)?;
-        require(!entering || core.sys.cr4.has(Cr4::PAE), GP)?;
-        core.sys.efer = core.sys.efer & !Efer::LMA | Efer::LMA.when(entering);
+        require(!core.arch.sys.segments[Sreg::CS].has(Attributes::L), GP)?;
+        require(!entering || core.arch.sys.cr4.has(Cr4::PAE), GP)?;
+        core.arch.sys.efer = core.arch.sys.efer & !Efer::LMA | Efer::LMA.when(entering);
     }
-    core.sys.cr0 = value
+    core.arch.sys.cr0 = value
         & (Cr0::PE
             | Cr0::MP
             | Cr0::EM
@@ -83,19 +83,19 @@ pub(crate) fn write_cr0(core: &mut Core, value: Cr0) -> Result {
     if changed.has_any(Cr0::PG | Cr0::WP) {
         core.tlb.flush_all();
     }
-    core.mode_changed();
+    core.arch.mode_changed();
     Ok(())
 }
 
 pub(crate) fn write_cr3(core: &mut Core, value: u64) -> Result {
     require(value >> PHYSICAL_BITS == 0, GP)?;
-    core.sys.cr3 = value;
+    core.arch.sys.cr3 = value;
     core.tlb.flush_local();
     Ok(())
 }
 
 pub(crate) fn write_cr4(core: &mut Core, value: Cr4) -> Result {
-    let changed = value ^ core.sys.cr4;
+    let changed = value ^ core.arch.sys.cr4;
     let known = Cr4::TSD
         | Cr4::DE
         | Cr4::PSE
@@ -105,8 +105,8 @@ pub(crate) fn write_cr4(core: &mut Core, value: Cr4) -> Result {
         | Cr4::PCE
         | Cr4::OSFXSR
         | Cr4::OSXMMEXCPT;
-    require(known.has(changed & value) && (value.has(Cr4::PAE) || !core.long_mode()), GP)?;
-    core.sys.cr4 = value;
+    require(known.has(changed & value) && (value.has(Cr4::PAE) || !core.arch.long_mode()), GP)?;
+    core.arch.sys.cr4 = value;
     if changed.has_any(Cr4::PSE | Cr4::PAE | Cr4::PGE) {
         core.tlb.flush_all();
     }
@@ -114,24 +114,24 @@ pub(crate) fn write_cr4(core: &mut Core, value: Cr4) -> Result {
 }
 
 fn smsw<T: Word>(core: &mut Core, op: &Op) -> Result {
-    First::write::<T>(core, op, core.sys.cr0.0)
+    First::write::<T>(core, op, core.arch.sys.cr0.0)
 }
 
 /// It can set PE, but not clear it.
 fn lmsw(core: &mut Core, op: &Op) -> Result {
-    core.require_ring_0()?;
+    core.arch.require_ring_0()?;
     let word = First::read::<u16>(core, op)?;
-    write_cr0(core, core.sys.cr0 & !(Cr0::MP | Cr0::EM | Cr0::TS) | Cr0(word & 0xF))
+    write_cr0(core, core.arch.sys.cr0 & !(Cr0::MP | Cr0::EM | Cr0::TS) | Cr0(word & 0xF))
 }
 
 fn clts(core: &mut Core, _: &Op) -> Result {
-    core.require_ring_0()?;
-    core.sys.cr0 &= !Cr0::TS;
+    core.arch.require_ring_0()?;
+    core.arch.sys.cr0 &= !Cr0::TS;
     Ok(())
 }
 
 fn invlpg(core: &mut Core, op: &Op) -> Result {
-    core.require_ring_0()?;
+    core.arch.require_ring_0()?;
     if let Ok(linear) = core.address(op, 1, false) {
         core.tlb.flush_page(linear);
     }
@@ -140,33 +140,33 @@ fn invlpg(core: &mut Core, op: &Op) -> Result {
 
 /// The register that `number` names, if it may be touched. DR4 and DR5 are aliases.
 fn debug_register(core: &Core, number: u8) -> Result<usize> {
-    core.require_ring_0()?;
+    core.arch.require_ring_0()?;
     let alias = matches!(number, 4 | 5);
-    require(!alias || !core.sys.cr4.has(Cr4::DE), Fault::InvalidOpcode)?;
-    require(!core.sys.dr7.has(Dr7::GD), Fault::GeneralDetect)?;
+    require(!alias || !core.arch.sys.cr4.has(Cr4::DE), Fault::InvalidOpcode)?;
+    require(!core.arch.sys.dr7.has(Dr7::GD), Fault::GeneralDetect)?;
     Ok(usize::from(if alias { number + 2 } else { number }))
 }
 
 fn read_debug<T: Word>(core: &mut Core, op: &Op) -> Result {
     let value = match debug_register(core, op.src)? {
-        number @ 0..4 => core.sys.dr[number],
-        6 => core.sys.dr6.0,
-        _ => core.sys.dr7.0,
+        number @ 0..4 => core.arch.sys.dr[number],
+        6 => core.arch.sys.dr6.0,
+        _ => core.arch.sys.dr7.0,
     };
-    core.set_gpr::<T>(op.dst, value);
+    core.arch.set_gpr::<T>(op.dst, value);
     Ok(())
 }
 
 fn write_debug<T: Word>(core: &mut Core, op: &Op) -> Result {
-    let value = core.gpr::<T>(op.src);
+    let value = core.arch.gpr::<T>(op.src);
     match debug_register(core, op.dst)? {
-        number @ 0..4 => core.sys.dr[number] = value,
+        number @ 0..4 => core.arch.sys.dr[number] = value,
         _ if value >> 32 != 0 => return Err(GP),
         6 => {
-            core.sys.dr6 =
+            core.arch.sys.dr6 =
                 Dr6(value) & (Dr6::BREAKPOINTS | Dr6::BD | Dr6::BS | Dr6::BT) | Dr6::FIXED
         }
-        _ => core.sys.dr7 = Dr7(value) & Dr7::WRITABLE | Dr7::FIXED,
+        _ => core.arch.sys.dr7 = Dr7(value) & Dr7::WRITABLE | Dr7::FIXED,
     }
     Ok(())
 }

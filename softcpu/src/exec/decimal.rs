@@ -30,7 +30,7 @@ pub(super) fn decode(instruction: &Instruction, _: &mut Op) -> Option<Handler> {
 }
 
 fn low_digit_is_off(core: &Core) -> bool {
-    core.gpr::<u8>(AL) & 0xF > 9 || core.status.has(Status::AF)
+    core.arch.gpr::<u8>(AL) & 0xF > 9 || core.arch.status.has(Status::AF)
 }
 
 fn apply<const ADD: bool>(value: u64, correction: u64) -> u64 {
@@ -38,40 +38,41 @@ fn apply<const ADD: bool>(value: u64, correction: u64) -> u64 {
 }
 
 fn adjust_packed<const ADD: bool>(core: &mut Core, _: &Op) -> Result {
-    let value = core.gpr::<u8>(AL);
-    let (low, high) = (low_digit_is_off(core), value > 0x99 || core.status.carry());
+    let value = core.arch.gpr::<u8>(AL);
+    let (low, high) = (low_digit_is_off(core), value > 0x99 || core.arch.status.carry());
     let result = apply::<ADD>(value, u64::from(low) * 0x06 + u64::from(high) * 0x60);
-    core.set_gpr::<u8>(AL, result);
+    core.arch.set_gpr::<u8>(AL, result);
     let carry = high || !ADD && low && value < 6;
-    core.status = Status::of_result::<u8>(result).with(Status::AF, low).with(Status::CF, carry);
+    core.arch.status =
+        Status::of_result::<u8>(result).with(Status::AF, low).with(Status::CF, carry);
     Ok(())
 }
 
 fn adjust_unpacked<const ADD: bool>(core: &mut Core, _: &Op) -> Result {
     let off = low_digit_is_off(core);
-    let result = apply::<ADD>(core.gpr::<u16>(AL), u64::from(off) * 0x106);
-    core.set_gpr::<u16>(AL, result & 0xFF0F);
-    core.status = Status(0).with(Status::AF | Status::CF, off);
+    let result = apply::<ADD>(core.arch.gpr::<u16>(AL), u64::from(off) * 0x106);
+    core.arch.set_gpr::<u16>(AL, result & 0xFF0F);
+    core.arch.status = Status(0).with(Status::AF | Status::CF, off);
     Ok(())
 }
 
 fn aam(core: &mut Core, op: &Op) -> Result {
-    let (value, base) = (core.gpr::<u8>(AL), op.imm);
+    let (value, base) = (core.arch.gpr::<u8>(AL), op.imm);
     require(base != 0, Fault::DivideError)?;
-    core.set_gpr::<u16>(AL, (value / base) << 8 | (value % base));
-    core.status = Status::of_result::<u8>(value % base);
+    core.arch.set_gpr::<u16>(AL, (value / base) << 8 | (value % base));
+    core.arch.status = Status::of_result::<u8>(value % base);
     Ok(())
 }
 
 fn aad(core: &mut Core, op: &Op) -> Result {
-    let result = (core.gpr::<u8>(AL) + core.gpr::<u8>(AH) * op.imm) & 0xFF;
-    core.set_gpr::<u16>(AL, result);
-    core.status = Status::of_result::<u8>(result);
+    let result = (core.arch.gpr::<u8>(AL) + core.arch.gpr::<u8>(AH) * op.imm) & 0xFF;
+    core.arch.set_gpr::<u16>(AL, result);
+    core.arch.status = Status::of_result::<u8>(result);
     Ok(())
 }
 
 fn salc(core: &mut Core, _: &Op) -> Result {
-    core.set_gpr::<u8>(AL, u64::from(core.status.carry()) * 0xFF);
+    core.arch.set_gpr::<u8>(AL, u64::from(core.arch.status.carry()) * 0xFF);
     Ok(())
 }
 
@@ -80,5 +81,5 @@ where
     [T; 2]: vm_memory::ByteValued,
 {
     let [low, high] = core.load::<[T; 2]>(op)?.map(|bound| T::signed(bound.zero_extend()));
-    require((low..=high).contains(&T::signed(core.gpr::<T>(op.dst))), Fault::BoundRange)
+    require((low..=high).contains(&T::signed(core.arch.gpr::<T>(op.dst))), Fault::BoundRange)
 }

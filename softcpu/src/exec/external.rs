@@ -30,10 +30,10 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
 }
 
 pub(super) fn check_port(core: &mut Core, port: u16, size: usize) -> Result {
-    if core.cpl() <= core.rflags.iopl() {
+    if core.arch.cpl() <= core.arch.rflags.iopl() {
         return Ok(());
     }
-    let tss = core.sys.tr;
+    let tss = core.arch.sys.tr;
     let mut read = |offset: u64| {
         require(offset < tss.limit.into(), GP)?;
         core.read_system::<u16>(Linear(tss.base) + offset)
@@ -52,68 +52,72 @@ pub(super) fn write_port<T: Word>(core: &mut Core, port: u16, value: u64) -> Res
 }
 
 fn permitted_port<T: Word>(core: &mut Core, op: &Op, operand: u8) -> Result<u16> {
-    let port = if operand == IMMEDIATE { op.imm } else { core.regs[RDX] } as u16;
+    let port = if operand == IMMEDIATE { op.imm } else { core.arch.regs[RDX] } as u16;
     check_port(core, port, T::BYTES).map(|()| port)
 }
 
 fn port_in<T: Word>(core: &mut Core, op: &Op) -> Result {
     let port = permitted_port::<T>(core, op, op.src)?;
     let value = read_port::<T>(core, port)?;
-    core.set_gpr::<T>(RAX as u8, value);
+    core.arch.set_gpr::<T>(RAX as u8, value);
     Ok(())
 }
 
 fn port_out<T: Word>(core: &mut Core, op: &Op) -> Result {
     let port = permitted_port::<T>(core, op, op.dst)?;
-    write_port::<T>(core, port, core.gpr::<T>(RAX as u8))
+    write_port::<T>(core, port, core.arch.gpr::<T>(RAX as u8))
 }
 
 fn cpuid(core: &mut Core, _: &Op) -> Result {
-    let request = Request::Cpuid { leaf: core.regs[RAX] as u32, subleaf: core.regs[RCX] as u32 };
+    let request =
+        Request::Cpuid { leaf: core.arch.regs[RAX] as u32, subleaf: core.arch.regs[RCX] as u32 };
     let values = if let Reply::Cpuid(values) = core.ask(request)? { values } else { [0; 4] };
     for (register, value) in [RAX, RBX, RCX, RDX].into_iter().zip(values) {
-        core.regs[register] = value.into();
+        core.arch.regs[register] = value.into();
     }
     Ok(())
 }
 
 fn set_edx_eax(core: &mut Core, value: u64) -> Result {
-    core.regs[RAX] = value & u32::MASK;
-    core.regs[RDX] = value >> 32;
+    core.arch.regs[RAX] = value & u32::MASK;
+    core.arch.regs[RDX] = value >> 32;
     Ok(())
 }
 
 fn rdmsr(core: &mut Core, _: &Op) -> Result {
-    core.require_ring_0()?;
-    let value = core.read_msr(Msr(core.regs[RCX] as u32))?;
+    core.arch.require_ring_0()?;
+    let value = core.read_msr(Msr(core.arch.regs[RCX] as u32))?;
     set_edx_eax(core, value)
 }
 
 fn wrmsr(core: &mut Core, _: &Op) -> Result {
-    core.require_ring_0()?;
-    core.write_msr(Msr(core.regs[RCX] as u32), core.regs[RDX] << 32 | core.regs[RAX] & u32::MASK)
+    core.arch.require_ring_0()?;
+    core.write_msr(
+        Msr(core.arch.regs[RCX] as u32),
+        core.arch.regs[RDX] << 32 | core.arch.regs[RAX] & u32::MASK,
+    )
 }
 
 fn rdpmc(core: &mut Core, _: &Op) -> Result {
-    require(!core.privilege.is_user() || core.sys.cr4.has(Cr4::PCE), GP)?;
-    let value = core.ask_value(Request::Rdpmc { counter: core.regs[RCX] as u32 })?;
+    require(!core.arch.privilege().is_user() || core.arch.sys.cr4.has(Cr4::PCE), GP)?;
+    let value = core.ask_value(Request::Rdpmc { counter: core.arch.regs[RCX] as u32 })?;
     set_edx_eax(core, value)
 }
 
 fn rdtsc(core: &mut Core, _: &Op) -> Result {
-    require(!core.privilege.is_user() || !core.sys.cr4.has(Cr4::TSD), GP)?;
-    set_edx_eax(core, core.tsc())
+    require(!core.arch.privilege().is_user() || !core.arch.sys.cr4.has(Cr4::TSD), GP)?;
+    set_edx_eax(core, core.records.tsc())
 }
 
 fn rdtscp(core: &mut Core, op: &Op) -> Result {
     rdtsc(core, op)?;
-    core.regs[RCX] = core.sys.tsc_aux & u32::MASK;
+    core.arch.regs[RCX] = core.arch.sys.tsc_aux & u32::MASK;
     Ok(())
 }
 
 fn hlt(core: &mut Core, _: &Op) -> Result {
-    core.require_ring_0()?;
-    core.sys.halted = true;
+    core.arch.require_ring_0()?;
+    core.arch.sys.halted = true;
     Ok(())
 }
 

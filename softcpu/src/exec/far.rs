@@ -9,7 +9,8 @@ use x86::{Attributes, Dr6, Kind, Linear, Rflags, Segment, Sreg, Vector};
 
 use super::alone;
 use super::flags::restore_flags;
-use crate::core::{Core, RIP};
+use crate::arch::RIP;
+use crate::core::Core;
 use crate::descriptor::bad_selector;
 use crate::fault::{Fault, GP, Result, require};
 use crate::interrupt::Event;
@@ -20,20 +21,26 @@ use crate::word::{Word, sized};
 
 pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> {
     use Mnemonic::*;
-    let size = || instruction.op_code().operand_size() / 8;
     let handler: Handler = match instruction.mnemonic() {
         Jmp | Call => {
+            let size = match instruction.op0_kind() {
+                OpKind::FarBranch16 => 2,
+                OpKind::FarBranch32 => 4,
+                _ => instruction.memory_size().size() - size_of::<u16>(),
+            };
             if instruction.op0_kind() != OpKind::Memory {
                 let selector = u64::from(instruction.far_branch_selector());
                 op.imm = selector << 32 | u64::from(instruction.far_branch32());
             }
             match instruction.mnemonic() {
-                Jmp => sized!(size(), transfer, false),
-                _ => sized!(size(), transfer, true),
+                Jmp => sized!(size, transfer, false),
+                _ => sized!(size, transfer, true),
             }
         }
-        Retf => sized!(size(), retf),
-        Iret | Iretd | Iretq => sized!(size(), iret),
+        Retf => sized!((instruction.stack_pointer_increment() - op.imm as i32) / 2, retf),
+        Iret => iret::<u16>,
+        Iretd => iret::<u32>,
+        Iretq => iret::<u64>,
         Int => |core, op| software_interrupt(core, Vector(op.imm as u8)),
         Int3 => |core, _| software_interrupt(core, Vector::BP),
         Into => into,
@@ -58,22 +65,25 @@ fn transfer<T: Word, const CALL: bool>(core: &mut Core, op: &Op) -> Result {
     } else {
         ((op.imm >> 32) as u16, op.imm & T::MASK)
     };
-    let code = if core.protected_mode() {
+    let code = if core.arch.protected_mode() {
         let target = core.descriptor(selector)?;
         let legacy = [Kind::CALL_GATE_16, Kind::TASK_GATE, Kind::TSS, Kind::TSS_16];
         let gate_or_task = target.kind() == Kind::CALL_GATE
-            || !core.long_mode() && legacy.contains(&target.kind());
-        require(!(gate_or_task && target.is_visible(core.cpl())), Fault::Unimplemented)?;
-        require(target.is_conforming() || rpl(selector) <= core.cpl(), bad_selector(selector))?;
-        core.code_segment(target, core.cpl())?
+            || !core.arch.long_mode() && legacy.contains(&target.kind());
+        require(!(gate_or_task && target.is_visible(core.arch.cpl())), Fault::Unimplemented)?;
+        require(
+            target.is_conforming() || rpl(selector) <= core.arch.cpl(),
+            bad_selector(selector),
+        )?;
+        core.code_segment(target, core.arch.cpl())?
     } else {
-        core.sys.segments[Sreg::CS].in_real_mode(selector)
+        core.arch.sys.segments[Sreg::CS].in_real_mode(selector)
     };
     let offset = core.entry_point(&code, offset)?;
     if CALL {
-        let mut pointer = core.regs[RSP];
-        core.push_at::<T>(&mut pointer, core.sys.segments[Sreg::CS].selector.into())?;
-        core.push_at::<T>(&mut pointer, core.regs[RIP])?;
+        let mut pointer = core.arch.regs[RSP];
+        core.push_at::<T>(&mut pointer, core.arch.sys.segments[Sreg::CS].selector.into())?;
+        core.push_at::<T>(&mut pointer, core.arch.regs[RIP])?;
         core.set_stack_pointer(pointer);
     }
     core.enter_code(code, offset);
@@ -86,16 +96,16 @@ fn retf<T: Word>(core: &mut Core, op: &Op) -> Result {
 
 fn iret<T: Word>(core: &mut Core, _: &Op) -> Result {
     // Even an IRET that faults ends NMI blocking.
-    core.sys.nmi_blocked = false;
-    if core.protected_mode() && core.rflags.has(Rflags::NT) {
-        return if core.long_mode() { Err(GP) } else { return_to_task(core) };
+    core.arch.sys.nmi_blocked = false;
+    if core.arch.protected_mode() && core.arch.rflags.has(Rflags::NT) {
+        return if core.arch.long_mode() { Err(GP) } else { return_to_task(core) };
     }
     far_return::<T>(core, true, 0)
 }
 
 /// Any program can set NT, so the fault for having no task to return to is implemented.
 fn return_to_task(core: &mut Core) -> Result {
-    let link = core.read_system::<u16>(Linear(core.sys.tr.base))?;
+    let link = core.read_system::<u16>(Linear(core.arch.sys.tr.base))?;
     let is_busy = match core.descriptor(link) {
         Err(Fault::GeneralProtection(_)) => false,
         task => matches!(task?.kind(), Kind::BUSY_TSS | Kind::BUSY_TSS_16),
@@ -106,22 +116,22 @@ fn return_to_task(core: &mut Core) -> Result {
 
 /// RETF, which drops `released` bytes of parameters, or IRET.
 fn far_return<T: Word>(core: &mut Core, is_iret: bool, released: u64) -> Result {
-    let mut pointer = core.regs[RSP];
+    let mut pointer = core.arch.regs[RSP];
     let offset = core.pop_at::<T>(&mut pointer)?;
     let selector = core.pop_at::<T>(&mut pointer)? as u16;
     let flags = if is_iret { Some(Rflags(core.pop_at::<T>(&mut pointer)?)) } else { None };
     pointer = pointer.wrapping_add(released);
 
-    let (mut code, mut stack) = (core.sys.segments[Sreg::CS].in_real_mode(selector), None);
-    let old_cpl = core.cpl();
-    if core.protected_mode() {
+    let (mut code, mut stack) = (core.arch.sys.segments[Sreg::CS].in_real_mode(selector), None);
+    let old_cpl = core.arch.cpl();
+    if core.arch.protected_mode() {
         let to_vm86 = flags.is_some_and(|flags| flags.has(Rflags::VM));
-        require(!(to_vm86 && old_cpl == 0 && !core.long_mode()), Fault::Unimplemented)?;
+        require(!(to_vm86 && old_cpl == 0 && !core.arch.long_mode()), Fault::Unimplemented)?;
         let cpl = rpl(selector);
         require(cpl >= old_cpl, bad_selector(selector))?;
         let target = core.descriptor(selector)?;
         code = core.code_segment(target, cpl)?;
-        if cpl > old_cpl || is_iret && core.bitness == 64 {
+        if cpl > old_cpl || is_iret && core.arch.bitness() == 64 {
             let outer_pointer = core.pop_at::<T>(&mut pointer)?;
             let selector = core.pop_at::<T>(&mut pointer)? as u16;
             stack = Some(core.stack_segment(selector, cpl, core.is_64_bit_code(&code))?);
@@ -138,19 +148,19 @@ fn far_return<T: Word>(core: &mut Core, is_iret: bool, released: u64) -> Result 
         core.enter_code(code, offset);
         return Ok(());
     };
-    core.sys.segments[Sreg::SS] = stack;
+    core.arch.sys.segments[Sreg::SS] = stack;
     core.enter_code(code, offset);
     core.set_stack_pointer(pointer);
-    if core.cpl() > old_cpl {
+    if core.arch.cpl() > old_cpl {
         drop_inner_segments(core);
     }
     Ok(())
 }
 
 fn drop_inner_segments(core: &mut Core) {
-    let cpl = core.cpl();
+    let cpl = core.arch.cpl();
     for register in [Sreg::ES, Sreg::DS, Sreg::FS, Sreg::GS] {
-        let segment = &mut core.sys.segments[register];
+        let segment = &mut core.arch.sys.segments[register];
         if segment.has(Attributes::P) && !segment.is_conforming() && segment.dpl() < cpl {
             *segment = Segment { base: segment.base, ..Segment::null(0, 0) };
         }
@@ -164,14 +174,14 @@ fn software_interrupt(core: &mut Core, vector: Vector) -> Result {
 }
 
 fn into(core: &mut Core, _: &Op) -> Result {
-    core.taken = core.status.has(Status::OF);
-    if core.taken { software_interrupt(core, Vector::OF) } else { Ok(()) }
+    core.flight.taken = core.arch.status.has(Status::OF);
+    if core.flight.taken { software_interrupt(core, Vector::OF) } else { Ok(()) }
 }
 
 /// Unlike the others, it ignores the gate's DPL, and its #DB stands for any that a load of SS has
 /// put off. A second would overwrite the first one's frame on an interrupt stack.
 fn int1(core: &mut Core, _: &Op) -> Result {
     core.vector_to(Event::external(Vector::DB)).map_err(Fault::external)?;
-    (core.flight.single_step, core.sys.pending_debug) = (false, Dr6::NONE);
+    (core.flight.single_step, core.arch.sys.pending_debug) = (false, Dr6::NONE);
     Ok(())
 }

@@ -19,7 +19,7 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
     Some(match instruction.mnemonic() {
         Clc => |core, _| set_carry(core, false),
         Stc => |core, _| set_carry(core, true),
-        Cmc => |core, _| set_carry(core, !core.status.carry()),
+        Cmc => |core, _| set_carry(core, !core.arch.status.carry()),
         Cld => set_direction::<false>,
         Std => set_direction::<true>,
         Cli => cli,
@@ -33,47 +33,48 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
 }
 
 fn set_carry(core: &mut Core, carry: bool) -> Result {
-    core.status = core.status.with(Status::CF, carry);
+    core.arch.status = core.arch.status.with(Status::CF, carry);
     Ok(())
 }
 
 fn set_direction<const SET: bool>(core: &mut Core, _: &Op) -> Result {
-    core.rflags = core.rflags & !Rflags::DF | Rflags::DF.when(SET);
+    core.arch.rflags = core.arch.rflags & !Rflags::DF | Rflags::DF.when(SET);
     Ok(())
 }
 
 fn cli(core: &mut Core, _: &Op) -> Result {
-    require(core.cpl() <= core.rflags.iopl(), GP)?;
-    core.rflags &= !Rflags::IF;
+    require(core.arch.cpl() <= core.arch.rflags.iopl(), GP)?;
+    core.arch.rflags &= !Rflags::IF;
     Ok(())
 }
 
 fn sti(core: &mut Core, _: &Op) -> Result {
-    require(core.cpl() <= core.rflags.iopl(), GP)?;
-    if !core.rflags.has(Rflags::IF) {
-        core.sys.shadow = Shadow::Sti;
+    require(core.arch.cpl() <= core.arch.rflags.iopl(), GP)?;
+    if !core.arch.rflags.has(Rflags::IF) {
+        core.arch.sys.shadow = Shadow::Sti;
     }
-    core.rflags |= Rflags::IF;
+    core.arch.rflags |= Rflags::IF;
     Ok(())
 }
 
 fn lahf(core: &mut Core, _: &Op) -> Result {
-    core.set_gpr::<u8>(AH, core.full_rflags().0);
+    core.arch.set_gpr::<u8>(AH, core.arch.full_rflags().0);
     Ok(())
 }
 
 fn sahf(core: &mut Core, _: &Op) -> Result {
-    core.status =
-        Status::from_rflags(Rflags(core.gpr::<u8>(AH)) | core.status.to_rflags() & Rflags::OF);
+    core.arch.status = Status::from_rflags(
+        Rflags(core.arch.gpr::<u8>(AH)) | core.arch.status.to_rflags() & Rflags::OF,
+    );
     Ok(())
 }
 
 fn pushf<T: Word>(core: &mut Core, _: &Op) -> Result {
-    core.push::<T>((core.full_rflags() & !(Rflags::RF | Rflags::VM)).0)
+    core.push::<T>((core.arch.full_rflags() & !(Rflags::RF | Rflags::VM)).0)
 }
 
 fn popf<T: Word>(core: &mut Core, _: &Op) -> Result {
-    let mut pointer = core.regs[RSP];
+    let mut pointer = core.arch.regs[RSP];
     let value = core.pop_at::<T>(&mut pointer)?;
     core.set_stack_pointer(pointer);
     restore_flags(core, Rflags(value) & !Rflags::RF, T::MASK);
@@ -89,12 +90,12 @@ pub(super) fn restore_flags(core: &mut Core, value: Rflags, width: u64) {
         | Rflags::RF
         | Rflags::AC
         | Rflags::ID;
-    if core.cpl() <= core.rflags.iopl() {
+    if core.arch.cpl() <= core.arch.rflags.iopl() {
         changeable |= Rflags::IF;
     }
-    if core.cpl() == 0 {
+    if core.arch.cpl() == 0 {
         changeable |= Rflags::IOPL;
     }
     changeable &= Rflags(width);
-    core.set_rflags(core.full_rflags() & !changeable | value & changeable);
+    core.arch.set_rflags(core.arch.full_rflags() & !changeable | value & changeable);
 }

@@ -17,7 +17,7 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
     let size = || operand_size(instruction, 0);
     Some(match instruction.mnemonic() {
         Mov if names_system_register(instruction) => return None,
-        Mov if instruction.memory_displ_size() == 8 && op.base == crate::core::ZERO as u8 => {
+        Mov if instruction.memory_displ_size() == 8 && op.base == crate::arch::ZERO as u8 => {
             return Some(decode_absolute(instruction, op));
         }
         Mov | Movnti => two_operands!(op, size(), mov),
@@ -111,7 +111,7 @@ fn mov<T: Word, D: Target, S: Source>(core: &mut Core, op: &Op) -> Result {
 fn mov_absolute<T: Word>(core: &mut Core, op: &Op) -> Result {
     let linear = core.segmented(op.segment, op.imm, T::BYTES, op.dst == MEMORY)?;
     if op.dst == MEMORY {
-        return core.write(linear, T::truncate(core.regs[RAX]));
+        return core.write(linear, T::truncate(core.arch.regs[RAX]));
     }
     let value = core.read::<T>(linear)?;
     Dst::write::<T>(core, op, value.zero_extend())
@@ -129,55 +129,55 @@ fn lea<T: Word>(core: &mut Core, op: &Op) -> Result {
 
 fn xchg<T: Word>(core: &mut Core, op: &Op) -> Result {
     let old = First::read_for_write::<T>(core, op)?;
-    First::write::<T>(core, op, core.gpr::<T>(op.src))?;
-    core.set_gpr::<T>(op.src, old);
+    First::write::<T>(core, op, core.arch.gpr::<T>(op.src))?;
+    core.arch.set_gpr::<T>(op.src, old);
     Ok(())
 }
 
 /// The result for 16 bits is undefined, and zero on real processors.
 fn bswap<T: Word>(core: &mut Core, op: &Op) -> Result {
-    let swapped = core.gpr::<T>(op.dst).swap_bytes() >> (64 - T::BITS);
+    let swapped = core.arch.gpr::<T>(op.dst).swap_bytes() >> (64 - T::BITS);
     Dst::write::<T>(core, op, if T::BYTES == 2 { 0 } else { swapped })
 }
 
 fn widen_accumulator<T: Word, From: Word>(core: &mut Core, _: &Op) -> Result {
-    core.set_gpr::<T>(RAX as u8, From::signed(core.regs[RAX]) as u64);
+    core.arch.set_gpr::<T>(RAX as u8, From::signed(core.arch.regs[RAX]) as u64);
     Ok(())
 }
 
 fn spread_sign<T: Word>(core: &mut Core, _: &Op) -> Result {
-    core.set_gpr::<T>(RDX as u8, (T::signed(core.regs[RAX]) >> 63) as u64);
+    core.arch.set_gpr::<T>(RDX as u8, (T::signed(core.arch.regs[RAX]) >> 63) as u64);
     Ok(())
 }
 
 fn xlat(core: &mut Core, op: &Op) -> Result {
-    let displacement = core.gpr::<u8>(RAX as u8) as i32;
-    let value = core.load::<u8>(&Op { index: crate::core::ZERO as u8, displacement, ..*op })?;
-    core.set_gpr::<u8>(RAX as u8, value.into());
+    let displacement = core.arch.gpr::<u8>(RAX as u8) as i32;
+    let value = core.load::<u8>(&Op { index: crate::arch::ZERO as u8, displacement, ..*op })?;
+    core.arch.set_gpr::<u8>(RAX as u8, value.into());
     Ok(())
 }
 
 fn clflush(core: &mut Core, op: &Op) -> Result {
     // Unlike a load, it may name an execute-only segment.
-    let (code, offset) = (&core.sys.segments[Sreg::CS], core.offset(op));
-    let in_code = core.bitness != 64 && op.segment == Sreg::CS;
+    let (code, offset) = (&core.arch.sys.segments[Sreg::CS], core.offset(op));
+    let in_code = core.arch.bitness() != 64 && op.segment == Sreg::CS;
     let linear = if in_code && code.contains(offset, 1) {
         (Linear(code.base) + offset).wrapped_to_32_bits()
     } else {
         core.address(op, 1, false)?
     };
-    let physical = core.data_address(linear, false, core.privilege)?;
+    let physical = core.data_address(linear, false, core.arch.privilege())?;
     core.trace_access(linear, physical, AccessKind::Flush);
     Ok(())
 }
 
 fn setcc(core: &mut Core, op: &Op) -> Result {
-    First::write::<u8>(core, op, core.status.holds(op.aux).into())
+    First::write::<u8>(core, op, core.arch.status.holds(op.aux).into())
 }
 
 /// The source is read and the destination written, whatever the condition.
 fn cmovcc<T: Word>(core: &mut Core, op: &Op) -> Result {
     let source = Second::read::<T>(core, op)?;
-    let value = if core.status.holds(op.aux) { source } else { core.gpr::<T>(op.dst) };
+    let value = if core.arch.status.holds(op.aux) { source } else { core.arch.gpr::<T>(op.dst) };
     Dst::write::<T>(core, op, value)
 }

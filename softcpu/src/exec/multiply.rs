@@ -30,8 +30,8 @@ fn upper<T: Word>() -> u8 {
 }
 
 fn set_halves<T: Word>(core: &mut Core, low: u64, high: u64) {
-    core.set_gpr::<T>(RAX as u8, low);
-    core.set_gpr::<T>(upper::<T>(), high);
+    core.arch.set_gpr::<T>(RAX as u8, low);
+    core.arch.set_gpr::<T>(upper::<T>(), high);
 }
 
 fn signed_product<T: Word>(a: u64, b: u64) -> (u128, bool) {
@@ -40,7 +40,7 @@ fn signed_product<T: Word>(a: u64, b: u64) -> (u128, bool) {
 }
 
 fn widening<T: Word, const SIGNED: bool>(core: &mut Core, op: &Op) -> Result {
-    let (a, b) = (First::read::<T>(core, op)?, core.gpr::<T>(RAX as u8));
+    let (a, b) = (First::read::<T>(core, op)?, core.arch.gpr::<T>(RAX as u8));
     let (product, overflow) = if SIGNED {
         signed_product::<T>(a, b)
     } else {
@@ -48,36 +48,36 @@ fn widening<T: Word, const SIGNED: bool>(core: &mut Core, op: &Op) -> Result {
         (product, product >> T::BITS != 0)
     };
     set_halves::<T>(core, product as u64, (product >> T::BITS) as u64);
-    core.status = Status(0).with(Status::CF | Status::OF, overflow);
+    core.arch.status = Status(0).with(Status::CF | Status::OF, overflow);
     Ok(())
 }
 
 fn truncating<T: Word, const BY_IMMEDIATE: bool>(core: &mut Core, op: &Op) -> Result {
     let a = Second::read::<T>(core, op)?;
-    let b = if BY_IMMEDIATE { op.imm } else { core.gpr::<T>(op.dst) };
+    let b = if BY_IMMEDIATE { op.imm } else { core.arch.gpr::<T>(op.dst) };
     let (product, overflow) = signed_product::<T>(a, b);
-    core.status = Status(0).with(Status::CF | Status::OF, overflow);
+    core.arch.status = Status(0).with(Status::CF | Status::OF, overflow);
     Dst::write::<T>(core, op, product as u64)
 }
 
 fn div<T: Word>(core: &mut Core, op: &Op) -> Result {
     let divisor = First::read::<T>(core, op)?;
-    let high = core.gpr::<T>(upper::<T>());
+    let high = core.arch.gpr::<T>(upper::<T>());
     require(high < divisor, Fault::DivideError)?;
-    let dividend = u128::from(high) << T::BITS | u128::from(core.gpr::<T>(RAX as u8));
+    let dividend = u128::from(high) << T::BITS | u128::from(core.arch.gpr::<T>(RAX as u8));
     let divisor = u128::from(divisor);
     set_halves::<T>(core, (dividend / divisor) as u64, (dividend % divisor) as u64);
-    core.status = Status(0);
+    core.arch.status = Status(0);
     Ok(())
 }
 
 fn idiv<T: Word>(core: &mut Core, op: &Op) -> Result {
     let divisor = i128::from(T::signed(First::read::<T>(core, op)?));
-    let high = i128::from(T::signed(core.gpr::<T>(upper::<T>())));
-    let dividend = high << T::BITS | i128::from(core.gpr::<T>(RAX as u8));
+    let high = i128::from(T::signed(core.arch.gpr::<T>(upper::<T>())));
+    let dividend = high << T::BITS | i128::from(core.arch.gpr::<T>(RAX as u8));
     let quotient = dividend.checked_div(divisor).ok_or(Fault::DivideError)?;
     require(quotient == T::signed(quotient as u64).into(), Fault::DivideError)?;
     set_halves::<T>(core, quotient as u64, (dividend % divisor) as u64);
-    core.status = Status(0);
+    core.arch.status = Status(0);
     Ok(())
 }

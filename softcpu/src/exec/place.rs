@@ -33,14 +33,14 @@ pub(super) struct Second;
 impl Source for Dst {
     #[inline(always)]
     fn read<T: Word>(core: &mut Core, op: &Op) -> Result<u64> {
-        Ok(core.gpr::<T>(op.dst))
+        Ok(core.arch.gpr::<T>(op.dst))
     }
 }
 
 impl Target for Dst {
     #[inline(always)]
     fn write<T: Word>(core: &mut Core, op: &Op, value: u64) -> Result {
-        core.set_gpr::<T>(op.dst, value);
+        core.arch.set_gpr::<T>(op.dst, value);
         Ok(())
     }
 }
@@ -48,7 +48,7 @@ impl Target for Dst {
 impl Source for Src {
     #[inline(always)]
     fn read<T: Word>(core: &mut Core, op: &Op) -> Result<u64> {
-        Ok(core.gpr::<T>(op.src))
+        Ok(core.arch.gpr::<T>(op.src))
     }
 }
 

@@ -42,10 +42,10 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
             op.imm = if narrow { 0xFF_FFFF } else { u64::MAX };
             op.aux = if instruction.memory_size() == MemorySize::Fword10 { 10 } else { 6 };
             match instruction.mnemonic() {
-                Lgdt => |core, op| load_table(core, op).map(|table| core.sys.gdtr = table),
-                Lidt => |core, op| load_table(core, op).map(|table| core.sys.idtr = table),
-                Sgdt => |core, op| store_table(core, op, core.sys.gdtr),
-                _ => |core, op| store_table(core, op, core.sys.idtr),
+                Lgdt => |core, op| load_table(core, op).map(|table| core.arch.sys.gdtr = table),
+                Lidt => |core, op| load_table(core, op).map(|table| core.arch.sys.idtr = table),
+                Sgdt => |core, op| store_table(core, op, core.arch.sys.gdtr),
+                _ => |core, op| store_table(core, op, core.arch.sys.idtr),
             }
         }
         Lldt => lldt,
@@ -67,8 +67,8 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
 }
 
 fn swapgs(core: &mut Core, _: &Op) -> Result {
-    core.require_ring_0()?;
-    std::mem::swap(&mut core.sys.segments[Sreg::GS].base, &mut core.sys.kernel_gs_base);
+    core.arch.require_ring_0()?;
+    std::mem::swap(&mut core.arch.sys.segments[Sreg::GS].base, &mut core.arch.sys.kernel_gs_base);
     Ok(())
 }
 
@@ -77,7 +77,7 @@ fn numbered(register: u8) -> Sreg {
 }
 
 fn selector(core: &Core, register: u8) -> u64 {
-    core.sys.segments[numbered(register)].selector.into()
+    core.arch.sys.segments[numbered(register)].selector.into()
 }
 
 fn store_selector<T: Word>(core: &mut Core, op: &Op) -> Result {
@@ -90,9 +90,9 @@ fn push_selector<T: Word>(core: &mut Core, op: &Op) -> Result {
 
 /// After MOV SS or POP SS, events wait for the instruction that loads the stack pointer.
 fn load_with_shadow(core: &mut Core, register: Sreg, segment: Segment) {
-    core.sys.segments[register] = segment;
+    core.arch.sys.segments[register] = segment;
     if register == Sreg::SS {
-        core.sys.shadow = Shadow::MovSs;
+        core.arch.sys.shadow = Shadow::MovSs;
     }
 }
 
@@ -104,7 +104,7 @@ fn mov_to_segment(core: &mut Core, op: &Op) -> Result {
 }
 
 fn pop_segment<T: Word>(core: &mut Core, op: &Op) -> Result {
-    let mut pointer = core.regs[RSP];
+    let mut pointer = core.arch.regs[RSP];
     let selector = core.pop_at::<T>(&mut pointer)? as u16;
     let segment = core.data_segment(numbered(op.dst), selector)?;
     core.set_stack_pointer(pointer);
@@ -114,14 +114,14 @@ fn pop_segment<T: Word>(core: &mut Core, op: &Op) -> Result {
 
 fn load_far_pointer<T: Word>(core: &mut Core, op: &Op) -> Result {
     let (selector, offset) = far_pointer::<T>(core, op)?;
-    core.sys.segments[numbered(op.aux)] = core.data_segment(numbered(op.aux), selector)?;
-    core.set_gpr::<T>(op.dst, offset);
+    core.arch.sys.segments[numbered(op.aux)] = core.data_segment(numbered(op.aux), selector)?;
+    core.arch.set_gpr::<T>(op.dst, offset);
     Ok(())
 }
 
 /// The operand is `aux` bytes long, and `imm` masks its base.
 fn load_table(core: &mut Core, op: &Op) -> Result<DescriptorTable> {
-    core.require_ring_0()?;
+    core.arch.require_ring_0()?;
     let mut bytes = [0; 16];
     core.load_bytes(op, &mut bytes[..op.aux.into()])?;
     let operand = u128::from_le_bytes(bytes);
@@ -136,21 +136,21 @@ fn store_table(core: &mut Core, op: &Op, table: DescriptorTable) -> Result {
 }
 
 fn require_protected_mode(core: &Core) -> Result {
-    require(core.protected_mode(), Fault::InvalidOpcode)
+    require(core.arch.protected_mode(), Fault::InvalidOpcode)
 }
 
 fn privileged_selector(core: &mut Core, op: &Op) -> Result<u16> {
     require_protected_mode(core)?;
-    core.require_ring_0()?;
+    core.arch.require_ring_0()?;
     Ok(First::read::<u16>(core, op)? as u16)
 }
 
 /// An LDT or TSS descriptor from the GDT, where long mode doubles its size, and its address.
 fn system_segment(core: &mut Core, selector: u16, kinds: &[Kind]) -> Result<(Segment, Linear)> {
     require(selector & selector::TI == 0, bad_selector(selector))?;
-    let address = core.descriptor_address(selector, if core.long_mode() { 16 } else { 8 })?;
+    let address = core.descriptor_address(selector, if core.arch.long_mode() { 16 } else { 8 })?;
     let mut segment = core.descriptor(selector)?;
-    if core.long_mode() {
+    if core.arch.long_mode() {
         segment.base |= u64::from(core.read_system::<u32>(address + 8)?) << 32;
     }
     require(
@@ -163,7 +163,7 @@ fn system_segment(core: &mut Core, selector: u16, kinds: &[Kind]) -> Result<(Seg
 
 fn lldt(core: &mut Core, op: &Op) -> Result {
     let selector = privileged_selector(core, op)?;
-    core.sys.ldtr = if is_null(selector) {
+    core.arch.sys.ldtr = if is_null(selector) {
         Segment::null(selector, 0)
     } else {
         system_segment(core, selector, &[Kind::LDT])?.0
@@ -173,7 +173,8 @@ fn lldt(core: &mut Core, op: &Op) -> Result {
 
 fn ltr(core: &mut Core, op: &Op) -> Result {
     let selector = privileged_selector(core, op)?;
-    let kinds: &[Kind] = if core.long_mode() { &[Kind::TSS] } else { &[Kind::TSS, Kind::TSS_16] };
+    let kinds: &[Kind] =
+        if core.arch.long_mode() { &[Kind::TSS] } else { &[Kind::TSS, Kind::TSS_16] };
     let (mut tss, address) = system_segment(core, selector, kinds)?;
     tss.attributes |= Attributes::BUSY;
     core.write_system(
@@ -181,13 +182,13 @@ fn ltr(core: &mut Core, op: &Op) -> Result {
         &[tss.attributes.0 as u8],
         Privilege::Kernel,
     )?;
-    core.sys.tr = tss;
+    core.arch.sys.tr = tss;
     Ok(())
 }
 
 fn store_system_selector<T: Word, const TASK: bool>(core: &mut Core, op: &Op) -> Result {
     require_protected_mode(core)?;
-    let register = if TASK { core.sys.tr } else { core.sys.ldtr };
+    let register = if TASK { core.arch.sys.tr } else { core.arch.sys.ldtr };
     First::write::<T>(core, op, register.selector.into())
 }
 
@@ -201,9 +202,9 @@ fn inspect<S: Source>(
     let selector = S::read::<u16>(core, op)? as u16;
     let found = match core.descriptor(selector) {
         Err(Fault::GeneralProtection(_)) => None,
-        other => Some(other?).filter(|found| found.is_visible(core.cpl()) && wanted(found)),
+        other => Some(other?).filter(|found| found.is_visible(core.arch.cpl()) && wanted(found)),
     };
-    core.status = core.status.with(Status::ZF, found.is_some());
+    core.arch.status = core.arch.status.with(Status::ZF, found.is_some());
     Ok(found)
 }
 
@@ -216,22 +217,22 @@ fn has_limit(segment: &Segment, long_mode: bool) -> bool {
 }
 
 fn lar<T: Word>(core: &mut Core, op: &Op) -> Result {
-    let long_mode = core.long_mode();
+    let long_mode = core.arch.long_mode();
     let has_rights = |segment: &Segment| match segment.kind() {
         Kind::CALL_GATE => true,
         Kind::CALL_GATE_16 | Kind::TASK_GATE => !long_mode,
         _ => has_limit(segment, long_mode),
     };
     if let Some(segment) = inspect::<Second>(core, op, has_rights)? {
-        core.set_gpr::<T>(op.dst, u64::from(segment.attributes.0) << 8);
+        core.arch.set_gpr::<T>(op.dst, u64::from(segment.attributes.0) << 8);
     }
     Ok(())
 }
 
 fn lsl<T: Word>(core: &mut Core, op: &Op) -> Result {
-    let long_mode = core.long_mode();
+    let long_mode = core.arch.long_mode();
     if let Some(segment) = inspect::<Second>(core, op, |segment| has_limit(segment, long_mode))? {
-        core.set_gpr::<T>(op.dst, segment.limit.into());
+        core.arch.set_gpr::<T>(op.dst, segment.limit.into());
     }
     Ok(())
 }
@@ -243,12 +244,12 @@ fn verify(core: &mut Core, op: &Op, allowed: fn(&Segment) -> bool) -> Result {
 fn arpl(core: &mut Core, op: &Op) -> Result {
     require_protected_mode(core)?;
     let selector = First::read::<u16>(core, op)? as u16;
-    let floor = rpl(core.gpr::<u16>(op.src) as u16);
+    let floor = rpl(core.arch.gpr::<u16>(op.src) as u16);
     let raised = rpl(selector) < floor;
     if raised {
         First::write::<u16>(core, op, u64::from(without_rpl(selector)) | u64::from(floor))?;
-        core.retired.rings[core.privilege].stores += u64::from(op.has_memory());
+        core.records.retired.rings[core.arch.privilege()].stores += u64::from(op.has_memory());
     }
-    core.status = core.status.with(Status::ZF, raised);
+    core.arch.status = core.arch.status.with(Status::ZF, raised);
     Ok(())
 }

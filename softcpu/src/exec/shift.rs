@@ -54,18 +54,18 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
 }
 
 fn shift<T: Word, D: Target, const OPERATION: u8>(core: &mut Core, op: &Op) -> Result {
-    let count = if op.aux == BY_CL { core.regs[RCX] } else { op.imm } as u32;
+    let count = if op.aux == BY_CL { core.arch.regs[RCX] } else { op.imm } as u32;
     let count = count & if T::BITS == 64 { 63 } else { 31 };
     let value = D::read_for_write::<T>(core, op)?;
     if count == 0 {
         return D::write::<T>(core, op, value);
     }
-    let fill = if OPERATION == SHLD || OPERATION == SHRD { core.gpr::<T>(op.src) } else { 0 };
-    let (result, carry) = shifted::<T, OPERATION>(value, fill, count, core.status.carry());
+    let fill = if OPERATION == SHLD || OPERATION == SHRD { core.arch.gpr::<T>(op.src) } else { 0 };
+    let (result, carry) = shifted::<T, OPERATION>(value, fill, count, core.arch.status.carry());
     D::write::<T>(core, op, result)?;
-    let others = if OPERATION <= RCR { core.status } else { Status::of_result::<T>(result) };
+    let others = if OPERATION <= RCR { core.arch.status } else { Status::of_result::<T>(result) };
     let sign_changed = (value ^ result) & T::SIGN != 0;
-    core.status = others.with(Status::CF, carry).with(Status::OF, count == 1 && sign_changed);
+    core.arch.status = others.with(Status::CF, carry).with(Status::OF, count == 1 && sign_changed);
     Ok(())
 }
 

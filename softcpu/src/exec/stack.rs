@@ -1,6 +1,6 @@
 //! Pushes, pops and stack frames.
 
-use iced_x86::{Instruction, Mnemonic};
+use iced_x86::{Code, Instruction, Mnemonic};
 use x86::Gpr::{RBP, RSP};
 
 use super::place::{Dst, Imm, Mem, Source, Target};
@@ -29,11 +29,20 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
                 // It may overwrite the links that it copies, so a fault must not run it twice.
                 op.traits |= Op::ALONE;
             }
-            sized!(instruction.op_code().operand_size() / 8, enter)
+            sized!(frame_pointer_size(instruction), enter)
         }
-        Leave => sized!(instruction.op_code().operand_size() / 8, leave),
+        Leave => sized!(frame_pointer_size(instruction), leave),
         _ => return None,
     })
+}
+
+/// Not from `Instruction::op_code`, whose first call spends milliseconds on a table.
+fn frame_pointer_size(instruction: &Instruction) -> u8 {
+    match instruction.code() {
+        Code::Enterw_imm16_imm8 | Code::Leavew => 2,
+        Code::Enterd_imm16_imm8 | Code::Leaved => 4,
+        _ => 8,
+    }
 }
 
 fn push<T: Word, S: Source>(core: &mut Core, op: &Op) -> Result {
@@ -42,7 +51,7 @@ fn push<T: Word, S: Source>(core: &mut Core, op: &Op) -> Result {
 }
 
 fn pop<T: Word>(core: &mut Core, op: &Op) -> Result {
-    let mut pointer = core.regs[RSP];
+    let mut pointer = core.arch.regs[RSP];
     let value = core.pop_at::<T>(&mut pointer)?;
     core.set_stack_pointer(pointer);
     Dst::write::<T>(core, op, value)
@@ -50,42 +59,42 @@ fn pop<T: Word>(core: &mut Core, op: &Op) -> Result {
 
 /// An address based on the stack pointer sees it after the pop.
 fn pop_memory<T: Word>(core: &mut Core, op: &Op) -> Result {
-    let before = core.regs[RSP];
+    let before = core.arch.regs[RSP];
     let mut pointer = before;
     let value = core.pop_at::<T>(&mut pointer)?;
     core.set_stack_pointer(pointer);
-    Mem::write::<T>(core, op, value).inspect_err(|_| core.regs[RSP] = before)
+    Mem::write::<T>(core, op, value).inspect_err(|_| core.arch.regs[RSP] = before)
 }
 
 fn push_all<T: Word>(core: &mut Core, _: &Op) -> Result {
-    let mut pointer = core.regs[RSP];
+    let mut pointer = core.arch.regs[RSP];
     for number in 0..8 {
-        core.push_at::<T>(&mut pointer, core.regs[number])?;
+        core.push_at::<T>(&mut pointer, core.arch.regs[number])?;
     }
     core.set_stack_pointer(pointer);
     Ok(())
 }
 
 fn pop_all<T: Word>(core: &mut Core, _: &Op) -> Result {
-    let mut pointer = core.regs[RSP];
+    let mut pointer = core.arch.regs[RSP];
     let mut values = [0; 8];
     for value in values.iter_mut().rev() {
         *value = core.pop_at::<T>(&mut pointer)?;
     }
     for number in (0..8).filter(|&number| number != RSP as usize) {
-        core.set_gpr::<T>(number as u8, values[number]);
+        core.arch.set_gpr::<T>(number as u8, values[number]);
     }
     core.set_stack_pointer(pointer);
     Ok(())
 }
 
 fn enter<T: Word>(core: &mut Core, op: &Op) -> Result {
-    let mut pointer = core.regs[RSP];
-    core.push_at::<T>(&mut pointer, core.regs[RBP])?;
+    let mut pointer = core.arch.regs[RSP];
+    core.push_at::<T>(&mut pointer, core.arch.regs[RBP])?;
     let stack_mask = mask(core.stack_size());
-    let frame = core.regs[RSP] & !stack_mask | pointer & stack_mask;
+    let frame = core.arch.regs[RSP] & !stack_mask | pointer & stack_mask;
     for level in 1..op.aux {
-        let mut outer = core.regs[RBP].wrapping_sub(u64::from(level) * T::BYTES as u64);
+        let mut outer = core.arch.regs[RBP].wrapping_sub(u64::from(level) * T::BYTES as u64);
         let link = core.pop_at::<T>(&mut outer)?;
         core.push_at::<T>(&mut pointer, link)?;
     }
@@ -94,15 +103,15 @@ fn enter<T: Word>(core: &mut Core, op: &Op) -> Result {
     }
     let pointer = pointer.wrapping_sub(op.imm);
     core.probe_write(core.stack_address::<T>(pointer, true)?, T::BYTES)?;
-    core.set_gpr::<T>(RBP as u8, frame);
+    core.arch.set_gpr::<T>(RBP as u8, frame);
     core.set_stack_pointer(pointer);
     Ok(())
 }
 
 fn leave<T: Word>(core: &mut Core, _: &Op) -> Result {
-    let mut pointer = core.regs[RBP];
+    let mut pointer = core.arch.regs[RBP];
     let frame = core.pop_at::<T>(&mut pointer)?;
     core.set_stack_pointer(pointer);
-    core.set_gpr::<T>(RBP as u8, frame);
+    core.arch.set_gpr::<T>(RBP as u8, frame);
     Ok(())
 }

@@ -78,32 +78,35 @@ const fn stores(kind: u8) -> bool {
 
 fn string<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
     if KIND == INS || KIND == OUTS {
-        check_port(core, core.regs[RDX] as u16, T::BYTES)?;
+        check_port(core, core.arch.regs[RDX] as u16, T::BYTES)?;
     }
     if op.aux == ONCE {
         return iteration::<T, KIND>(core, op);
     }
     // An unfinished CMPS or SCAS leaves the flags as they were (Intel SDM volume 2, "REP").
-    let before = core.status;
-    repeat::<T, KIND>(core, op).inspect_err(|_| core.status = before)
+    let before = core.arch.status;
+    repeat::<T, KIND>(core, op).inspect_err(|_| core.arch.status = before)
 }
 
 #[inline(always)]
 fn repeat<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
-    let mut count = core.regs[RCX] & mask(op.address_size);
+    let mut count = core.arch.regs[RCX] & mask(op.address_size);
     if count == 0 {
         return Ok(());
     }
-    let short = count <= BURST && core.iterations + count < MAX_ITERATIONS;
+    let short = count <= BURST && core.run.iterations + count < MAX_ITERATIONS;
     // A string that is stepped from half way would trace a second first access.
-    let whole = short && (!core.observed || cannot_fail::<T, KIND>(core, op, count));
-    require(whole || core.stepping, Fault::Retry)?;
+    let whole = short && (!core.run.observed || cannot_fail::<T, KIND>(core, op, count));
+    require(whole || core.run.stepping, Fault::Retry)?;
     let mut allowance = if core.flight.single_step { 1 } else { BURST };
     let mut first = true;
     while count > 0 {
         // A watchpoint that a load of SS has put off waits for the first iteration.
-        require(first || allowance > 0 && core.sys.pending_debug == Dr6::NONE, Fault::Unfinished)?;
-        let traces_all = first && core.observed;
+        require(
+            first || allowance > 0 && core.arch.sys.pending_debug == Dr6::NONE,
+            Fault::Unfinished,
+        )?;
+        let traces_all = first && core.run.observed;
         let mut done =
             if traces_all { 0 } else { in_bulk::<T, KIND>(core, op, count.min(allowance)) };
         if done == 0 {
@@ -114,14 +117,14 @@ fn repeat<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
             done = 1;
         }
         (count, allowance, first) = (count - done, allowance - done, false);
-        core.set_gpr_sized(RCX, op.address_size, count);
-        core.iterations += done;
+        core.arch.set_gpr_sized(RCX, op.address_size, count);
+        core.run.iterations += done;
         core.commit_progress();
-        if matches!(KIND, CMPS | SCAS) && core.status.has(Status::ZF) != (op.aux == REPE) {
+        if matches!(KIND, CMPS | SCAS) && core.arch.status.has(Status::ZF) != (op.aux == REPE) {
             break;
         }
     }
-    let counts = &mut core.retired.rings[core.privilege];
+    let counts = &mut core.records.retired.rings[core.arch.privilege()];
     counts.loads += u64::from(!matches!(KIND, STOS | INS));
     counts.stores += u64::from(stores(KIND));
     Ok(())
@@ -131,10 +134,12 @@ fn repeat<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
 fn cannot_fail<T: Word, const KIND: u8>(core: &Core, op: &Op, count: u64) -> bool {
     let bytes = count as usize * T::BYTES;
     let ready = |linear: Result<Linear>, write| {
-        linear.is_ok_and(|at| core.tlb.host_address(at, bytes, write, core.privilege).is_some())
+        linear.is_ok_and(|at| {
+            core.tlb.host_address(at, bytes, write, core.arch.privilege()).is_some()
+        })
     };
     matches!(KIND, MOVS | STOS)
-        && !core.rflags.has(Rflags::DF)
+        && !core.arch.rflags.has(Rflags::DF)
         && op.address_size == 8
         && bytes <= PAGE_SIZE as usize
         && ready(destination(core, op, bytes, true), true)
@@ -142,26 +147,30 @@ fn cannot_fail<T: Word, const KIND: u8>(core: &Core, op: &Op, count: u64) -> boo
 }
 
 fn source(core: &Core, op: &Op, size: usize) -> Result<Linear> {
-    core.segmented(op.segment, core.regs[RSI] & mask(op.address_size), size, false)
+    core.segmented(op.segment, core.arch.regs[RSI] & mask(op.address_size), size, false)
 }
 
 fn destination(core: &Core, op: &Op, size: usize, write: bool) -> Result<Linear> {
-    core.segmented(Sreg::ES, core.regs[RDI] & mask(op.address_size), size, write)
+    core.segmented(Sreg::ES, core.arch.regs[RDI] & mask(op.address_size), size, write)
 }
 
 fn advance<const KIND: u8>(core: &mut Core, op: &Op, bytes: u64) {
-    let step = if !core.rflags.has(Rflags::DF) { bytes } else { bytes.wrapping_neg() };
+    let step = if !core.arch.rflags.has(Rflags::DF) { bytes } else { bytes.wrapping_neg() };
     for (used, register) in [(uses_source(KIND), RSI), (uses_destination(KIND), RDI)] {
         if used {
-            core.set_gpr_sized(register, op.address_size, core.regs[register].wrapping_add(step));
+            core.arch.set_gpr_sized(
+                register,
+                op.address_size,
+                core.arch.regs[register].wrapping_add(step),
+            );
         }
     }
 }
 
 fn iteration<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
-    let port = core.regs[RDX] as u16;
+    let port = core.arch.regs[RDX] as u16;
     let value = match KIND {
-        STOS | SCAS => core.gpr::<T>(RAX as u8),
+        STOS | SCAS => core.arch.gpr::<T>(RAX as u8),
         INS => {
             core.probe_write(destination(core, op, T::BYTES, true)?, T::BYTES)?;
             read_port::<T>(core, port)?
@@ -169,11 +178,11 @@ fn iteration<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
         _ => core.read::<T>(source(core, op, T::BYTES)?)?.zero_extend(),
     };
     match KIND {
-        LODS => core.set_gpr::<T>(RAX as u8, value),
+        LODS => core.arch.set_gpr::<T>(RAX as u8, value),
         OUTS => write_port::<T>(core, port, value)?,
         CMPS | SCAS => {
             let other = core.read::<T>(destination(core, op, T::BYTES, false)?)?;
-            core.status = subtract::<T>(value, other.zero_extend(), false).1;
+            core.arch.status = subtract::<T>(value, other.zero_extend(), false).1;
         }
         _ => core.write(destination(core, op, T::BYTES, true)?, T::truncate(value))?,
     }
@@ -182,14 +191,14 @@ fn iteration<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
 }
 
 fn keep_accesses_that_enter_lines<T: Word>(core: &mut Core) {
-    let backward = core.rflags.has(Rflags::DF);
+    let backward = core.arch.rflags.has(Rflags::DF);
     let mut at = core.flight.first_access;
-    while let Some(access) = core.trace.accesses.get(at).filter(|_| core.observed) {
+    while let Some(access) = core.records.trace.accesses.get(at).filter(|_| core.run.observed) {
         let depth = if backward { !access.linear.0 } else { access.linear.0 } % LINE_SIZE;
         if depth < T::BYTES as u64 {
             at += 1;
         } else {
-            core.trace.accesses.remove(at);
+            core.records.trace.accesses.remove(at);
         }
     }
 }
@@ -197,7 +206,7 @@ fn keep_accesses_that_enter_lines<T: Word>(core: &mut Core) {
 /// Does up to `count` iterations of a forward MOVS or STOS at once, within pages that the TLB has
 /// ready. Returns how many.
 fn in_bulk<T: Word, const KIND: u8>(core: &mut Core, op: &Op, count: u64) -> u64 {
-    if !matches!(KIND, MOVS | STOS) || core.rflags.has(Rflags::DF) || core.checks_accesses() {
+    if !matches!(KIND, MOVS | STOS) || core.arch.rflags.has(Rflags::DF) || core.checks_accesses() {
         return 0;
     }
     let size = T::BYTES as u64;
@@ -208,7 +217,7 @@ fn in_bulk<T: Word, const KIND: u8>(core: &mut Core, op: &Op, count: u64) -> u64
     let room = PAGE_SIZE - to.page_offset().max(from.page_offset());
     let count = count.min(room / size);
     let bytes = (count * size) as usize;
-    let wraps = |register: Gpr| !core.regs[register] & mask(op.address_size) < bytes as u64;
+    let wraps = |register: Gpr| !core.arch.regs[register] & mask(op.address_size) < bytes as u64;
     if count == 0
         || wraps(RDI)
         || destination(core, op, bytes, true).is_err()
@@ -216,13 +225,13 @@ fn in_bulk<T: Word, const KIND: u8>(core: &mut Core, op: &Op, count: u64) -> u64
     {
         return 0;
     }
-    let host = |linear, write| core.tlb.host_address(linear, bytes, write, core.privilege);
+    let host = |linear, write| core.tlb.host_address(linear, bytes, write, core.arch.privilege());
     let (Some(to_host), Some(from_host)) = (host(to, true), host(from, false)) else {
         return 0;
     };
     let target = with_exposed_provenance_mut::<T>(to_host);
     if KIND == STOS {
-        let value = T::truncate(core.regs[RAX]);
+        let value = T::truncate(core.arch.regs[RAX]);
         for i in 0..count as usize {
             // SAFETY: the TLB holds only pages of mapped RAM, and `bytes` lie in one of them.
             unsafe { target.add(i).write_unaligned(value) };
@@ -234,7 +243,7 @@ fn in_bulk<T: Word, const KIND: u8>(core: &mut Core, op: &Op, count: u64) -> u64
         // SAFETY: as above, for both ranges.
         unsafe { target.cast::<u8>().copy_from(with_exposed_provenance_mut(from_host), bytes) };
     }
-    if core.observed {
+    if core.run.observed {
         trace_lines::<T>(core, (KIND == MOVS).then_some(from), to, bytes as u64);
     }
     advance::<KIND>(core, op, bytes as u64);
@@ -247,7 +256,7 @@ fn trace_lines<T: Word>(core: &mut Core, from: Option<Linear>, to: Linear, bytes
     let mut streams =
         [(from, AccessKind::Load), (Some(to), AccessKind::Store)].map(|(start, kind)| {
             let start = start?;
-            let physical = core.tlb.physical(start, Intent::Read, core.privilege)?;
+            let physical = core.tlb.physical(start, Intent::Read, core.arch.privilege())?;
             let to_line = (start.0.wrapping_neg() % LINE_SIZE).next_multiple_of(T::BYTES as u64);
             Some((to_line % LINE_SIZE, start, physical, kind))
         });

@@ -6,7 +6,8 @@ use x86::selector::{is_null, without_rpl};
 use x86::{Attributes, Efer, Rflags, Segment, Sreg};
 
 use super::alone;
-use crate::core::{Core, RIP};
+use crate::arch::RIP;
+use crate::core::Core;
 use crate::fault::{Fault, GP, Result, require};
 use crate::op::{Handler, Op};
 use crate::retired::BranchKind;
@@ -43,63 +44,69 @@ fn enter(core: &mut Core, [code, stack]: [u16; 2], cpl: u8, is_64_bit: bool, rip
     let code =
         flat(code, Attributes::CODE | if is_64_bit { Attributes::L } else { Attributes::DB });
     let rip = core.entry_point(&code, rip)?;
-    core.sys.segments[Sreg::SS] = flat(stack, Attributes::DB);
+    core.arch.sys.segments[Sreg::SS] = flat(stack, Attributes::DB);
     core.enter_code(code, rip);
     Ok(())
 }
 
 fn require_enabled(core: &Core) -> Result {
-    require(core.long_mode() && core.sys.efer.has(Efer::SCE), Fault::InvalidOpcode)
+    require(core.arch.long_mode() && core.arch.sys.efer.has(Efer::SCE), Fault::InvalidOpcode)
 }
 
 /// For SYSCALL and SYSRET the new TF decides on a single-step trap, not the old.
 fn set_flags(core: &mut Core, flags: Rflags) {
-    core.set_rflags(flags);
+    core.arch.set_rflags(flags);
     core.flight.single_step = flags.has(Rflags::TF);
 }
 
 fn syscall(core: &mut Core, _: &Op) -> Result {
     require_enabled(core)?;
-    let (back, flags) = (core.regs[RIP], core.full_rflags());
-    let entry = if core.bitness == 64 { core.sys.lstar } else { core.sys.cstar };
+    let (back, flags) = (core.arch.regs[RIP], core.arch.full_rflags());
+    let entry = if core.arch.bitness() == 64 { core.arch.sys.lstar } else { core.arch.sys.cstar };
     // Intel's processors refuse it in compatibility mode, so on them Linux leaves CSTAR zero.
-    require(core.bitness == 64 || entry != 0, Fault::InvalidOpcode)?;
-    let selector = (core.sys.star >> 32) as u16;
+    require(core.arch.bitness() == 64 || entry != 0, Fault::InvalidOpcode)?;
+    let selector = (core.arch.sys.star >> 32) as u16;
     enter(core, [selector, selector.wrapping_add(8)], 0, true, entry)?;
-    (core.regs[RCX], core.regs[R11]) = (back, flags.0);
-    set_flags(core, flags & !Rflags(core.sys.fmask));
+    (core.arch.regs[RCX], core.arch.regs[R11]) = (back, flags.0);
+    set_flags(core, flags & !Rflags(core.arch.sys.fmask));
     Ok(())
 }
 
 fn sysret<T: Word>(core: &mut Core, _: &Op) -> Result {
     require_enabled(core)?;
-    core.require_ring_0()?;
+    core.arch.require_ring_0()?;
     let is_64_bit = T::BYTES == 8;
-    let base = (core.sys.star >> 48) as u16;
+    let base = (core.arch.sys.star >> 48) as u16;
     let selectors = [if is_64_bit { 16 } else { 0 }, 8].map(|offset| base.wrapping_add(offset));
-    enter(core, selectors, 3, is_64_bit, core.regs[RCX])?;
-    set_flags(core, Rflags(core.regs[R11]) & !(Rflags::RESERVED | Rflags::RF | Rflags::VM));
+    enter(core, selectors, 3, is_64_bit, core.arch.regs[RCX])?;
+    set_flags(core, Rflags(core.arch.regs[R11]) & !(Rflags::RESERVED | Rflags::RF | Rflags::VM));
     Ok(())
 }
 
 fn sysenter_selector(core: &Core) -> Result<u16> {
-    let selector = core.sys.sysenter_cs as u16;
-    require(core.protected_mode() && !is_null(selector), GP).map(|()| selector)
+    let selector = core.arch.sys.sysenter_cs as u16;
+    require(core.arch.protected_mode() && !is_null(selector), GP).map(|()| selector)
 }
 
 fn sysenter(core: &mut Core, _: &Op) -> Result {
     let selector = sysenter_selector(core)?;
-    enter(core, [selector, selector.wrapping_add(8)], 0, core.long_mode(), core.sys.sysenter_eip)?;
-    core.set_stack_pointer(core.sys.sysenter_esp);
-    core.rflags &= !Rflags::IF;
+    enter(
+        core,
+        [selector, selector.wrapping_add(8)],
+        0,
+        core.arch.long_mode(),
+        core.arch.sys.sysenter_eip,
+    )?;
+    core.set_stack_pointer(core.arch.sys.sysenter_esp);
+    core.arch.rflags &= !Rflags::IF;
     Ok(())
 }
 
 fn sysexit<T: Word>(core: &mut Core, _: &Op) -> Result {
-    core.require_ring_0()?;
+    core.arch.require_ring_0()?;
     let is_64_bit = T::BYTES == 8;
     let selector = sysenter_selector(core)?.wrapping_add(if is_64_bit { 32 } else { 16 });
-    enter(core, [selector, selector.wrapping_add(8)], 3, is_64_bit, core.regs[RDX])?;
-    core.set_stack_pointer(core.regs[RCX]);
+    enter(core, [selector, selector.wrapping_add(8)], 3, is_64_bit, core.arch.regs[RDX])?;
+    core.set_stack_pointer(core.arch.regs[RCX]);
     Ok(())
 }

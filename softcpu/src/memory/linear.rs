@@ -32,12 +32,12 @@ impl Core {
     #[inline(always)]
     fn fast_pointer<T>(&self, linear: Linear, write: bool, privilege: Privilege) -> Option<*mut T> {
         let host = self.tlb.host_address(linear, size_of::<T>(), write, privilege)?;
-        (!self.observed).then(|| with_exposed_provenance_mut(host))
+        (!self.run.observed).then(|| with_exposed_provenance_mut(host))
     }
 
     #[inline(always)]
     fn read_as<T: ByteValued>(&mut self, linear: Linear, will_write: bool) -> Result<T> {
-        if let Some(host) = self.fast_pointer::<T>(linear, will_write, self.privilege) {
+        if let Some(host) = self.fast_pointer::<T>(linear, will_write, self.arch.privilege()) {
             // SAFETY: the TLB holds only pages of mapped RAM, and the access lies in one of them.
             return Ok(unsafe { host.read_unaligned() });
         }
@@ -61,7 +61,7 @@ impl Core {
     /// An instruction's own write.
     #[inline(always)]
     pub fn write<T: ByteValued>(&mut self, linear: Linear, value: T) -> Result {
-        if let Some(host) = self.fast_pointer::<T>(linear, true, self.privilege) {
+        if let Some(host) = self.fast_pointer::<T>(linear, true, self.arch.privilege()) {
             // SAFETY: the TLB holds only pages of mapped RAM, and the access lies in one of them.
             unsafe { host.write_unaligned(value) };
             return Ok(());
@@ -81,7 +81,7 @@ impl Core {
         let first = self.data_address(linear, write, privilege)?;
         let second = if split < size {
             let next = linear + split as u64;
-            let next = if self.long_mode() { next } else { next.wrapped_to_32_bits() };
+            let next = if self.arch.long_mode() { next } else { next.wrapped_to_32_bits() };
             self.data_address(next, write, privilege)?
         } else {
             first
@@ -94,12 +94,12 @@ impl Core {
 
     /// Faults if a write would.
     pub fn probe_write(&mut self, linear: Linear, size: usize) -> Result {
-        self.pieces(linear, size, true, self.privilege).map(drop)
+        self.pieces(linear, size, true, self.arch.privilege()).map(drop)
     }
 
     /// Does all that a write would, but for changing memory.
     pub fn suppressed_write(&mut self, linear: Linear, size: usize) -> Result {
-        let [first, _] = self.pieces(linear, size, true, self.privilege)?;
+        let [first, _] = self.pieces(linear, size, true, self.arch.privilege())?;
         self.observe(linear, first.physical, size, AccessKind::Store)
     }
 
@@ -109,7 +109,7 @@ impl Core {
 
     #[inline(never)]
     fn read_slowly(&mut self, linear: Linear, bytes: &mut [u8], will_write: bool) -> Result {
-        let pieces = self.pieces(linear, bytes.len(), will_write, self.privilege)?;
+        let pieces = self.pieces(linear, bytes.len(), will_write, self.arch.privilege())?;
         self.observe(linear, pieces[0].physical, bytes.len(), AccessKind::Load)?;
         for piece in pieces.into_iter().filter(|piece| !piece.bytes.is_empty()) {
             if self.ram.host_address(piece.physical).is_some() {
@@ -127,13 +127,13 @@ impl Core {
 
     #[inline(never)]
     pub fn write_bytes(&mut self, linear: Linear, bytes: &[u8]) -> Result {
-        let pieces = self.pieces(linear, bytes.len(), true, self.privilege)?;
+        let pieces = self.pieces(linear, bytes.len(), true, self.arch.privilege())?;
         self.observe(linear, pieces[0].physical, bytes.len(), AccessKind::Store)?;
         let pieces = || pieces.iter().filter(|piece| !piece.bytes.is_empty());
         for piece in pieces() {
             if self.ram.host_address(piece.physical).is_some() {
                 let code = self.ram.holds_code(piece.physical, piece.bytes.len());
-                require(self.stepping || !code, Fault::Retry)?;
+                require(self.run.stepping || !code, Fault::Retry)?;
                 continue;
             }
             for (address, part) in piece.device_accesses() {
@@ -158,7 +158,7 @@ impl Core {
         size: usize,
         kind: AccessKind,
     ) -> Result {
-        if self.observed {
+        if self.run.observed {
             // Operands of 16 bytes and more have alignment rules of their own.
             let alignment = match size {
                 2 | 4 | 8 => size as u64,
@@ -174,11 +174,11 @@ impl Core {
     }
 
     pub fn trace_access(&mut self, linear: Linear, physical: Physical, kind: AccessKind) {
-        if self.limits.trace_accesses {
+        if self.run.limits.trace_accesses {
             let first = self.flight.accessed & 1 << kind as u8 == 0;
             self.flight.accessed |= 1 << kind as u8;
-            let user = self.privilege.is_user();
-            self.trace.accesses.push(Access { linear, physical, kind, user, first });
+            let user = self.arch.privilege().is_user();
+            self.records.trace.accesses.push(Access { linear, physical, kind, user, first });
         }
     }
 
@@ -202,7 +202,7 @@ impl Core {
         for piece in self.pieces(linear, bytes.len(), true, privilege)? {
             self.ram.write(piece.physical, &bytes[piece.bytes]);
         }
-        self.debugger.note_access(linear, bytes.len(), true);
+        self.run.debugger.note_access(linear, bytes.len(), true);
         Ok(())
     }
 

@@ -12,8 +12,8 @@ use crate::word::{Word, mask};
 impl Core {
     #[inline(always)]
     fn unmasked_offset(&self, op: &Op) -> u64 {
-        let index = self.regs[usize::from(op.index) % 32].wrapping_shl(op.scale.into());
-        let base = self.regs[usize::from(op.base) % 32];
+        let index = self.arch.regs[usize::from(op.index) % 32].wrapping_shl(op.scale.into());
+        let base = self.arch.regs[usize::from(op.base) % 32];
         base.wrapping_add(index).wrapping_add_signed(op.displacement.into())
     }
 
@@ -43,14 +43,14 @@ impl Core {
         size: usize,
         write: bool,
     ) -> Result<Linear> {
-        let hidden = &self.sys.segments[segment];
-        if self.bitness == 64 {
+        let hidden = &self.arch.sys.segments[segment];
+        if self.arch.bitness() == 64 {
             let base = if segment.keeps_base() { hidden.base } else { 0 };
             return Ok(Linear(base) + offset);
         }
         let fault = if segment == Sreg::SS { Fault::Stack(0) } else { GP };
         require(
-            !self.protected_mode() || hidden.has(Attributes::P) && hidden.permits(write),
+            !self.arch.protected_mode() || hidden.has(Attributes::P) && hidden.permits(write),
             fault,
         )?;
         require(hidden.contains(offset, size), fault)?;
@@ -86,9 +86,9 @@ impl Core {
     /// The size of the stack pointer in bytes.
     #[inline(always)]
     pub fn stack_size(&self) -> u8 {
-        match self.bitness {
+        match self.arch.bitness() {
             64 => 8,
-            _ if self.sys.segments[Sreg::SS].has(Attributes::DB) => 4,
+            _ if self.arch.sys.segments[Sreg::SS].has(Attributes::DB) => 4,
             _ => 2,
         }
     }
@@ -96,7 +96,7 @@ impl Core {
     /// The linear address of a `T` at `pointer` on the stack.
     #[inline(always)]
     pub fn stack_address<T>(&self, pointer: u64, write: bool) -> Result<Linear> {
-        if self.bitness == 64 {
+        if self.arch.bitness() == 64 {
             return Ok(Linear(pointer));
         }
         self.segmented(Sreg::SS, pointer & mask(self.stack_size()), size_of::<T>(), write)
@@ -119,12 +119,12 @@ impl Core {
 
     #[inline(always)]
     pub fn set_stack_pointer(&mut self, pointer: u64) {
-        self.set_gpr_sized(RSP, self.stack_size(), pointer);
+        self.arch.set_gpr_sized(RSP, self.stack_size(), pointer);
     }
 
     #[inline(always)]
     pub fn push<T: Word>(&mut self, value: u64) -> Result {
-        let mut pointer = self.regs[RSP];
+        let mut pointer = self.arch.regs[RSP];
         self.push_at::<T>(&mut pointer, value)?;
         self.set_stack_pointer(pointer);
         Ok(())

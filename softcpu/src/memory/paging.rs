@@ -64,7 +64,7 @@ impl Core {
     ) -> Result<Physical> {
         let intent = if write { Intent::Write } else { Intent::Read };
         let physical = self.physical_address(linear, intent, privilege)?;
-        if write && !self.debugger.watches_page(linear) {
+        if write && !self.run.debugger.watches_page(linear) {
             self.tlb.tag_for_writes(linear, privilege, &self.ram);
         }
         Ok(physical)
@@ -72,7 +72,7 @@ impl Core {
 
     /// Where `linear` leads by the page tables alone, which stay as they are.
     pub fn look_up(&mut self, linear: Linear) -> Option<Physical> {
-        let wraps = self.sys.cr0.has(Cr0::PG) && !self.long_mode() && linear.0 >> 32 != 0;
+        let wraps = self.arch.sys.cr0.has(Cr0::PG) && !self.arch.long_mode() && linear.0 >> 32 != 0;
         let mapping = self.walk::<false>(linear, Intent::Read, false).ok()?;
         (linear.is_canonical() && !wraps).then_some(mapping.page + linear.page_offset())
     }
@@ -80,8 +80,8 @@ impl Core {
     fn miss(&mut self, linear: Linear, intent: Intent, privilege: Privilege) -> Result<Physical> {
         require(linear.is_canonical(), Fault::NonCanonical)?;
         let mapping = self.walk::<true>(linear, intent, privilege.is_user()).map_err(|cause| {
-            let no_execute = self.sys.efer.has(Efer::NXE) && self.sys.cr4.has(Cr4::PAE);
-            self.fault_address = linear;
+            let no_execute = self.arch.sys.efer.has(Efer::NXE) && self.arch.sys.cr4.has(Cr4::PAE);
+            self.flight.fault_address = linear;
             Fault::Page(
                 cause
                     | PageFault::WR.when(intent == Intent::Write)
@@ -94,16 +94,16 @@ impl Core {
     }
 
     fn format(&self) -> Format {
-        let root = PageEntry(self.sys.cr3).address();
-        let no_execute = PageEntry::XD.when(!self.sys.efer.has(Efer::NXE));
+        let root = PageEntry(self.arch.sys.cr3).address();
+        let no_execute = PageEntry::XD.when(!self.arch.sys.efer.has(Efer::NXE));
         let wide = |root, levels, top_bit: u32| {
             let reserved = PageEntry((1 << top_bit) - (1 << PHYSICAL_BITS)) | no_execute;
             Format { root, levels, entry_bytes: 8, index_bits: 9, reserved }
         };
-        if self.long_mode() {
+        if self.arch.long_mode() {
             wide(root, 4, 52)
-        } else if self.sys.cr4.has(Cr4::PAE) {
-            wide(Physical(self.sys.cr3 & 0xFFFF_FFE0), 3, 63)
+        } else if self.arch.sys.cr4.has(Cr4::PAE) {
+            wide(Physical(self.arch.sys.cr3 & 0xFFFF_FFE0), 3, 63)
         } else {
             Format { root, levels: 2, entry_bytes: 4, index_bits: 10, reserved: PageEntry::NONE }
         }
@@ -116,7 +116,7 @@ impl Core {
         intent: Intent,
         user: bool,
     ) -> std::result::Result<Mapping, PageFault> {
-        if !self.sys.cr0.has(Cr0::PG) {
+        if !self.arch.sys.cr0.has(Cr0::PG) {
             let page = Physical(linear.page().0);
             let size = PageSize::Small;
             return Ok(Mapping { page, size, global: false, writable_and_dirty: true });
@@ -135,7 +135,7 @@ impl Core {
                 return Err(PageFault::NONE);
             }
             let pae_pdpte = format.levels == 3 && level == 2;
-            let ps_counts = format.levels > 2 || self.sys.cr4.has(Cr4::PSE);
+            let ps_counts = format.levels > 2 || self.arch.sys.cr4.has(Cr4::PSE);
             let large = level > 0 && entry.has(PageEntry::PS) && ps_counts;
             let within = (1 << shift) - 1;
             let misaligned = (entry & !PageEntry::LARGE_PAT).address().0 & within != 0;
@@ -153,7 +153,7 @@ impl Core {
                 continue;
             }
 
-            let writable = allowed.has(PageEntry::RW) || !user && !self.sys.cr0.has(Cr0::WP);
+            let writable = allowed.has(PageEntry::RW) || !user && !self.arch.sys.cr0.has(Cr0::WP);
             let write = intent == Intent::Write;
             if user && !allowed.has(PageEntry::US)
                 || write && !writable
@@ -169,7 +169,7 @@ impl Core {
                     21 => PageSize::Large,
                     _ => PageSize::Huge,
                 },
-                global: entry.has(PageEntry::G) && self.sys.cr4.has(Cr4::PGE),
+                global: entry.has(PageEntry::G) && self.arch.sys.cr4.has(Cr4::PGE),
                 writable_and_dirty: writable && (write || entry.has(PageEntry::D)),
             });
         }

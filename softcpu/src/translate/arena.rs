@@ -2,8 +2,8 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::FromRawFd;
 
+use rustix::fs::{MemfdFlags, memfd_create};
 use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
 
 /// Code that seldom runs, and data, are kept out of the cache lines and pages of the rest.
@@ -31,13 +31,7 @@ pub(super) struct Arena {
 
 impl Arena {
     pub fn new() -> io::Result<Self> {
-        // SAFETY: the name is a C string.
-        let descriptor = unsafe { libc::memfd_create(c"softcpu".as_ptr(), libc::MFD_CLOEXEC) };
-        if descriptor < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the descriptor is new, and nothing else owns it.
-        let file = unsafe { File::from_raw_fd(descriptor) };
+        let file = File::from(memfd_create("softcpu", MemfdFlags::CLOEXEC)?);
         file.set_len(SIZE as u64)?;
         let file = FileOffset::new(file, 0);
         let map = |right| {

@@ -5,7 +5,8 @@ use std::mem::offset_of;
 use x86::{Linear, Segment, Sreg};
 
 use super::section::Section;
-use crate::core::{Core, RIP};
+use crate::arch::RIP;
+use crate::core::Core;
 use crate::memory::TableLayout;
 use crate::retired::{Access, Branch};
 
@@ -39,22 +40,24 @@ pub(crate) struct Frame {
     vector_ready: bool,
     /// The size of the access that missed the TLB.
     pub(super) miss_size: u8,
+    /// The most accesses that translated code may add to the trace unchecked.
+    access_room: u32,
 }
 
 impl Core {
     /// Makes room for the records of so many cycles.
     pub(super) fn open_trace(&mut self, cycles: usize) {
-        let branches = &mut self.trace.branches;
+        let branches = &mut self.records.trace.branches;
         branches.reserve(cycles);
         self.frame.next_branch = branches.spare_capacity_mut().as_mut_ptr().expose_provenance();
-        self.access_room = 2 * cycles;
+        self.frame.access_room = 2 * cycles as u32;
         self.reopen_accesses();
     }
 
     /// Makes that room again, after the interpreter has added accesses.
     pub(super) fn reopen_accesses(&mut self) {
-        let accesses = &mut self.trace.accesses;
-        accesses.reserve(self.access_room);
+        let accesses = &mut self.records.trace.accesses;
+        accesses.reserve(self.frame.access_room as usize);
         self.frame.next_access = accesses.spare_capacity_mut().as_mut_ptr().expose_provenance();
     }
 
@@ -62,7 +65,7 @@ impl Core {
     ///
     /// Since [`Self::open_trace`], whole records must have been written up to the frame's pointers.
     pub(super) unsafe fn close_trace(&mut self) {
-        let trace = &mut self.trace;
+        let trace = &mut self.records.trace;
         let branches = self.frame.next_branch - trace.branches.as_ptr().addr();
         let accesses = self.frame.next_access - trace.accesses.as_ptr().addr();
         // SAFETY: the caller's promise.
@@ -99,7 +102,7 @@ pub(super) const HOST_REGISTERS: [Option<u8>; 16] = {
 };
 
 /// R15 points this far into the core, so that one-byte displacements reach the busiest fields.
-pub(super) const BIAS: i32 = offset_of!(Core, regs) as i32;
+pub(super) const BIAS: i32 = offset_of!(Core, arch.regs) as i32;
 
 const fn far(offset: usize) -> i32 {
     offset as i32 - BIAS
@@ -110,8 +113,8 @@ const fn near(offset: usize) -> i8 {
     far(offset) as i8
 }
 
-pub(super) const STATUS: i8 = near(offset_of!(Core, status));
-pub(super) const RFLAGS: i8 = near(offset_of!(Core, rflags));
+pub(super) const STATUS: i8 = near(offset_of!(Core, arch.status));
+pub(super) const RFLAGS: i8 = near(offset_of!(Core, arch.rflags));
 pub(super) const PAGE: i8 = near(offset_of!(Core, frame.page));
 pub(super) const TARGETS: i8 = near(offset_of!(Core, frame.targets));
 pub(super) const SHADOW_BASE: i32 = far(offset_of!(Core, frame.shadow_base));
@@ -127,28 +130,28 @@ pub(super) const NEXT_ACCESS: i8 = near(offset_of!(Core, frame.next_access));
 pub(super) const VECTOR_READY: i8 = near(offset_of!(Core, frame.vector_ready));
 pub(super) const MISS_SIZE: i8 = near(offset_of!(Core, frame.miss_size));
 pub(super) const TSC_AT_SLICE_END: i32 = far(offset_of!(Core, frame.tsc_at_slice_end));
-pub(super) const GUEST_RIP: i32 = far(offset_of!(Core, regs) + 8 * RIP);
+pub(super) const GUEST_RIP: i32 = far(offset_of!(Core, arch.regs) + 8 * RIP);
 pub(super) const TSC: i8 = near(offset_of!(Core, frame.tsc));
 pub(super) const TALLY: i32 = far(offset_of!(Core, frame.tally));
-pub(super) const CR0: i32 = far(offset_of!(Core, sys.cr0));
-pub(super) const CR4: i32 = far(offset_of!(Core, sys.cr4));
-pub(super) const TSC_AUX: i32 = far(offset_of!(Core, sys.tsc_aux));
-pub(super) const MXCSR: i32 = far(offset_of!(Core, fpu.0.mxcsr));
-pub(super) const INTERRUPT_WINDOW: i32 = far(offset_of!(Core, limits.interrupt_window));
+pub(super) const CR0: i32 = far(offset_of!(Core, arch.sys.cr0));
+pub(super) const CR4: i32 = far(offset_of!(Core, arch.sys.cr4));
+pub(super) const TSC_AUX: i32 = far(offset_of!(Core, arch.sys.tsc_aux));
+pub(super) const MXCSR: i32 = far(offset_of!(Core, arch.fpu.0.mxcsr));
+pub(super) const INTERRUPT_WINDOW: i32 = far(offset_of!(Core, run.limits.interrupt_window));
 
 const _: () = assert!(offset_of!(Frame, stack_page).is_multiple_of(16), "SSE loads it");
 
 /// A general register.
 pub(super) const fn register(number: u8) -> i8 {
-    near(offset_of!(Core, regs) + 8 * number as usize)
+    near(offset_of!(Core, arch.regs) + 8 * number as usize)
 }
 
 pub(super) const fn xmm(number: u8) -> i32 {
-    far(offset_of!(Core, fpu.0.xmm) + 16 * number as usize)
+    far(offset_of!(Core, arch.fpu.0.xmm) + 16 * number as usize)
 }
 
 pub(super) const fn segment_base(register: Sreg) -> i32 {
-    let segment = offset_of!(Core, sys.segments) + size_of::<Segment>() * register as usize;
+    let segment = offset_of!(Core, arch.sys.segments) + size_of::<Segment>() * register as usize;
     far(segment + offset_of!(Segment, base))
 }
 

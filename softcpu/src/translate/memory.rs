@@ -13,7 +13,7 @@ use super::gate::{self, Registers};
 use super::layout::{self, *};
 use super::plan::Item;
 use super::section::{Condition, Section};
-use crate::core::{RIP, ZERO};
+use crate::arch::{RIP, ZERO};
 use crate::memory::TableLayout;
 use crate::op::Op;
 use crate::retired::{Access, AccessKind};

@@ -58,8 +58,9 @@ use std::io;
 
 use x86::Linear;
 
+use crate::arch::RIP;
 use crate::blocks::{Blocks, Key, Variant};
-use crate::core::{Core, RIP};
+use crate::core::Core;
 use crate::memory::Intent;
 use crate::op::Op;
 use crate::retired::Counts;
@@ -187,37 +188,38 @@ impl Translator {
     ) -> Next {
         let slice = (budget - MAX_REGION_CYCLES - 1).min(MAX_SLICE);
         let key = blocks.get(block).0.key;
-        core.frame.page = Linear(core.regs[RIP]).page();
-        core.frame.tsc = core.tsc();
+        core.frame.page = Linear(core.arch.regs[RIP]).page();
+        core.frame.tsc = core.records.tsc();
         core.frame.tsc_at_slice_end = core.frame.tsc.wrapping_add(slice);
         let traced = key.variant().is_traced();
         if traced {
             core.open_trace((slice + MAX_REGION_CYCLES) as usize);
         }
-        core.stepping = false;
+        core.run.stepping = false;
         // SAFETY: the block is at RIP, so its key has this core's ring and tracing, and the trace
         // has just been given room. Regions touch only that room, the core, the cache, and pages
         // that the TLB vouches for.
         let stopped = unsafe { self.cache.enter(core, block, key, slice as u32) };
-        core.stepping = true;
+        core.run.stepping = true;
         if traced {
             // SAFETY: the regions have written a whole record for each place that they moved by.
             unsafe { core.close_trace() };
         }
         let mut tally = core.frame.tally.map(u16::wrapping_neg);
         tally[0] = tally[0].wrapping_add(slice as u16);
+        let retired = &mut core.records.retired.rings[core.arch.privilege()];
         let mut retire = |lanes| {
             let counts = counts(lanes);
-            core.retired.rings[core.privilege] += counts;
+            *retired += counts;
             statistics.translated += counts.instructions;
         };
         retire(tally.map(u64::from));
 
         if stopped.kind == stop::AT {
-            core.regs[RIP] = stopped.value;
+            core.arch.regs[RIP] = stopped.value;
             return Next::Any;
         }
-        core.regs[RIP] = (core.frame.page + (stopped.value >> stop::OFFSET_SHIFT)).0;
+        core.arch.regs[RIP] = (core.frame.page + (stopped.value >> stop::OFFSET_SHIFT)).0;
         if stopped.kind == stop::BAILED {
             retire(stopped.value.to_le_bytes().map(u64::from));
             statistics.bailouts += 1;
@@ -231,7 +233,7 @@ impl Translator {
     fn link(&mut self, stopped: &Stopped, core: &Core, blocks: &mut Blocks, variant: Variant) {
         let site = stopped.value as u32 as usize;
         if let Some(physical) =
-            core.tlb.physical(Linear(core.regs[RIP]), Intent::Fetch, core.privilege)
+            core.tlb.physical(Linear(core.arch.regs[RIP]), Intent::Fetch, core.arch.privilege())
             && let Some(block) = blocks.find(Key::new(physical, variant))
         {
             self.cache.link(site, block, (stopped.kind != stop::UNLINKED).then_some(physical));

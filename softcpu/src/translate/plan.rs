@@ -5,8 +5,9 @@ use x86::{Linear, MAX_INSTRUCTION_LENGTH, PAGE_SIZE};
 
 use super::cache::Cache;
 use super::{MAX_REGION_CYCLES, flow, system};
+use crate::arch::RIP;
 use crate::blocks::{Blocks, Key};
-use crate::core::{Core, RIP};
+use crate::core::Core;
 use crate::decode::decoder;
 use crate::memory::Intent;
 use crate::op::Op;
@@ -104,8 +105,9 @@ impl Plan {
     fn read_overhanging<'a>(&mut self, key: Key, core: &Core, buffer: &'a mut [u8]) -> &'a [u8] {
         let in_page = MAX_INSTRUCTION_LENGTH.min(key.physical().left_in_page());
         core.ram.read(key.physical(), &mut buffer[..in_page]);
-        let next_page = Linear(core.regs[RIP]).page() + PAGE_SIZE;
-        let Some(physical) = core.tlb.physical(next_page, Intent::Fetch, core.privilege) else {
+        let next_page = Linear(core.arch.regs[RIP]).page() + PAGE_SIZE;
+        let Some(physical) = core.tlb.physical(next_page, Intent::Fetch, core.arch.privilege())
+        else {
             return &buffer[..in_page];
         };
         core.ram.read(physical, &mut self.next_page);

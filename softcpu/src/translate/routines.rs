@@ -354,7 +354,7 @@ fn store_guest(code: &mut Section) {
 
 /// Whether the access can take the fast path now.
 extern "sysv64" fn fill_tlb(core: &mut Core, linear: Linear, write: bool) -> bool {
-    let (size, privilege) = (core.frame.miss_size, core.privilege);
+    let (size, privilege) = (core.frame.miss_size, core.arch.privilege());
     usize::from(size) <= linear.left_in_page()
         && core.data_address(linear, write, privilege).is_ok()
         && core.tlb.host_address(linear, size.into(), write, privilege).is_some()
@@ -362,7 +362,7 @@ extern "sysv64" fn fill_tlb(core: &mut Core, linear: Linear, write: bool) -> boo
 
 /// Whether the instruction finished.
 extern "sysv64" fn interpret(core: &mut Core, op: &Op) -> bool {
-    if !core.limits.trace_accesses {
+    if !core.run.limits.trace_accesses {
         return (op.handler)(core, op).is_ok();
     }
     // SAFETY: a region that calls this has moved the pointers past whole records only.

@@ -31,6 +31,12 @@ impl<'a> Bench<'a> {
         Self { interpreter: soft(Translation::Off, false), variants, host }
     }
 
+    /// The instructions that have run in translated code, in the translated variant with fewest.
+    pub fn translated(&self) -> u64 {
+        let variants = self.variants.iter().filter(|(name, _)| name.starts_with("translated"));
+        variants.map(|(_, soft)| soft.cpu.statistics().translated).min().unwrap()
+    }
+
     pub fn compare(&mut self, case: &Case) -> Result<(), String> {
         let run = |soft: &mut Soft| soft.run(case).map_err(|exit| format!("  ! {exit:x?}\n"));
         let reference = run(&mut self.interpreter)?;

@@ -105,19 +105,26 @@ fn compare_forms(family: Family, bitness: u32) -> Result<(), Failed> {
     let seed = setting("DIFFERENTIAL_SEED").unwrap_or(0);
     let forms = forms::advertised(bitness)
         .filter(|&code| forms::family(code) == family && forms::is_comparable(code, bitness));
+    let (mut compared, mut translated) = (0, 0);
     let failures: Vec<_> = forms
         .filter_map(|code| {
             let mut values = Values::new(seed << 32 | u64::from(bitness) << 16 | code as u64);
+            let before = bench.translated();
             let failure = (0..cases(code, bitness)).find_map(|_| {
                 let Some(case) = generate::generate(code, bitness, &mut values) else {
                     return Some("no case could be made\n".into());
                 };
                 bench.compare(&case).err().map(|problem| format!("{case}{problem}"))
             });
+            compared += 1;
+            translated += u32::from(bench.translated() > before);
             Some(format!("{code:?}: {}", failure?))
         })
         .collect();
     match failures.len() {
+        0 if bitness == 64 && translated < compared * 3 / 4 => {
+            Err(format!("only {translated} of {compared} forms ran in translated code").into())
+        }
         0 => Ok(()),
         count => Err(format!("{count} forms fail\n{}", failures.concat()).into()),
     }

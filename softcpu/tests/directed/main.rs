@@ -15,6 +15,7 @@ mod code_cache;
 mod deliveries;
 mod machine;
 mod requests;
+mod saving;
 mod strings;
 mod traps;
 mod user_mode;

@@ -4,6 +4,7 @@
 //!
 //! `RANDOM_CODE_FIRST` and `RANDOM_CODE_SEEDS` choose the seeds.
 
+mod damage;
 mod debugger;
 mod machine;
 mod program;
@@ -16,7 +17,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use fastrand::Rng;
-use softcpu::Exit;
+use softcpu::{Exit, Translation};
 use x86::Sreg;
 
 use crate::debugger::Debugger;
@@ -73,6 +74,24 @@ fn random_code_neither_panics_nor_hangs_and_translates_faithfully() {
             }
         }
     }
+}
+
+#[test]
+fn a_damaged_state_runs_like_any_other() {
+    let mut instructions = 0;
+    for seed in seeds().take(120) {
+        println!("seed {seed}");
+        let mut rng = Rng::with_seed(seed);
+        let mode = Mode::ALL[seed as usize % Mode::ALL.len()];
+        let image = machine::image(mode, &mut rng);
+        let starts =
+            [(); 4 * STARTS].map(|()| damage::damaged(machine::state(mode, &mut rng), &mut rng));
+        let [interpreted, translated] = [Translation::Off, Translation::Eager]
+            .map(|way| system::play(&image, &starts, rng.clone(), way, &mut Debugger::default()));
+        interpreted.assert_same(&translated, "translated");
+        instructions += interpreted.steps.iter().map(Step::instructions).sum::<u64>();
+    }
+    assert!(instructions > 10 * seeds().take(120).count() as u64, "too little ran");
 }
 
 #[test]

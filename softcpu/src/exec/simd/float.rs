@@ -91,7 +91,7 @@ macro_rules! compare_to_flags {
                 operation!(concat!(stringify!($name), " xmm0, xmm1; lahf; movd xmm0, eax"));
             let operands = operand::read(core, op)?;
             let flags = evaluate(core, operands, Safe, compare)?.words()[0];
-            core.status = Status(flags & (Status::ZF | Status::PF | Status::CF));
+            core.arch.status = Status(flags & (Status::ZF | Status::PF | Status::CF));
             Ok(())
         }
     };

@@ -86,11 +86,14 @@ fn masked_store(core: &mut Core, op: &Op) -> Result {
     let selected = byte_signs(mask).low();
     for i in (0..size).filter(|i| selected >> i & 1 != 0) {
         let at = linear + i as u64;
-        core.write(if core.bitness == 64 { at } else { at.wrapped_to_32_bits() }, data.bytes()[i])?;
+        core.write(
+            if core.arch.bitness() == 64 { at } else { at.wrapped_to_32_bits() },
+            data.bytes()[i],
+        )?;
     }
     if selected == 0 {
         // It counts as a store all the same.
-        let physical = core.data_address(linear, true, core.privilege)?;
+        let physical = core.data_address(linear, true, core.arch.privilege())?;
         core.trace_access(linear, physical, AccessKind::Store);
     }
     if is_mmx(op) {

@@ -19,13 +19,13 @@ pub(super) fn ldmxcsr(core: &mut Core, op: &Op) -> Result {
     require_sse(core)?;
     let value = core.load::<u32>(op)?;
     require(value & !WRITABLE == 0, GP)?;
-    core.fpu.mxcsr = value;
+    core.arch.fpu.mxcsr = value;
     Ok(())
 }
 
 pub(super) fn stmxcsr(core: &mut Core, op: &Op) -> Result {
     require_sse(core)?;
-    core.store(op, core.fpu.mxcsr)
+    core.store(op, core.arch.fpu.mxcsr)
 }
 
 /// How an operation can leave the range of its format.
@@ -97,13 +97,13 @@ pub(super) fn evaluate(
     range: Range,
     operation: impl Operation,
 ) -> Result<Vector> {
-    if core.fpu.mxcsr & MASKS != MASKS {
+    if core.arch.fpu.mxcsr & MASKS != MASKS {
         raise_unmasked(core, (a, b), range, &operation)?;
     }
     // The embedder can put anything in the state, and a reserved bit would fault on the host.
-    let mut mxcsr = core.fpu.mxcsr & WRITABLE | MASKS;
+    let mut mxcsr = core.arch.fpu.mxcsr & WRITABLE | MASKS;
     let result = operation(a, b, &mut mxcsr);
-    core.fpu.mxcsr |= mxcsr & FLAGS;
+    core.arch.fpu.mxcsr |= mxcsr & FLAGS;
     Ok(result)
 }
 
@@ -114,10 +114,10 @@ fn raise_unmasked(
     range: Range,
     operation: &dyn Operation,
 ) -> Result {
-    let unmasked = !core.fpu.mxcsr >> MASKS_SHIFT & FLAGS;
+    let unmasked = !core.arch.fpu.mxcsr >> MASKS_SHIFT & FLAGS;
     // An unmasked underflow needs only a tiny result, exact or not. So does flushing to zero.
     let flush = if unmasked & UE == 0 { 0 } else { FTZ };
-    let mode = core.fpu.mxcsr & WRITABLE & !FLAGS | MASKS | flush;
+    let mode = core.arch.fpu.mxcsr & WRITABLE & !FLAGS | MASKS | flush;
     let flags_of = |a, b| {
         let mut mxcsr = mode;
         operation(a, b, &mut mxcsr);
@@ -145,6 +145,6 @@ fn raise_unmasked(
                 };
         }
     }
-    core.fpu.mxcsr |= flags;
-    Err(if !core.sys.cr4.has(Cr4::OSXMMEXCPT) { Fault::InvalidOpcode } else { Fault::Simd })
+    core.arch.fpu.mxcsr |= flags;
+    Err(if !core.arch.sys.cr4.has(Cr4::OSXMMEXCPT) { Fault::InvalidOpcode } else { Fault::Simd })
 }

@@ -99,27 +99,27 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<()> {
 
 #[inline(always)]
 pub(super) fn require_sse(core: &Core) -> Result {
-    let enabled = !core.sys.cr0.has(Cr0::EM) && core.sys.cr4.has(Cr4::OSFXSR);
+    let enabled = !core.arch.sys.cr0.has(Cr0::EM) && core.arch.sys.cr4.has(Cr4::OSFXSR);
     require(enabled, Fault::InvalidOpcode)?;
-    require(!core.sys.cr0.has(Cr0::TS), Fault::DeviceNotAvailable)
+    require(!core.arch.sys.cr0.has(Cr0::TS), Fault::DeviceNotAvailable)
 }
 
 fn require_mmx(core: &Core) -> Result {
-    require(!core.sys.cr0.has(Cr0::EM), Fault::InvalidOpcode)?;
-    require(!core.sys.cr0.has(Cr0::TS), Fault::DeviceNotAvailable)?;
+    require(!core.arch.sys.cr0.has(Cr0::EM), Fault::InvalidOpcode)?;
+    require(!core.arch.sys.cr0.has(Cr0::TS), Fault::DeviceNotAvailable)?;
     require_no_exception(core)
 }
 
 /// Every instruction that names an MMX register makes all x87 registers valid, with R0 on top.
 pub(super) fn enter_mmx(core: &mut Core) {
-    core.fpu.status &= !TOP;
-    core.fpu.tags = u8::MAX;
+    core.arch.fpu.status &= !TOP;
+    core.arch.fpu.tags = u8::MAX;
 }
 
 pub(super) fn emms(core: &mut Core, _: &Op) -> Result {
     require_mmx(core)?;
-    core.fpu.status &= !TOP;
-    core.fpu.tags = 0;
+    core.arch.fpu.status &= !TOP;
+    core.arch.fpu.tags = 0;
     Ok(())
 }
 
@@ -127,8 +127,8 @@ pub(super) fn emms(core: &mut Core, _: &Op) -> Result {
 #[inline(always)]
 pub(super) fn register(core: &Core, place: Place, number: u8) -> Vector {
     match place {
-        Xmm => core.fpu.xmm[usize::from(number) % 16].into(),
-        Mm => Vector::from_low(core.fpu.registers[usize::from(number) % 8] as u64),
+        Xmm => core.arch.fpu.xmm[usize::from(number) % 16].into(),
+        Mm => Vector::from_low(core.arch.fpu.registers[usize::from(number) % 8] as u64),
         _ => Vector::from_low(0),
     }
 }
@@ -154,8 +154,8 @@ fn read_any_source(core: &mut Core, op: &Op) -> Result<Vector> {
     }
     Ok(match places(op)[1] {
         place @ (Xmm | Mm) => register(core, place, op.src),
-        Gpr32 => Vector::from_low(core.gpr::<u32>(op.src)),
-        Gpr64 => Vector::from_low(core.gpr::<u64>(op.src)),
+        Gpr32 => Vector::from_low(core.arch.gpr::<u32>(op.src)),
+        Gpr64 => Vector::from_low(core.arch.gpr::<u64>(op.src)),
         Immediate => Vector::from_low((op.imm as u8).into()),
         Memory8 => Vector::from_low(core.load::<u8>(op)?.into()),
         Memory16 => Vector::from_low(core.load::<u16>(op)?.into()),
@@ -172,7 +172,7 @@ fn read_any_source(core: &mut Core, op: &Op) -> Result<Vector> {
 #[inline(always)]
 pub(super) fn write(core: &mut Core, op: &Op, value: Vector) -> Result {
     if matches!(places(op), [Xmm, source] if source != Mm) {
-        core.fpu.xmm[usize::from(op.dst) % 16] = value.bits();
+        core.arch.fpu.xmm[usize::from(op.dst) % 16] = value.bits();
         return Ok(());
     }
     write_any(core, op, value)
@@ -182,10 +182,10 @@ pub(super) fn write(core: &mut Core, op: &Op, value: Vector) -> Result {
 fn write_any(core: &mut Core, op: &Op, value: Vector) -> Result {
     let (number, low) = (usize::from(op.dst), value.low());
     match places(op)[0] {
-        Xmm => core.fpu.xmm[number % 16] = value.bits(),
-        Mm => core.fpu.registers[number % 8] = MMX_EXPONENT | u128::from(low),
-        Gpr32 => core.set_gpr::<u32>(op.dst, low),
-        Gpr64 => core.set_gpr::<u64>(op.dst, low),
+        Xmm => core.arch.fpu.xmm[number % 16] = value.bits(),
+        Mm => core.arch.fpu.registers[number % 8] = MMX_EXPONENT | u128::from(low),
+        Gpr32 => core.arch.set_gpr::<u32>(op.dst, low),
+        Gpr64 => core.arch.set_gpr::<u64>(op.dst, low),
         Immediate => unreachable!("no instruction writes to an immediate"),
         Memory8 => core.store(op, low as u8)?,
         Memory16 => core.store(op, low as u16)?,

@@ -92,6 +92,6 @@ pub(super) fn decode(mnemonic: Mnemonic, op: &Op) -> Option<Handler> {
 fn ptest(core: &mut Core, op: &Op) -> Result {
     let (a, b) = operand::read(core, op)?;
     let (a, b) = (a.bits(), b.bits());
-    core.status = Status(0).with(Status::ZF, a & b == 0).with(Status::CF, !a & b == 0);
+    core.arch.status = Status(0).with(Status::ZF, a & b == 0).with(Status::CF, !a & b == 0);
     Ok(())
 }

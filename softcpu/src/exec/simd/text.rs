@@ -48,7 +48,7 @@ fn to_index(core: &mut Core, op: &Op, compare: Compare) -> Result {
         matches if imm & OUTPUT_SELECTION == 0 => matches.trailing_zeros(),
         matches => matches.ilog2(),
     };
-    core.regs[RCX] = index.into();
+    core.arch.regs[RCX] = index.into();
     Ok(())
 }
 
@@ -58,7 +58,7 @@ fn to_mask(core: &mut Core, op: &Op, compare: Compare) -> Result {
     let matches = compare(core, a, b, imm);
     let byte = |i: usize| if matches >> (i >> (imm & WORDS)) & 1 == 0 { 0 } else { u8::MAX };
     let expanded = || u128::from_le_bytes(from_fn(byte));
-    core.fpu.xmm[0] = if imm & OUTPUT_SELECTION == 0 { matches.into() } else { expanded() };
+    core.arch.fpu.xmm[0] = if imm & OUTPUT_SELECTION == 0 { matches.into() } else { expanded() };
     Ok(())
 }
 
@@ -77,7 +77,7 @@ fn implicit(core: &mut Core, a: Vector, b: Vector, imm: u8) -> Matches {
 
 /// The lengths are the magnitudes of rAX and rDX.
 fn explicit<T: Word>(core: &mut Core, a: Vector, b: Vector, imm: u8) -> Matches {
-    let length = |register| T::signed(core.regs[register]).unsigned_abs().min(16) as u32;
+    let length = |register| T::signed(core.arch.regs[register]).unsigned_abs().min(16) as u32;
     let lengths = [RAX, RDX].map(length);
     compare(core, a, b, lengths, imm)
 }
@@ -115,6 +115,6 @@ fn compare(core: &mut Core, a: Vector, b: Vector, lengths: [u32; 2], imm: u8) ->
         32 33 34 35 36 37 38 39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59 60 61
         62 or 63
     );
-    core.status = Status(flags as u16 & Status::ALL);
+    core.arch.status = Status(flags as u16 & Status::ALL);
     matches.words()[0]
 }

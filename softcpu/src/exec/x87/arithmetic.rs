@@ -35,32 +35,32 @@ fn evaluate(
 
 /// ST(0) as both operands.
 fn top_twice(core: &Core) -> Option<(Operand, Operand)> {
-    core.fpu.st(0).map(|value| (value.into(), value.into()))
+    core.arch.fpu.st(0).map(|value| (value.into(), value.into()))
 }
 
 pub fn binary(core: &mut Core, op: &Op, function: Binary) -> Result {
-    let operands = core.fpu.st(op.dst).map(Operand::from).zip(source(core, op)?);
-    let outcome = evaluate(operands, core.fpu.mode(), function);
-    core.fpu.deliver(op.dst, outcome, pops(op));
+    let operands = core.arch.fpu.st(op.dst).map(Operand::from).zip(source(core, op)?);
+    let outcome = evaluate(operands, core.arch.fpu.mode(), function);
+    core.arch.fpu.deliver(op.dst, outcome, pops(op));
     Ok(())
 }
 
 pub fn unary(core: &mut Core, function: Unary) -> Result {
-    let outcome = evaluate(top_twice(core), core.fpu.mode(), |x, _, mode| function(x, mode));
-    core.fpu.deliver(0, outcome, 0);
+    let outcome = evaluate(top_twice(core), core.arch.fpu.mode(), |x, _, mode| function(x, mode));
+    core.arch.fpu.deliver(0, outcome, 0);
     Ok(())
 }
 
 /// FABS and FCHS, which take any bits for an operand.
 pub fn set_sign(core: &mut Core, negative: fn(Extended) -> bool) -> Result {
-    let outcome = core.fpu.st(0).map(|value| Outcome::exact(value.signed(negative(value))));
-    core.fpu.deliver(0, outcome.unwrap_or(Outcome::indefinite(STACK_UNDERFLOW)), 0);
+    let outcome = core.arch.fpu.st(0).map(|value| Outcome::exact(value.signed(negative(value))));
+    core.arch.fpu.deliver(0, outcome.unwrap_or(Outcome::indefinite(STACK_UNDERFLOW)), 0);
     Ok(())
 }
 
 /// FPREM and FPREM1. C0 and C3 change only if there is a quotient.
 pub fn remainder(core: &mut Core, function: Binary) -> Result {
-    let fpu = &mut core.fpu;
+    let fpu = &mut core.arch.fpu;
     let operands = fpu.st(0).map(Operand::from).zip(fpu.st(1).map(Operand::from));
     let outcome = evaluate(operands, fpu.mode(), function);
     let divided = outcome.value.is_number() && !fpu.mode().traps(outcome.flags & DE);
@@ -73,22 +73,22 @@ pub fn remainder(core: &mut Core, function: Binary) -> Result {
 pub fn split(core: &mut Core, function: Splitting) -> Result {
     let mut pushed = None;
     let outcome = match top_twice(core) {
-        Some(_) if core.fpu.is_full() => Outcome::indefinite(STACK_OVERFLOW),
-        operands => evaluate(operands, core.fpu.mode(), |x, _, mode| {
+        Some(_) if core.arch.fpu.is_full() => Outcome::indefinite(STACK_OVERFLOW),
+        operands => evaluate(operands, core.arch.fpu.mode(), |x, _, mode| {
             let (outcome, second) = function(x, mode);
             pushed = Some(second);
             outcome
         }),
     };
-    if core.fpu.raise(outcome.flags) && outcome.flags & C2 == 0 {
-        core.fpu.set_st(0, outcome.value);
-        core.fpu.push(pushed.unwrap_or(outcome.value));
+    if core.arch.fpu.raise(outcome.flags) && outcome.flags & C2 == 0 {
+        core.arch.fpu.set_st(0, outcome.value);
+        core.arch.fpu.push(pushed.unwrap_or(outcome.value));
     }
     Ok(())
 }
 
 /// For the circular functions, which set C2 again if the operand is out of range.
 pub fn clear_c2(core: &mut Core) -> &mut Core {
-    core.fpu.status &= !C2;
+    core.arch.fpu.status &= !C2;
     core
 }

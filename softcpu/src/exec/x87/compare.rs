@@ -49,16 +49,16 @@ fn set_codes(fpu: &mut FloatUnit, codes: u16) {
 /// FCOM, FUCOM, FICOM and their popping forms.
 pub fn to_codes(core: &mut Core, op: &Op, kind: Kind) -> Result {
     let other = source(core, op)?;
-    let codes = compare(&mut core.fpu, other, kind, pops(op));
-    set_codes(&mut core.fpu, codes);
+    let codes = compare(&mut core.arch.fpu, other, kind, pops(op));
+    set_codes(&mut core.arch.fpu, codes);
     Ok(())
 }
 
 /// FCOMI, FUCOMI and their popping forms.
 pub fn to_rflags(core: &mut Core, op: &Op, kind: Kind) -> Result {
     let other = source(core, op)?;
-    let codes = compare(&mut core.fpu, other, kind, pops(op));
-    core.status = Status::default()
+    let codes = compare(&mut core.arch.fpu, other, kind, pops(op));
+    core.arch.status = Status::default()
         .with(Status::CF, codes & C0 != 0)
         .with(Status::PF, codes & C2 != 0)
         .with(Status::ZF, codes & C3 != 0);
@@ -67,14 +67,14 @@ pub fn to_rflags(core: &mut Core, op: &Op, kind: Kind) -> Result {
 
 /// FTST.
 pub fn test(core: &mut Core) -> Result {
-    let codes = compare(&mut core.fpu, Some(Extended::ZERO.into()), Kind::Ordered, 0);
-    set_codes(&mut core.fpu, codes);
+    let codes = compare(&mut core.arch.fpu, Some(Extended::ZERO.into()), Kind::Ordered, 0);
+    set_codes(&mut core.arch.fpu, codes);
     Ok(())
 }
 
 /// FXAM.
 pub fn examine(core: &mut Core) -> Result {
-    let codes = match core.fpu.st(0).map(Extended::class) {
+    let codes = match core.arch.fpu.st(0).map(Extended::class) {
         Some(Class::Unsupported) => 0,
         Some(Class::QuietNan | Class::SignallingNan) => C0,
         Some(Class::Normal) => C2,
@@ -83,7 +83,7 @@ pub fn examine(core: &mut Core) -> Result {
         None => C3 | C0,
         Some(Class::Denormal) => C3 | C2,
     };
-    let sign = when(core.fpu.contents(0).is_negative(), C1);
-    set_codes(&mut core.fpu, codes | sign);
+    let sign = when(core.arch.fpu.contents(0).is_negative(), C1);
+    set_codes(&mut core.arch.fpu, codes | sign);
     Ok(())
 }

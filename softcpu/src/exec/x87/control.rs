@@ -79,7 +79,7 @@ impl FloatUnit {
 /// WAIT.
 pub fn wait(core: &mut Core, _: &Op) -> Result {
     let switched = Cr0::MP | Cr0::TS;
-    require(!core.sys.cr0.has(switched), Fault::DeviceNotAvailable)?;
+    require(!core.arch.sys.cr0.has(switched), Fault::DeviceNotAvailable)?;
     require_no_exception(core)
 }
 
@@ -91,14 +91,14 @@ pub fn obsolete(core: &mut Core, _: &Op) -> Result {
 /// FNINIT.
 pub fn initialize(core: &mut Core, _: &Op) -> Result {
     require_available(core)?;
-    core.fpu.initialize();
+    core.arch.fpu.initialize();
     Ok(())
 }
 
 /// FNCLEX.
 pub fn clear_exceptions(core: &mut Core, _: &Op) -> Result {
     require_available(core)?;
-    core.fpu.status &= !(EXCEPTIONS | SF | ES | BUSY);
+    core.arch.fpu.status &= !(EXCEPTIONS | SF | ES | BUSY);
     Ok(())
 }
 
@@ -106,23 +106,23 @@ pub fn clear_exceptions(core: &mut Core, _: &Op) -> Result {
 pub fn load_control(core: &mut Core, op: &Op) -> Result {
     require_ready(core)?;
     let control = core.load(op)?;
-    core.fpu.set_control(control);
+    core.arch.fpu.set_control(control);
     Ok(())
 }
 
 /// FNSTCW.
 pub fn store_control(core: &mut Core, op: &Op) -> Result {
     require_available(core)?;
-    core.store(op, core.fpu.control)
+    core.store(op, core.arch.fpu.control)
 }
 
 /// FNSTSW.
 pub fn store_status(core: &mut Core, op: &Op) -> Result {
     require_available(core)?;
     if op.dst == MEMORY {
-        return core.store(op, core.fpu.status);
+        return core.store(op, core.arch.fpu.status);
     }
-    core.set_gpr::<u16>(op.dst, core.fpu.status.into());
+    core.arch.set_gpr::<u16>(op.dst, core.arch.fpu.status.into());
     Ok(())
 }
 
@@ -138,18 +138,18 @@ pub fn save(core: &mut Core, op: &Op) -> Result {
     let (width, size) = layout(op);
     let mut image = [0; LARGEST_IMAGE];
     let (environment, stack) = image[..size].split_at_mut(width * FIELDS);
-    let fields = core.fpu.environment(core.protected_mode());
+    let fields = core.arch.fpu.environment(core.arch.protected_mode());
     for (bytes, field) in environment.chunks_mut(width).zip(fields) {
         bytes.copy_from_slice(&field.to_le_bytes()[..width]);
     }
     for (bytes, i) in stack.as_chunks_mut().0.iter_mut().zip(0..) {
-        *bytes = core.fpu.contents(i).to_bytes();
+        *bytes = core.arch.fpu.contents(i).to_bytes();
     }
     core.store_bytes(op, &image[..size])?;
     if size > STACK_BYTES {
-        core.fpu.initialize();
+        core.arch.fpu.initialize();
     } else {
-        core.fpu.set_control(core.fpu.control | EXCEPTIONS);
+        core.arch.fpu.set_control(core.arch.fpu.control | EXCEPTIONS);
     }
     Ok(())
 }
@@ -166,17 +166,17 @@ pub fn restore(core: &mut Core, op: &Op) -> Result {
         field[..width].copy_from_slice(&environment[i * width..][..width]);
         u32::from_le_bytes(field)
     });
-    core.fpu.set_environment(fields, core.protected_mode());
+    core.arch.fpu.set_environment(fields, core.arch.protected_mode());
     for (i, &bytes) in stack.as_chunks().0.iter().enumerate() {
-        let physical = core.fpu.physical(i);
-        core.fpu.registers[physical] = Extended::from_bytes(bytes).to_bits();
+        let physical = core.arch.fpu.physical(i);
+        core.arch.fpu.registers[physical] = Extended::from_bytes(bytes).to_bits();
     }
     Ok(())
 }
 
 /// How many XMM registers the FXSAVE image has in this mode.
 fn xmm_count(core: &Core) -> usize {
-    if core.bitness == 64 { 16 } else { 8 }
+    if core.arch.bitness() == 64 { 16 } else { 8 }
 }
 
 /// FXSAVE, or with `WIDE` pointers FXSAVE64.
@@ -184,7 +184,7 @@ pub fn fxsave<const WIDE: bool>(core: &mut Core, op: &Op) -> Result {
     require_available(core)?;
     let linear = core.aligned_address(op, FXSAVE_BYTES, true)?;
     core.probe_write(linear, FXSAVE_BYTES)?;
-    let mut image = core.fpu.to_fxsave();
+    let mut image = core.arch.fpu.to_fxsave();
     if !WIDE {
         // The upper halves of the two pointers give way to selectors.
         image[12..16].fill(0);
@@ -202,12 +202,12 @@ pub fn fxrstor<const WIDE: bool>(core: &mut Core, op: &Op) -> Result {
     require(mxcsr & !x86::mxcsr::WRITABLE == 0, GP)?;
     let mut fpu = FloatUnit(Fpu::from_fxsave(&image));
     let count = xmm_count(core);
-    fpu.xmm[count..].copy_from_slice(&core.fpu.xmm[count..]);
+    fpu.xmm[count..].copy_from_slice(&core.arch.fpu.xmm[count..]);
     if !WIDE {
         fpu.last_ip &= u64::from(u32::MAX);
         fpu.last_dp &= u64::from(u32::MAX);
     }
     fpu.set_control(fpu.control);
-    core.fpu = fpu;
+    core.arch.fpu = fpu;
     Ok(())
 }

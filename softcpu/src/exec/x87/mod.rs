@@ -25,17 +25,18 @@ pub(crate) use self::stack::FloatUnit;
 use self::transfer::{load_constant, move_if};
 use self::wide::Wide;
 use self::words::ES;
-use crate::core::{Core, RIP};
+use crate::arch::RIP;
+use crate::core::Core;
 use crate::fault::{Fault, Result, require};
 use crate::op::{Handler, MEMORY, Op};
 use crate::status::Status;
 
 fn require_available(core: &Core) -> Result {
-    require(!core.sys.cr0.has_any(Cr0::EM | Cr0::TS), Fault::DeviceNotAvailable)
+    require(!core.arch.sys.cr0.has_any(Cr0::EM | Cr0::TS), Fault::DeviceNotAvailable)
 }
 
 pub(super) fn require_no_exception(core: &Core) -> Result {
-    require(core.fpu.status & ES == 0, Fault::X87)
+    require(core.arch.fpu.status & ES == 0, Fault::X87)
 }
 
 /// What an instruction that waits checks first.
@@ -55,9 +56,10 @@ fn run_numeric(core: &mut Core, op: &Op, body: Handler) -> Result {
     require_ready(core)?;
     body(core, op)?;
     // Real mode's images hold linear addresses, and the others offsets.
-    let next = if core.protected_mode() { core.regs[RIP] } else { core.linear_ip().0 };
-    core.fpu.last_ip = next.wrapping_sub(op.length.into());
-    if core.fpu.status & ES != 0 {
+    let next =
+        if core.arch.protected_mode() { core.arch.regs[RIP] } else { core.arch.linear_ip().0 };
+    core.arch.fpu.last_ip = next.wrapping_sub(op.length.into());
+    if core.arch.fpu.status & ES != 0 {
         record_exception(core, op);
     }
     Ok(())
@@ -66,12 +68,13 @@ fn run_numeric(core: &mut Core, op: &Op, body: Handler) -> Result {
 #[cold]
 fn record_exception(core: &mut Core, op: &Op) {
     if op.has_memory() {
-        let base = if core.protected_mode() { 0 } else { core.sys.segments[op.segment].base };
-        core.fpu.last_dp = base.wrapping_add(core.offset(op));
+        let base =
+            if core.arch.protected_mode() { 0 } else { core.arch.sys.segments[op.segment].base };
+        core.arch.fpu.last_dp = base.wrapping_add(core.offset(op));
     }
     // An `Op` has no room for the opcode, so find it again: no prefix looks like an escape.
-    let next = core.linear_ip().0;
-    core.fpu.last_opcode = (2..=op.length)
+    let next = core.arch.linear_ip().0;
+    core.arch.fpu.last_opcode = (2..=op.length)
         .rev()
         .find_map(|back| {
             match core.read_system::<[u8; 2]>(Linear(next.wrapping_sub(back.into()))) {

@@ -37,7 +37,7 @@ pub fn source(core: &mut Core, op: &Op) -> Result<Option<Operand>> {
     if op.src == MEMORY {
         read(core, op).map(Some)
     } else {
-        Ok(core.fpu.st(op.src).map(Into::into))
+        Ok(core.arch.fpu.st(op.src).map(Into::into))
     }
 }
 
@@ -66,33 +66,33 @@ pub fn load(core: &mut Core, op: &Op) -> Result {
             Outcome { value, flags: when(signalling, IE) | when(denormal, DE) }
         }
     };
-    core.fpu.load(outcome);
+    core.arch.fpu.load(outcome);
     Ok(())
 }
 
 /// A constant is rounded, and yet not reported as inexact.
 pub fn load_constant(core: &mut Core, constant: Wide) -> Result {
-    core.fpu.load(Outcome::exact(constant.round(core.fpu.mode()).value));
+    core.arch.fpu.load(Outcome::exact(constant.round(core.arch.fpu.mode()).value));
     Ok(())
 }
 
 /// ST(0), or the masked response to its being empty.
 fn top(core: &Core) -> Outcome {
-    core.fpu.st(0).map_or(Outcome::indefinite(STACK_UNDERFLOW), Outcome::exact)
+    core.arch.fpu.st(0).map_or(Outcome::indefinite(STACK_UNDERFLOW), Outcome::exact)
 }
 
 /// FST, FIST and their popping forms, and FBSTP.
 pub fn store(core: &mut Core, op: &Op) -> Result {
     if op.dst == MEMORY {
-        return write(core, op, core.fpu.mode());
+        return write(core, op, core.arch.fpu.mode());
     }
-    core.fpu.deliver(op.dst, top(core), pops(op));
+    core.arch.fpu.deliver(op.dst, top(core), pops(op));
     Ok(())
 }
 
 /// FISTTP.
 pub fn store_truncated(core: &mut Core, op: &Op) -> Result {
-    let mode = core.fpu.mode();
+    let mode = core.arch.fpu.mode();
     write(core, op, Mode { control: mode.control | TOWARD_ZERO, ..mode })
 }
 
@@ -116,7 +116,7 @@ fn write(core: &mut Core, op: &Op, mode: Mode) -> Result {
     };
     if mode.traps(flags & !PE) {
         core.suppressed_write(core.address(op, size, true)?, size)?;
-        core.fpu.raise(flags & !when(flags & (OE | UE) != 0, PE | C1));
+        core.arch.fpu.raise(flags & !when(flags & (OE | UE) != 0, PE | C1));
         return Ok(());
     }
     match size {
@@ -125,24 +125,24 @@ fn write(core: &mut Core, op: &Op, mode: Mode) -> Result {
         8 => core.store(op, value.significand),
         _ => core.store(op, value.to_bytes()),
     }?;
-    core.fpu.raise(flags);
-    core.fpu.pop(pops(op));
+    core.arch.fpu.raise(flags);
+    core.arch.fpu.pop(pops(op));
     Ok(())
 }
 
 /// The alias of FSTP ST(i) at D9 D8+i, which only pops if ST(0) is empty.
 pub fn store_unchecked(core: &mut Core, op: &Op) -> Result {
-    core.fpu.status &= !C1;
-    if let Some(value) = core.fpu.st(0) {
-        core.fpu.set_st(op.dst, value);
+    core.arch.fpu.status &= !C1;
+    if let Some(value) = core.arch.fpu.st(0) {
+        core.arch.fpu.set_st(op.dst, value);
     }
-    core.fpu.pop(1);
+    core.arch.fpu.pop(1);
     Ok(())
 }
 
 /// FXCH.
 pub fn exchange(core: &mut Core, op: &Op) -> Result {
-    let fpu = &mut core.fpu;
+    let fpu = &mut core.arch.fpu;
     let (top, other) = (fpu.st(0), fpu.st(op.src));
     if fpu.raise(when(top.and(other).is_none(), STACK_UNDERFLOW)) {
         fpu.set_st(0, other.unwrap_or(Extended::INDEFINITE));
@@ -153,9 +153,9 @@ pub fn exchange(core: &mut Core, op: &Op) -> Result {
 
 /// FCMOVcc, which moves if whether any of `flags` is set equals `wanted`.
 pub fn move_if(core: &mut Core, op: &Op, flags: u16, wanted: bool) -> Result {
-    match core.fpu.st(0).and(core.fpu.st(op.src)) {
-        None => core.fpu.deliver(0, Outcome::indefinite(STACK_UNDERFLOW), 0),
-        Some(value) if core.status.has(flags) == wanted => core.fpu.set_st(0, value),
+    match core.arch.fpu.st(0).and(core.arch.fpu.st(op.src)) {
+        None => core.arch.fpu.deliver(0, Outcome::indefinite(STACK_UNDERFLOW), 0),
+        Some(value) if core.arch.status.has(flags) == wanted => core.arch.fpu.set_st(0, value),
         Some(_) => {}
     }
     Ok(())
@@ -163,15 +163,15 @@ pub fn move_if(core: &mut Core, op: &Op, flags: u16, wanted: bool) -> Result {
 
 /// FFREE and FFREEP.
 pub fn free(core: &mut Core, op: &Op) -> Result {
-    core.fpu.status &= !C1;
-    core.fpu.free(op.src);
-    core.fpu.pop(pops(op));
+    core.arch.fpu.status &= !C1;
+    core.arch.fpu.free(op.src);
+    core.arch.fpu.pop(pops(op));
     Ok(())
 }
 
 /// FINCSTP and FDECSTP, which make ST(`i`) the top.
 pub fn rotate(core: &mut Core, i: u8) -> Result {
-    core.fpu.status &= !C1;
-    core.fpu.rotate(i);
+    core.arch.fpu.status &= !C1;
+    core.arch.fpu.rotate(i);
     Ok(())
 }
