@@ -155,7 +155,7 @@ impl Guest<'_> {
                 }
             }
             Op::Collect([began, now]) => {
-                drop(self.ask(Request::Collect, [0, began.get(), now.get()], b""))
+                self.ask(Request::Collect, [0, began.get(), now.get()], b"");
             }
             Op::Enter(name, mode, time) => {
                 let name = self.site.spell(name);

@@ -167,7 +167,9 @@ fn a_lack_of_descriptors_is_named() -> Result {
             return Ok(());
         }
         let errors = output.expect_status(125)?.stderr();
-        assert!(errors.lines().all(|line| line.contains("Too many open files")), "{errors}");
+        let mut causes = errors.lines().filter(|line| !line.contains("--out lost")).peekable();
+        assert!(causes.peek().is_some(), "{errors}");
+        assert!(causes.all(|line| line.contains("Too many open files")), "{errors}");
     }
     guest_tests::fail("no limit was enough")
 }

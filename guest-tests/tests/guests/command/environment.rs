@@ -4,13 +4,14 @@ use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 use std::process::Stdio;
 
-use guest_tests::{Kernel, Program, Result, Suite, Vmm, files};
+use guest_tests::{Kernel, Program, Result, Suite, Vmm, files, run};
 
 use super::{Shell, TIMEOUT, tests, vmm};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite, "environment":
         a_user_has_a_name_a_home_results_and_streams,
+        a_user_owns_a_share_under_a_root,
         the_host_name_resolves,
         dev_stdout_opens_when_it_leads_to_a_file,
         modules_leave_the_kernels_headers_in_sight,
@@ -27,6 +28,16 @@ fn a_user_has_a_name_a_home_results_and_streams() -> Result {
         assert_eq!(output.stdout(), format!("{id}\n{id}\n{name}\n{name}\ni\no\nno\n"));
         assert_eq!(output.stderr(), "e\n");
     }
+    Ok(())
+}
+
+fn a_user_owns_a_share_under_a_root() -> Result {
+    let folder = files::new_folder()?;
+    let script = "whoami; touch ~/a; mkdir -m 700 own; echo x >own/f; stat -c %u:%g own/f";
+    let mut command = vmm()?.options("--user 54321 --root / --share .").sh(script).command()?;
+    let output = run(command.current_dir(&folder))?.success()?;
+    assert_eq!([output.stdout(), output.stderr()], ["user54321\n54321:54321\n", ""]);
+    assert_eq!(fs::read_to_string(folder.join("own/f"))?, "x\n");
     Ok(())
 }
 

@@ -1,15 +1,18 @@
 //! perf's recordings, on their way to the host.
 
+use std::fs;
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use guest_tests::{Program, Result, Suite, Vmm, files, run};
 
-use super::{tests, timeout_beyond, vmm};
+use super::{Shell, tests, timeout_beyond, vmm};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite, "recordings":
         the_host_reports_what_the_guest_recorded_with_the_kernels_symbols,
         a_timeout_leaves_a_whole_recording,
+        symbols_come_back_beside_new_recordings_and_a_lost_one_gets_a_hint,
     );
 }
 
@@ -48,5 +51,34 @@ fn a_timeout_leaves_a_whole_recording() -> Result {
     let vmm = recording_in(&out, vmm()?.options(&limit))?;
     vmm.options(event).args(["sh", "-c", "while :; do :; done"]).run()?.expect_status(124)?;
     assert!(!symbols(&out)?.is_empty());
+    Ok(())
+}
+
+fn symbols_come_back_beside_new_recordings_and_a_lost_one_gets_a_hint() -> Result {
+    const MAP: &str = "1000 10 compiled\n";
+    let (share, out) = (files::new_folder()?, files::new_folder()?);
+    fs::write(share.join("old.data"), "PERFILE2")?;
+    let yesterday = SystemTime::now() - Duration::from_secs(24 * 3600);
+    fs::File::open(share.join("old.data"))?.set_modified(yesterday)?;
+    let script = format!(
+        "printf '{MAP}' >/tmp/perf-7.map; : -o old.data; printf PERFILE2 >perf.data; cd {}
+         mkdir deep; printf PERFILE2 >deep/named; echo text >perf.data",
+        out.display()
+    );
+    let mut command = vmm()?.options("--share .").file("--out", &out).sh(&script).command()?;
+    assert_eq!(run(command.current_dir(&share))?.success()?.stderr(), "");
+    for recording in [share.join("perf.data"), out.join("deep/named")] {
+        assert_eq!(fs::read_to_string(recording.with_file_name("perf-7.map"))?, MAP);
+        let kernel = fs::read_to_string(recording.with_added_extension("kallsyms"))?;
+        assert!(kernel.lines().any(|line| line.starts_with("ffff") && line.ends_with(" vfs_read")));
+    }
+    assert_eq!([fs::read_dir(share)?.count(), fs::read_dir(out)?.count()], [4, 2]);
+
+    let record = format!("{} record --no-bpf-event -e branches true >/dev/null", Program::perf()?);
+    for (options, script) in [("", &*record), ("--root /", "mkdir ~/a; : >~/a/perf.data")] {
+        let vmm = vmm()?.env("LD_LIBRARY_PATH", files::tool_libraries()?).options(options);
+        let errors = vmm.sh(script).run()?.success()?.stderr();
+        assert!(errors.contains("/perf.data") && errors.contains("--out"), "{errors}");
+    }
     Ok(())
 }
