@@ -1,9 +1,9 @@
 //! The architectural state of one logical processor, in the form that instructions work on.
 
-use x86::{Attributes, Cr0, Dr6, Efer, Gpr, Linear, Rflags, Sreg, State, System, mxcsr};
+use x86::{Attributes, Cr0, Cr4, Dr6, Efer, Gpr, Linear, Rflags, Sreg, State, System, Xcr0, mxcsr};
 
 use crate::exec::FloatUnit;
-use crate::fault::{GP, Result, require};
+use crate::fault::{Fault, GP, Result, require};
 use crate::op::HIGH_BYTE;
 use crate::privilege::Privilege;
 use crate::status::Status;
@@ -120,6 +120,16 @@ impl Arch {
 
     pub fn require_ring_0(&self) -> Result {
         require(!self.privilege.is_user(), GP)
+    }
+
+    /// What a VEX instruction needs to touch a vector register or MXCSR (SDM 2A, 2.5). Unlike SSE,
+    /// it ignores CR0.EM and CR4.OSFXSR.
+    #[inline(always)]
+    #[allow(dead_code)]
+    pub fn require_avx(&self) -> Result {
+        let enabled = self.sys.cr4.has(Cr4::OSXSAVE) && self.sys.xcr0.has(Xcr0::SSE | Xcr0::AVX);
+        require(enabled && self.protected_mode(), Fault::InvalidOpcode)?;
+        require(!self.sys.cr0.has(Cr0::TS), Fault::DeviceNotAvailable)
     }
 
     pub fn protected_mode(&self) -> bool {

@@ -11,7 +11,7 @@ use iced_x86::{DecoderError, Instruction};
 use x86::{MAX_INSTRUCTION_LENGTH, PHYSICAL_BITS, Physical};
 
 use crate::core::Core;
-use crate::decode::{OpMaker, decoder};
+use crate::decode::{FEATURES, OpMaker, decoder};
 use crate::memory::Ram;
 use crate::op::Op;
 use crate::retired::Counts;
@@ -158,7 +158,7 @@ impl Blocks {
             by_key: AddressMap::default(),
             by_page: AddressMap::default(),
             recent: Box::new([0; RECENT_SLOTS]),
-            maker: OpMaker::new(),
+            maker: OpMaker::new(FEATURES),
             breakpoint_offsets: Vec::new(),
         }
     }
@@ -198,7 +198,8 @@ impl Blocks {
         let mut bytes = [0; Self::MAX_BYTES];
         let available = bytes.len().min(key.physical().left_in_page());
         ram.read(key.physical(), &mut bytes[..available]);
-        let mut decoder = decoder(key.variant().bitness(), &bytes[..available], offset);
+        let mut decoder =
+            decoder(self.maker.features, key.variant().bitness(), &bytes[..available], offset);
 
         let start = self.ops.len() as u32;
         let mut block = Block {

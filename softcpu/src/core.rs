@@ -1,8 +1,9 @@
 //! One logical processor, in its parts, and the instruction in flight.
 
-use x86::{Linear, State};
+use x86::{Features, Linear, State};
 
 use crate::arch::Arch;
+use crate::decode::FEATURES;
 use crate::exit::{Reply, Request};
 use crate::fault::{Fault, GP, Result, require};
 use crate::memory::{Ram, Tlb};
@@ -18,6 +19,7 @@ pub(crate) struct Core<T = Tlb> {
     /// All that the guest can see between two runs, but for the TLB and the time.
     pub arch: Arch,
     pub run: Run,
+    pub features: Features,
     pub flight: Flight,
     pub records: Records,
     /// Held by the selected core, and empty in the others. The TLB points into it.
@@ -56,6 +58,7 @@ impl Core {
             frame: Frame::default(),
             arch: Arch::new(&State::reset()),
             run: Run::default(),
+            features: FEATURES,
             flight: Flight::default(),
             records: Records::default(),
             ram: Ram::default(),

@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 
 use vm_memory::GuestMemoryMmap;
-use x86::{Linear, PAGE_SIZE, Physical, Rflags, Shadow, State, Vector};
+use x86::{Features, Linear, PAGE_SIZE, Physical, Rflags, Shadow, State, Vector};
 
 use crate::arch::RIP;
 use crate::blocks::Blocks;
@@ -61,6 +61,16 @@ impl Cpu {
             self.translator = Some(Box::new(Translator::new(translation)?));
         }
         Ok(())
+    }
+
+    /// Gives every processor these instructions, of which only [`IMPLEMENTED`](crate::IMPLEMENTED)
+    /// can run. Any other raises #UD.
+    pub fn set_features(&mut self, features: Features) {
+        self.drop_all_code();
+        self.blocks.maker.features = features;
+        for core in self.parked.iter_mut().flatten().chain([&mut self.core]) {
+            core.features = features;
+        }
     }
 
     /// Turns to another processor. The current one must not be waiting for a reply.

@@ -3,35 +3,45 @@
 pub(crate) mod missing;
 
 use iced_x86::{
-    CodeSize, Decoder, DecoderOptions, Instruction, InstructionInfoFactory, InstructionInfoOptions,
-    Mnemonic, OpAccess, OpKind, Register,
+    CodeSize, Decoder, DecoderOptions, EncodingKind, Instruction, InstructionInfoFactory,
+    InstructionInfoOptions, Mnemonic, OpAccess, OpKind, Register,
 };
-use x86::{Features, MAX_INSTRUCTION_LENGTH, Sreg};
+use x86::{Feature, Features, MAX_INSTRUCTION_LENGTH, Sreg};
 
 use crate::arch::{RIP, ZERO};
 use crate::exec;
 use crate::op::{HIGH_BYTE, IMMEDIATE, MEMORY, Op};
 
-/// What this CPU implements.
+/// What this CPU offers until [`Cpu::set_features`](crate::Cpu::set_features).
 pub const FEATURES: Features = Features::V2;
 
-/// Without BMI1 and LZCNT, their encodings are BSF and BSR with a prefix that is ignored.
-const OPTIONS: u32 = DecoderOptions::NO_MPFX_0FBC | DecoderOptions::NO_MPFX_0FBD;
+/// The most that it can offer.
+pub const IMPLEMENTED: Features = {
+    use Feature::*;
+    Features::V3
+        .with(&[AESNI, PCLMULQDQ, SHA, ADX, RDRAND, RDSEED, FSGSBASE, RDPID])
+        .with(&[XSAVEOPT, XSAVEC, CLFLUSHOPT, CLWB])
+};
 
 /// A decoder of code that starts at `offset` in its page.
-pub(crate) fn decoder(bitness: u8, bytes: &[u8], offset: u64) -> Decoder<'_> {
-    Decoder::with_ip(bitness.into(), bytes, offset, OPTIONS)
+pub(crate) fn decoder(features: Features, bitness: u8, bytes: &[u8], offset: u64) -> Decoder<'_> {
+    // Without their features, TZCNT and LZCNT are BSF and BSR with a prefix that is ignored.
+    let unless = |feature, option| if features.has(feature) { 0 } else { option };
+    let options = unless(Feature::BMI1, DecoderOptions::NO_MPFX_0FBC)
+        | unless(Feature::LZCNT, DecoderOptions::NO_MPFX_0FBD);
+    Decoder::with_ip(bitness.into(), bytes, offset, options)
 }
 
 /// Turns instructions into [`Op`]s.
 pub(crate) struct OpMaker {
+    pub features: Features,
     factory: InstructionInfoFactory,
     met_lzcnt: bool,
 }
 
 impl OpMaker {
-    pub fn new() -> Self {
-        Self { factory: InstructionInfoFactory::new(), met_lzcnt: false }
+    pub fn new(features: Features) -> Self {
+        Self { features, factory: InstructionInfoFactory::new(), met_lzcnt: false }
     }
 
     pub fn make(&mut self, instruction: &Instruction) -> Op {
@@ -59,7 +69,7 @@ impl OpMaker {
             }
             return op;
         }
-        if !instruction.cpuid_features().iter().all(|&feature| FEATURES.decodes(feature))
+        if !instruction.cpuid_features().iter().all(|&feature| self.features.decodes(feature))
             && !exec::is_hint(instruction)
         {
             return Op { handler: exec::missing_extension, ..op };
@@ -100,6 +110,7 @@ fn cycles(instruction: &Instruction) -> u8 {
     use Mnemonic::*;
     match instruction.mnemonic() {
         Divss | Divsd | Divps | Divpd | Sqrtss | Sqrtsd | Sqrtps | Sqrtpd => 8,
+        Vdivss | Vdivsd | Vdivps | Vdivpd | Vsqrtss | Vsqrtsd | Vsqrtps | Vsqrtpd => 8,
         Fdiv | Fdivp | Fdivr | Fdivrp | Fidiv | Fidivr | Fsqrt => 8,
         Div | Idiv | Rdtsc | Rdtscp => 16,
         Fsin | Fcos | Fsincos | Fptan | Fpatan | F2xm1 | Fyl2x | Fyl2xp1 => 64,
@@ -124,6 +135,7 @@ pub(crate) fn segment_register(register: Register) -> Sreg {
 }
 
 fn fill_operands(instruction: &Instruction, op: &mut Op) {
+    let mut further = [0; 3];
     for operand in 0..instruction.op_count() {
         let place = match instruction.op_kind(operand) {
             OpKind::Register => register_number(instruction.op_register(operand)),
@@ -146,8 +158,14 @@ fn fill_operands(instruction: &Instruction, op: &mut Op) {
         match operand {
             0 => op.dst = place,
             1 => op.src = place,
+            _ if instruction.encoding() == EncodingKind::VEX => {
+                further[operand as usize - 2] = place
+            }
             _ => {}
         }
+    }
+    if instruction.encoding() == EncodingKind::VEX {
+        op.imm = u32::from_le_bytes([op.imm as u8, further[0], further[1], further[2]]).into();
     }
 }
 
@@ -166,7 +184,7 @@ fn fill_memory_operand(instruction: &Instruction, op: &mut Op) {
     }
     op.displacement = displacement as i32;
     op.address_size = match (base, index) {
-        (Register::None, Register::None) => instruction.memory_displ_size() as u8,
+        (Register::None, _) if !index.is_gpr() => instruction.memory_displ_size() as u8,
         (Register::None, register) | (register, _) => register.size() as u8,
     };
     op.segment = segment_register(instruction.memory_segment());

@@ -32,8 +32,8 @@ mod traps;
 mod word;
 
 pub use cpu::{Cpu, Unmapped};
-pub use decode::FEATURES;
 pub use decode::missing::MissingInstruction;
+pub use decode::{FEATURES, IMPLEMENTED};
 pub use exit::{Exit, Limits, Reply, Request};
 pub use inspect::InvalidState;
 pub use retired::{Access, AccessKind, Branch, BranchKind, Counts, Retired, Trace};

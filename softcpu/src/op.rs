@@ -20,7 +20,8 @@ pub(crate) const HIGH_BYTE: u8 = 0x20;
 #[derive(Clone, Copy)]
 pub(crate) struct Op {
     pub handler: Handler,
-    /// The immediate, sign-extended as the instruction does, or a branch's displacement.
+    /// The immediate, sign-extended as the instruction does, or a branch's displacement. A VEX
+    /// instruction's is one byte, above which lie [`Self::third`] and its fourth operand.
     pub imm: u64,
     pub displacement: i32,
     /// Indexes of `Arch::regs`, where RIP and a zero follow the general registers.
@@ -60,6 +61,13 @@ impl Op {
     #[inline(always)]
     pub fn has_memory(&self) -> bool {
         self.dst == MEMORY || self.src == MEMORY
+    }
+
+    /// The third operand of a VEX instruction, in the terms of [`Self::src`].
+    #[inline(always)]
+    #[allow(dead_code)]
+    pub fn third(&self) -> u8 {
+        (self.imm >> 8) as u8
     }
 
     /// For translated code, which keeps an `Op` among its constants.

@@ -175,7 +175,7 @@ impl Core {
         let in_page = MAX_INSTRUCTION_LENGTH.min(linear.left_in_page());
         let physical = self.physical_address(linear, Intent::Fetch, self.arch.privilege())?;
         self.ram.read(physical, &mut bytes[..in_page]);
-        let mut first_try = decoder(self.arch.bitness(), &bytes[..in_page], 0);
+        let mut first_try = decoder(self.features, self.arch.bitness(), &bytes[..in_page], 0);
         let instruction = first_try.decode();
         if first_try.last_error() != iced_x86::DecoderError::NoMoreBytes
             || in_page == MAX_INSTRUCTION_LENGTH
@@ -186,7 +186,7 @@ impl Core {
         let next = if self.arch.bitness() == 64 { next } else { next.wrapped_to_32_bits() };
         let physical = self.physical_address(next, Intent::Fetch, self.arch.privilege())?;
         self.ram.read(physical, &mut bytes[in_page..]);
-        Ok((decoder(self.arch.bitness(), &bytes, 0).decode(), bytes))
+        Ok((decoder(self.features, self.arch.bitness(), &bytes, 0).decode(), bytes))
     }
 
     pub fn unimplemented(&mut self) -> Exit {

@@ -166,6 +166,12 @@ impl Features {
             .with(&[DE, PSE, PAE, MCE, APIC, PGE, MCA, PAT, NX, PAGE_1GB, LM])
     };
 
+    /// The psABI's level x86-64-v3, likewise.
+    pub const V3: Self = {
+        use Feature::*;
+        Self::V2.with(&[XSAVE, AVX, AVX2, FMA, F16C, BMI1, BMI2, LZCNT, MOVBE])
+    };
+
     pub const fn of(features: &[Feature]) -> Self {
         Self(0).with(features)
     }

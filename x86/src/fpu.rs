@@ -1,4 +1,4 @@
-//! The x87, MMX and SSE registers, and their FXSAVE image.
+//! The x87, MMX, SSE and AVX registers, and their FXSAVE image.
 
 use crate::bits::bits;
 
@@ -61,6 +61,8 @@ bits! {
     Xcr0(u64) {
         X87 = 1 << 0,
         SSE = 1 << 1,
+        /// The upper halves of the YMM registers.
+        AVX = 1 << 2,
     }
 }
 
@@ -69,7 +71,8 @@ bits! {
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[repr(C)]
 pub struct Fpu {
-    pub xmm: [u128; 16],
+    /// The lower half of each, which is the XMM register, and then the upper.
+    pub ymm: [[u128; 2]; 16],
     /// R0 to R7, by physical number, in the low 80 bits. The low 64 are MM0 to MM7.
     pub registers: [u128; 8],
     pub control: u16,
@@ -87,7 +90,7 @@ impl Default for Fpu {
     /// The registers as FNINIT and RESET leave them.
     fn default() -> Self {
         Self {
-            xmm: [0; 16],
+            ymm: [[0; 2]; 16],
             registers: [0; 8],
             control: 0x37F,
             status: 0,
@@ -122,7 +125,7 @@ impl Fpu {
         for i in 0..8 {
             put(32 + 16 * i, &self.registers[self.physical(i)].to_le_bytes());
         }
-        for (i, xmm) in self.xmm.iter().enumerate() {
+        for (i, [xmm, _]) in self.ymm.iter().enumerate() {
             put(160 + 16 * i, &xmm.to_le_bytes());
         }
         image
@@ -133,7 +136,7 @@ impl Fpu {
         let (rows, _) = image.as_chunks::<16>();
         let row = |i: usize| u128::from_le_bytes(rows[i]);
         let mut fpu = Self {
-            xmm: core::array::from_fn(|i| row(10 + i)),
+            ymm: core::array::from_fn(|i| [row(10 + i), 0]),
             registers: [0; 8],
             control: row(0) as u16,
             status: (row(0) >> 16) as u16,

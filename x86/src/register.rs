@@ -60,6 +60,8 @@ bits! {
         PCE = 1 << 8,
         OSFXSR = 1 << 9,
         OSXMMEXCPT = 1 << 10,
+        FSGSBASE = 1 << 16,
+        OSXSAVE = 1 << 18,
     }
 
     /// IA32_EFER.

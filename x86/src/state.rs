@@ -1,7 +1,7 @@
 //! The architectural state of one logical processor, as plain data.
 
 use crate::{
-    Attributes, Cr0, Cr4, DescriptorTable, Dr6, Dr7, Efer, Fpu, Rflags, Segment, Sreg, Vector,
+    Attributes, Cr0, Cr4, DescriptorTable, Dr6, Dr7, Efer, Fpu, Rflags, Segment, Sreg, Vector, Xcr0,
 };
 
 /// What the last instruction holds back until one more has run.
@@ -30,6 +30,7 @@ pub struct System {
     pub cr2: u64,
     pub cr3: u64,
     pub cr4: Cr4,
+    pub xcr0: Xcr0,
     pub efer: Efer,
     pub dr: [u64; 4],
     pub dr6: Dr6,
@@ -44,6 +45,8 @@ pub struct System {
     pub sysenter_eip: u64,
     pub tsc_aux: u64,
     pub pat: u64,
+    /// CPUID raises #GP outside ring 0.
+    pub cpuid_faulting: bool,
     /// An NMI is latched, and is delivered as soon as nothing blocks it.
     pub nmi_pending: bool,
     /// From the delivery of an NMI to the next IRET.
@@ -86,6 +89,7 @@ impl State {
             gdtr: table,
             idtr: table,
             cr0: Cr0::CD | Cr0::NW | Cr0::ET,
+            xcr0: Xcr0::X87,
             dr6: Dr6::FIXED,
             dr7: Dr7::FIXED,
             pat: 0x0007_0406_0007_0406,

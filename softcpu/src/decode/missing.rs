@@ -1,9 +1,8 @@
 //! Telling the embedder of a #UD that a processor with more extensions would not have raised.
 
 use iced_x86::{CpuidFeature, Instruction};
-use x86::Linear;
+use x86::{Features, Linear};
 
-use super::FEATURES;
 use crate::core::Core;
 use crate::cpu::Cpu;
 
@@ -25,7 +24,7 @@ impl Cpu {
         self.core.records.missing.take()
     }
 
-    /// Whether any processor has come to an LZCNT, which raises nothing and gives BSR's result.
+    /// Whether any processor has come to an LZCNT that it lacks, and so run a BSR in silence.
     /// TZCNT does not count: compilers emit it wherever BSF's result will do.
     pub fn has_met_lzcnt(&self) -> bool {
         self.blocks.maker.met_lzcnt
@@ -38,20 +37,21 @@ impl Core {
     pub fn note_missing_instruction(&mut self) {
         let Ok((_, bytes)) = self.fetch() else { return };
         let address = self.arch.linear_ip();
-        let instruction = super::decoder(self.arch.bitness(), &bytes, address.0).decode();
+        let instruction =
+            super::decoder(self.features, self.arch.bitness(), &bytes, address.0).decode();
         self.records.missing = Some(MissingInstruction {
             address,
             cpl: self.arch.cpl(),
             cr3: self.arch.sys.cr3,
             text: instruction.to_string(),
-            extension: extension(&instruction),
+            extension: extension(&instruction, self.features),
         });
     }
 }
 
-fn extension(instruction: &Instruction) -> String {
+fn extension(instruction: &Instruction, features: Features) -> String {
     let lacking =
-        instruction.cpuid_features().iter().filter(|&&feature| !FEATURES.decodes(feature));
+        instruction.cpuid_features().iter().filter(|&&feature| !features.decodes(feature));
     let mut names: Vec<_> = lacking.map(|&feature| name(feature)).collect();
     names.sort();
     names.dedup();

@@ -1,7 +1,7 @@
 //! Control and debug registers, and the TLB and cache instructions.
 
 use iced_x86::{Instruction, Mnemonic};
-use x86::{Attributes, Cr0, Cr4, Dr6, Dr7, Efer, PHYSICAL_BITS, Sreg};
+use x86::{Attributes, Cr0, Cr4, Dr6, Dr7, Efer, Feature, PHYSICAL_BITS, Sreg};
 
 use super::place::{First, Source, Target};
 use super::{alone, operand_size};
@@ -104,7 +104,9 @@ pub(crate) fn write_cr4(core: &mut Core, value: Cr4) -> Result {
         | Cr4::PGE
         | Cr4::PCE
         | Cr4::OSFXSR
-        | Cr4::OSXMMEXCPT;
+        | Cr4::OSXMMEXCPT
+        | Cr4::FSGSBASE.when(core.features.has(Feature::FSGSBASE))
+        | Cr4::OSXSAVE.when(core.features.has(Feature::XSAVE));
     require(known.has(changed & value) && (value.has(Cr4::PAE) || !core.arch.long_mode()), GP)?;
     core.arch.sys.cr4 = value;
     if changed.has_any(Cr4::PSE | Cr4::PAE | Cr4::PGE) {

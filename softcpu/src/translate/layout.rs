@@ -147,7 +147,7 @@ pub(super) const fn register(number: u8) -> i8 {
 }
 
 pub(super) const fn xmm(number: u8) -> i32 {
-    far(offset_of!(Core, arch.fpu.0.xmm) + 16 * number as usize)
+    far(offset_of!(Core, arch.fpu.0.ymm) + 32 * number as usize)
 }
 
 pub(super) const fn segment_base(register: Sreg) -> i32 {

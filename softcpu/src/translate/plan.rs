@@ -79,7 +79,7 @@ impl Plan {
                     (&buffer[..length], length)
                 }
             };
-            for instruction in decoder(64, bytes, offset).into_iter().take(most) {
+            for instruction in decoder(core.features, 64, bytes, offset).into_iter().take(most) {
                 let op = blocks.maker.make(&instruction);
                 if !is_translatable(&instruction, &op, start)
                     || blocks.breakpoint_offsets.contains(&instruction.ip())

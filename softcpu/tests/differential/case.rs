@@ -145,7 +145,7 @@ impl fmt::Display for Case {
         writeln!(out, "  fcw {control:#x}, fsw {status:#x}, tags {tags:#x}, mxcsr {mxcsr:#x}")?;
         for register in (0..self.instruction.op_count()).map(|i| self.instruction.op_register(i)) {
             if register.is_xmm() {
-                writeln!(out, "  {register:?} {:032x}", fpu.xmm[register.number()])?;
+                writeln!(out, "  {register:?} {:032x}", fpu.ymm[register.number()][0])?;
             }
         }
         if family(self.instruction.code()) == Family::X87
@@ -205,7 +205,7 @@ impl Outcome {
         fields!(fpu.last_opcode, fpu.last_ip, fpu.last_dp);
         for i in 0..16 {
             compare(&format!("gpr {i}"), &a.gpr[i], &b.gpr[i]);
-            compare(&format!("XMM{i}"), &a.fpu.xmm[i], &b.fpu.xmm[i]);
+            compare(&format!("XMM{i}"), &a.fpu.ymm[i][0], &b.fpu.ymm[i][0]);
         }
         for i in 0..8 {
             compare(&format!("R{i}"), &a.fpu.registers[i], &b.fpu.registers[i]);

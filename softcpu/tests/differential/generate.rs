@@ -86,7 +86,7 @@ fn place(bytes: Vec<u8>, bitness: u32, values: &mut Values) -> Case {
     }
     let free = Rflags::STATUS | Rflags::DF | Rflags::ID;
     let rflags = Rflags(values.rng.u64(..)) & free | Rflags::FIXED | Rflags::IF;
-    let fpu = Fpu { xmm: [0; 16].map(|_| values.rng.u128(..)), ..Fpu::default() };
+    let fpu = Fpu { ymm: [0; 16].map(|_| [values.rng.u128(..), 0]), ..Fpu::default() };
     let instruction = decode(&bytes, bitness, rip).0;
     let context = Context { gpr, rip, rflags, selectors, fpu };
     Case { bitness, bytes, instruction, context, data: NOISE.clone(), operand: None }

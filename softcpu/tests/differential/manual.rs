@@ -165,7 +165,7 @@ pub fn an_unmasked_exception_is_ud_without_osxmmexcpt() {
     for vector in [Vector::XM, Vector::UD] {
         let outcome = soft.run(&case).unwrap().outcome;
         assert_eq!(outcome.exception.vector, vector);
-        assert_eq!((outcome.context.fpu.xmm[0], outcome.context.fpu.mxcsr), (0, x86::mxcsr::IE));
+        assert_eq!((outcome.context.fpu.ymm[0][0], outcome.context.fpu.mxcsr), (0, x86::mxcsr::IE));
         soft.system.cr4 &= !Cr4::OSXMMEXCPT;
     }
 }

@@ -35,7 +35,7 @@ pub fn prepare(case: &mut Case, values: &mut Values) {
     let fpu = &mut case.context.fpu;
     for register in (0..instruction.op_count()).map(|i| instruction.op_register(i)) {
         if register.is_xmm() {
-            fpu.xmm[register.number()] = vector();
+            fpu.ymm[register.number()][0] = vector();
         } else if register.is_mm() {
             fpu.registers[register.number()] = vector() & ((1 << 80) - 1);
         }
@@ -83,7 +83,7 @@ pub fn reconcile(case: &Case, host: &mut Outcome, soft: &Outcome) {
         _ => return,
     };
     let number = instruction.op0_register().number();
-    let (theirs, ours) = (&mut theirs.xmm[number], ours.xmm[number]);
+    let (theirs, ours) = (&mut theirs.ymm[number][0], ours.ymm[number][0]);
     for shift in (0..128).step_by(bits as usize) {
         let lane = u128::MAX >> (128 - bits) << shift;
         if agree(((*theirs & lane) >> shift) as u64, ((ours & lane) >> shift) as u64) {

@@ -18,30 +18,32 @@ pub fn damaged(mut state: State, rng: &mut Rng) -> State {
         ($($type:ty: $($place:expr),+;)+) => {{ $($($place ^= noise() as $type;)+)+ }};
     }
     let State { gpr, rip, rflags, system, fpu } = &mut state;
-    let Fpu { xmm, registers, control, status, tags, last_opcode, last_ip, last_dp, mxcsr } = fpu;
+    let Fpu { ymm, registers, control, status, tags, last_opcode, last_ip, last_dp, mxcsr } = fpu;
     #[rustfmt::skip]
     let System {
         segments, ldtr, tr, gdtr, idtr, cr0, cr2, cr3, cr4, efer, dr, dr6, dr7, star, lstar, cstar,
         fmask, kernel_gs_base, sysenter_cs, sysenter_esp, sysenter_eip, tsc_aux, pat,
-        nmi_pending, nmi_blocked, interrupt, shadow, pending_debug, halted,
+        nmi_pending, nmi_blocked, interrupt, shadow, pending_debug, halted, xcr0, cpuid_faulting,
     } = system;
     damage! {
         u64: *rip, rflags.0, cr0.0, *cr2, *cr3, cr4.0, efer.0, dr6.0, dr7.0, pending_debug.0;
         u64: *star, *lstar, *cstar, *fmask, *kernel_gs_base, *tsc_aux, *pat, *last_ip, *last_dp;
-        u64: *sysenter_cs, *sysenter_esp, *sysenter_eip;
+        u64: *sysenter_cs, *sysenter_esp, *sysenter_eip, xcr0.0;
         u32: *mxcsr;
         u16: *control, *status, *last_opcode;
         u8: *tags;
     }
     gpr.iter_mut().chain(dr).for_each(|register| damage!(u64: *register;));
-    xmm.iter_mut().chain(registers).for_each(|register| *register ^= noise());
+    ymm.iter_mut().flatten().chain(registers).for_each(|register| *register ^= noise());
     for Segment { selector, base, limit, attributes } in segments.iter_mut().chain([ldtr, tr]) {
         damage!(u16: *selector, attributes.0; u32: *limit; u64: *base;);
     }
     for DescriptorTable { base, limit } in [gdtr, idtr] {
         damage!(u16: *limit; u64: *base;);
     }
-    [nmi_pending, nmi_blocked, halted].into_iter().for_each(|flag| *flag = noise() % 2 == 1);
+    [nmi_pending, nmi_blocked, halted, cpuid_faulting]
+        .into_iter()
+        .for_each(|flag| *flag = noise() % 2 == 1);
     *interrupt = Some(Vector(noise() as u8)).filter(|vector| vector.0 != 0);
     *shadow = [Shadow::None, Shadow::Sti, Shadow::MovSs][(noise() % 3) as usize];
     state

@@ -103,7 +103,7 @@ fn state(rng: &mut Rng) -> State {
     system.segments[Sreg::FS].base = rng.u32(..).into();
     state.gpr = [0; 16].map(|_| machine::value(rng));
     state.gpr[Gpr::RSP] = 0x4010_0000;
-    state.fpu.xmm = [0; 16].map(|_| rng.u128(..));
+    state.fpu.ymm = [0; 16].map(|_| [rng.u128(..), 0]);
     state.rip = CODE;
     state
 }

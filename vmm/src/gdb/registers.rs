@@ -159,7 +159,7 @@ fn each_register(state: &mut State, visit: &mut dyn FnMut(Register, u128) -> u12
     }
     register!(CORE, "fop", 32, "int32", fpu.last_opcode);
 
-    for (number, value) in fpu.xmm.iter_mut().enumerate() {
+    for (number, [value, _]) in fpu.ymm.iter_mut().enumerate() {
         register!(SSE, &format!("xmm{number}"), 128, "vec128", *value);
     }
     register!(SSE, "mxcsr", 32, "mxcsr", fpu.mxcsr);

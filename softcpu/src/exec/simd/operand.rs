@@ -127,7 +127,7 @@ pub(super) fn emms(core: &mut Core, _: &Op) -> Result {
 #[inline(always)]
 pub(super) fn register(core: &Core, place: Place, number: u8) -> Vector {
     match place {
-        Xmm => core.arch.fpu.xmm[usize::from(number) % 16].into(),
+        Xmm => core.arch.fpu.ymm[usize::from(number) % 16][0].into(),
         Mm => Vector::from_low(core.arch.fpu.registers[usize::from(number) % 8] as u64),
         _ => Vector::from_low(0),
     }
@@ -172,7 +172,7 @@ fn read_any_source(core: &mut Core, op: &Op) -> Result<Vector> {
 #[inline(always)]
 pub(super) fn write(core: &mut Core, op: &Op, value: Vector) -> Result {
     if matches!(places(op), [Xmm, source] if source != Mm) {
-        core.arch.fpu.xmm[usize::from(op.dst) % 16] = value.bits();
+        core.arch.fpu.ymm[usize::from(op.dst) % 16][0] = value.bits();
         return Ok(());
     }
     write_any(core, op, value)
@@ -182,7 +182,7 @@ pub(super) fn write(core: &mut Core, op: &Op, value: Vector) -> Result {
 fn write_any(core: &mut Core, op: &Op, value: Vector) -> Result {
     let (number, low) = (usize::from(op.dst), value.low());
     match places(op)[0] {
-        Xmm => core.arch.fpu.xmm[number % 16] = value.bits(),
+        Xmm => core.arch.fpu.ymm[number % 16][0] = value.bits(),
         Mm => core.arch.fpu.registers[number % 8] = MMX_EXPONENT | u128::from(low),
         Gpr32 => core.arch.set_gpr::<u32>(op.dst, low),
         Gpr64 => core.arch.set_gpr::<u64>(op.dst, low),

@@ -58,7 +58,7 @@ fn to_mask(core: &mut Core, op: &Op, compare: Compare) -> Result {
     let matches = compare(core, a, b, imm);
     let byte = |i: usize| if matches >> (i >> (imm & WORDS)) & 1 == 0 { 0 } else { u8::MAX };
     let expanded = || u128::from_le_bytes(from_fn(byte));
-    core.arch.fpu.xmm[0] = if imm & OUTPUT_SELECTION == 0 { matches.into() } else { expanded() };
+    core.arch.fpu.ymm[0][0] = if imm & OUTPUT_SELECTION == 0 { matches.into() } else { expanded() };
     Ok(())
 }
 

@@ -36,7 +36,7 @@ impl FloatUnit {
 
     fn initialize(&mut self) {
         self.0 =
-            Fpu { xmm: self.xmm, registers: self.registers, mxcsr: self.mxcsr, ..Fpu::default() };
+            Fpu { ymm: self.ymm, registers: self.registers, mxcsr: self.mxcsr, ..Fpu::default() };
     }
 
     fn full_tags(&self) -> u32 {
@@ -202,7 +202,9 @@ pub fn fxrstor<const WIDE: bool>(core: &mut Core, op: &Op) -> Result {
     require(mxcsr & !x86::mxcsr::WRITABLE == 0, GP)?;
     let mut fpu = FloatUnit(Fpu::from_fxsave(&image));
     let count = xmm_count(core);
-    fpu.xmm[count..].copy_from_slice(&core.arch.fpu.xmm[count..]);
+    for (i, (new, old)) in fpu.ymm.iter_mut().zip(core.arch.fpu.ymm).enumerate() {
+        *new = if i < count { [new[0], old[1]] } else { old };
+    }
     if !WIDE {
         fpu.last_ip &= u64::from(u32::MAX);
         fpu.last_dp &= u64::from(u32::MAX);

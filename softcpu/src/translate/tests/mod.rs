@@ -16,13 +16,16 @@ mod regions;
 use iced_x86::{Decoder, DecoderOptions, Instruction};
 
 use super::plan::{Item, Plan};
-use crate::decode::{OpMaker, decoder};
+use crate::decode::{FEATURES, OpMaker, decoder};
 
 /// The plan of straight code at the start of a page.
 pub(super) fn plan(bytes: &[u8]) -> Plan {
-    let mut maker = OpMaker::new();
+    let mut maker = OpMaker::new(FEATURES);
     let item = |instruction| Item { op: maker.make(&instruction), instruction };
-    Plan { items: decoder(64, bytes, 0).into_iter().map(item).collect(), ..Plan::default() }
+    Plan {
+        items: decoder(FEATURES, 64, bytes, 0).into_iter().map(item).collect(),
+        ..Plan::default()
+    }
 }
 
 fn as_the_host_decodes(bytes: &[u8]) -> Vec<Instruction> {

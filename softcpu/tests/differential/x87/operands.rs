@@ -9,7 +9,7 @@ use crate::values::Values;
 
 /// Fills in `case.context.fpu`, and the memory at `case.operand`.
 pub fn prepare(case: &mut Case, values: &mut Values) {
-    let mut fpu = Fpu { xmm: case.context.fpu.xmm, ..state(values) };
+    let mut fpu = Fpu { ymm: case.context.fpu.ymm, ..state(values) };
     let top = physical(&fpu, 0);
     if case.instruction.fpu_stack_increment_info().increment() < 0 && !values.one_in(8) {
         fpu.tags &= !(1 << physical(&fpu, 7));
@@ -55,7 +55,7 @@ fn state(values: &mut Values) -> Fpu {
         status |= ES | BUSY;
     }
     Fpu {
-        xmm: [0; 16].map(|_| values.rng.u128(..)),
+        ymm: [0; 16].map(|_| [values.rng.u128(..), 0]),
         registers: [0; 8].map(|_| extended(values)),
         control,
         status,

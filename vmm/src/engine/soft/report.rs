@@ -37,7 +37,7 @@ impl Guest for View<'_> {
             gprs: state.gpr,
             rip: state.rip,
             rflags: state.rflags.0,
-            xmm: state.fpu.xmm,
+            xmm: state.fpu.ymm.map(|[xmm, _]| xmm),
             code_64: state.system.efer.has(Efer::LMA) && long_code,
             tsc: self.tsc,
         }
