@@ -20,6 +20,8 @@ pub(crate) struct Core<T = Tlb> {
     pub arch: Arch,
     pub run: Run,
     pub features: Features,
+    /// It has MSR_MISC_FEATURES_ENABLES, which no flag of CPUID announces.
+    pub offers_cpuid_faulting: bool,
     pub flight: Flight,
     pub records: Records,
     /// Held by the selected core, and empty in the others. The TLB points into it.
@@ -59,6 +61,7 @@ impl Core {
             arch: Arch::new(&State::reset()),
             run: Run::default(),
             features: FEATURES,
+            offers_cpuid_faulting: false,
             flight: Flight::default(),
             records: Records::default(),
             ram: Ram::default(),

@@ -73,6 +73,13 @@ impl Cpu {
         }
     }
 
+    /// Gives every processor MSR_MISC_FEATURES_ENABLES, with its one bit for CPUID faulting.
+    pub fn offer_cpuid_faulting(&mut self) {
+        for core in self.parked.iter_mut().flatten().chain([&mut self.core]) {
+            core.offers_cpuid_faulting = true;
+        }
+    }
+
     /// Turns to another processor. The current one must not be waiting for a reply.
     pub fn select(&mut self, processor: usize) {
         if let Some(mut next) = self.parked[processor].take() {

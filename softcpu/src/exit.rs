@@ -1,6 +1,6 @@
 //! What the embedder tells a run, and why a run ends.
 
-use x86::Physical;
+use x86::{Physical, Xcr0};
 
 /// How far a run may go, and what it records on the way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,10 +94,15 @@ pub enum Request {
     Rdpmc {
         counter: u32,
     },
+    /// Leaf 1 shows CR4.OSXSAVE, and leaf 0xD has sizes that follow from XCR0.
     Cpuid {
         leaf: u32,
         subleaf: u32,
+        osxsave: bool,
+        xcr0: Xcr0,
     },
+    /// 64 bits for RDRAND or RDSEED.
+    Random,
     ReadCr8,
     WriteCr8 {
         value: u8,

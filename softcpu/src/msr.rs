@@ -1,5 +1,6 @@
 //! The MSRs that the CPU holds itself. The rest are the embedder's.
 
+use x86::msr::MiscFeatures;
 use x86::{Cr0, Efer, Linear, Msr, Sreg};
 
 use crate::core::Core;
@@ -28,6 +29,9 @@ impl Core {
     }
 
     pub fn read_msr(&mut self, msr: Msr) -> Result<u64> {
+        if msr == Msr::MSR_MISC_FEATURES_ENABLES && self.offers_cpuid_faulting {
+            return Ok(MiscFeatures::CPUID_FAULTING.when(self.arch.sys.cpuid_faulting).0);
+        }
         match self.own_msr(msr) {
             Some(&mut value) => Ok(value),
             None => self.ask_value(Request::ReadMsr { msr: msr.0 }),
@@ -37,6 +41,11 @@ impl Core {
     pub fn write_msr(&mut self, msr: Msr, value: u64) -> Result {
         let valid = match msr {
             Msr::IA32_EFER => return self.write_efer(Efer(value)),
+            Msr::MSR_MISC_FEATURES_ENABLES if self.offers_cpuid_faulting => {
+                require(MiscFeatures::CPUID_FAULTING.has(MiscFeatures(value)), GP)?;
+                self.arch.sys.cpuid_faulting = value != 0;
+                return Ok(());
+            }
             Msr::IA32_SYSENTER_ESP
             | Msr::IA32_SYSENTER_EIP
             | Msr::IA32_LSTAR

@@ -65,7 +65,6 @@ impl Op {
 
     /// The third operand of a VEX instruction, in the terms of [`Self::src`].
     #[inline(always)]
-    #[allow(dead_code)]
     pub fn third(&self) -> u8 {
         (self.imm >> 8) as u8
     }

@@ -81,7 +81,7 @@ pub struct Branch {
 pub enum AccessKind {
     Load,
     Store,
-    /// CLFLUSH.
+    /// CLFLUSH, CLFLUSHOPT or CLWB.
     Flush,
 }
 

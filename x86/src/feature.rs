@@ -2,6 +2,7 @@
 //!
 //! A set decides what CPUID says, what a host must have, and which instructions decode.
 
+use crate::Xcr0;
 use crate::cpuid::{EAX, EBX, ECX, EDX, Leaf};
 
 /// Under a leaf, subleaf and register stand its flags, each with its bit and with the decoder's
@@ -119,6 +120,7 @@ features! {
         LAHF_SAHF = 0,
         CMP_LEGACY = 1,
         LZCNT = 5 => LZCNT,
+        PREFETCHW = 8,
         TOPOLOGY_EXTENSIONS = 22,
     }
     EXTENDED_FEATURES, 0, EDX {
@@ -195,6 +197,11 @@ impl Features {
     #[inline]
     pub const fn has(self, feature: Feature) -> bool {
         self.0 & 1 << feature as u32 != 0
+    }
+
+    /// The bits that XCR0 may have.
+    pub fn components(self) -> Xcr0 {
+        Xcr0::X87 | Xcr0::SSE | Xcr0::AVX.when(self.has(Feature::AVX))
     }
 
     pub fn iter(self) -> impl Iterator<Item = Feature> {

@@ -20,6 +20,7 @@ mod paging;
 mod register;
 mod segment;
 mod state;
+pub mod xsave;
 
 pub use address::{LINEAR_BITS, Linear, PAGE_OFFSET, PAGE_SIZE, PHYSICAL_BITS, Physical};
 pub use debug::{Condition, Dr6, Dr7};

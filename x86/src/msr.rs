@@ -18,6 +18,7 @@ impl Msr {
     pub const IA32_BIOS_SIGN_ID: Self = Self(0x8B);
     pub const MSR_PLATFORM_INFO: Self = Self(0xCE);
     pub const IA32_ARCH_CAPABILITIES: Self = Self(0x10A);
+    pub const MSR_MISC_FEATURES_ENABLES: Self = Self(0x140);
     pub const IA32_SYSENTER_CS: Self = Self(0x174);
     pub const IA32_SYSENTER_ESP: Self = Self(0x175);
     pub const IA32_SYSENTER_EIP: Self = Self(0x176);
@@ -59,6 +60,16 @@ bits! {
     /// IA32_FEATURE_CONTROL.
     FeatureControl(u64) {
         LOCK = 1 << 0,
+    }
+
+    /// MSR_PLATFORM_INFO, without the ratios.
+    PlatformInfo(u64) {
+        CPUID_FAULTING = 1 << 31,
+    }
+
+    /// MSR_MISC_FEATURES_ENABLES.
+    MiscFeatures(u64) {
+        CPUID_FAULTING = 1 << 0,
     }
 
     /// IA32_SPEC_CTRL.

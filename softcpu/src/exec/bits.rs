@@ -1,4 +1,4 @@
-//! Bit tests, scans and counts, and CRC32.
+//! Bit tests, scans and counts, CRC32, and ADX.
 
 use iced_x86::{Instruction, Mnemonic};
 
@@ -25,6 +25,10 @@ pub(super) fn decode(instruction: &Instruction, _: &mut Op) -> Option<Handler> {
         Btc => sized!(size(), bit_test, COMPLEMENT),
         Bsf => sized!(size(), bit_scan, true),
         Bsr => sized!(size(), bit_scan, false),
+        Tzcnt => sized!(size(), count_zeros, true),
+        Lzcnt => sized!(size(), count_zeros, false),
+        Adcx => sized!(size(), add_through, { Status::CF }),
+        Adox => sized!(size(), add_through, { Status::OF }),
         Popcnt => sized!(size(), popcnt),
         Crc32 => sized!(operand_size(instruction, 1), crc32),
         _ => return None,
@@ -72,6 +76,26 @@ fn bit_scan<T: Word, const FORWARD: bool>(core: &mut Core, op: &Op) -> Result {
     }
     core.arch.status = Status(0).with(Status::ZF, value == 0);
     Ok(())
+}
+
+fn count_zeros<T: Word, const TRAILING: bool>(core: &mut Core, op: &Op) -> Result {
+    let value = Second::read::<T>(core, op)?;
+    let count = if TRAILING {
+        value.trailing_zeros().min(T::BITS)
+    } else {
+        value.leading_zeros() - (u64::BITS - T::BITS)
+    };
+    core.arch.status = Status(0).with(Status::CF, value == 0).with(Status::ZF, count == 0);
+    Dst::write::<T>(core, op, count.into())
+}
+
+/// Adds with `FLAG` as the carry, and changes no other flag.
+fn add_through<T: Word, const FLAG: u16>(core: &mut Core, op: &Op) -> Result {
+    let sum = u128::from(Second::read::<T>(core, op)?)
+        + u128::from(core.arch.gpr::<T>(op.dst))
+        + u128::from(core.arch.status.has(FLAG));
+    core.arch.status = core.arch.status.with(FLAG, sum >> T::BITS != 0);
+    Dst::write::<T>(core, op, sum as u64)
 }
 
 fn popcnt<T: Word>(core: &mut Core, op: &Op) -> Result {

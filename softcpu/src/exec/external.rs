@@ -1,14 +1,16 @@
-//! The instructions that reach outside the CPU: ports, MSRs, CPUID, counters and waiting.
+//! The instructions that reach outside the CPU: ports, MSRs, CPUID, counters, random numbers and
+//! waiting.
 
 use iced_x86::{Instruction, Mnemonic};
 use x86::Gpr::{RAX, RBX, RCX, RDX};
-use x86::{Cr4, Linear, Msr};
+use x86::{Cr4, Linear, Msr, Sreg};
 
 use super::{alone, operand_size};
 use crate::core::Core;
 use crate::exit::{Reply, Request};
-use crate::fault::{GP, Result, require};
+use crate::fault::{Fault, GP, Result, require};
 use crate::op::{Handler, IMMEDIATE, Op};
+use crate::status::Status;
 use crate::word::{Word, sized};
 
 pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> {
@@ -22,6 +24,12 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
         Rdpmc => rdpmc,
         Rdtsc => rdtsc,
         Rdtscp => rdtscp,
+        Rdpid => return Some(rdpid),
+        Rdfsbase => return Some(sized!(operand_size(instruction, 0), read_base, true)),
+        Rdgsbase => return Some(sized!(operand_size(instruction, 0), read_base, false)),
+        Wrfsbase => return Some(sized!(operand_size(instruction, 0), write_base, true)),
+        Wrgsbase => return Some(sized!(operand_size(instruction, 0), write_base, false)),
+        Rdrand | Rdseed => sized!(operand_size(instruction, 0), random),
         Hlt => hlt,
         Pause => pause,
         _ => return None,
@@ -69,8 +77,13 @@ fn port_out<T: Word>(core: &mut Core, op: &Op) -> Result {
 }
 
 fn cpuid(core: &mut Core, _: &Op) -> Result {
-    let request =
-        Request::Cpuid { leaf: core.arch.regs[RAX] as u32, subleaf: core.arch.regs[RCX] as u32 };
+    require(!core.arch.sys.cpuid_faulting || !core.arch.privilege().is_user(), GP)?;
+    let request = Request::Cpuid {
+        leaf: core.arch.regs[RAX] as u32,
+        subleaf: core.arch.regs[RCX] as u32,
+        osxsave: core.arch.sys.cr4.has(Cr4::OSXSAVE),
+        xcr0: core.arch.sys.xcr0,
+    };
     let values = if let Reply::Cpuid(values) = core.ask(request)? { values } else { [0; 4] };
     for (register, value) in [RAX, RBX, RCX, RDX].into_iter().zip(values) {
         core.arch.regs[register] = value.into();
@@ -78,7 +91,7 @@ fn cpuid(core: &mut Core, _: &Op) -> Result {
     Ok(())
 }
 
-fn set_edx_eax(core: &mut Core, value: u64) -> Result {
+pub(super) fn set_edx_eax(core: &mut Core, value: u64) -> Result {
     core.arch.regs[RAX] = value & u32::MASK;
     core.arch.regs[RDX] = value >> 32;
     Ok(())
@@ -112,6 +125,39 @@ fn rdtsc(core: &mut Core, _: &Op) -> Result {
 fn rdtscp(core: &mut Core, op: &Op) -> Result {
     rdtsc(core, op)?;
     core.arch.regs[RCX] = core.arch.sys.tsc_aux & u32::MASK;
+    Ok(())
+}
+
+fn rdpid(core: &mut Core, op: &Op) -> Result {
+    core.arch.set_gpr::<u32>(op.dst, core.arch.sys.tsc_aux);
+    Ok(())
+}
+
+/// The base of FS or GS, if the system lets instructions at it.
+fn base<const FS: bool>(core: &mut Core) -> Result<&mut u64> {
+    require(core.arch.sys.cr4.has(Cr4::FSGSBASE), Fault::InvalidOpcode)?;
+    Ok(&mut core.arch.sys.segments[if FS { Sreg::FS } else { Sreg::GS }].base)
+}
+
+fn read_base<T: Word, const FS: bool>(core: &mut Core, op: &Op) -> Result {
+    let value = *base::<FS>(core)?;
+    core.arch.set_gpr::<T>(op.dst, value);
+    Ok(())
+}
+
+fn write_base<T: Word, const FS: bool>(core: &mut Core, op: &Op) -> Result {
+    let value = core.arch.gpr::<T>(op.dst);
+    let base = base::<FS>(core)?;
+    require(Linear(value).is_canonical(), GP)?;
+    *base = value;
+    Ok(())
+}
+
+/// RDRAND and RDSEED, which never run dry.
+fn random<T: Word>(core: &mut Core, op: &Op) -> Result {
+    let value = core.ask_value(Request::Random)?;
+    core.arch.set_gpr::<T>(op.dst, value);
+    core.arch.status = Status(Status::CF);
     Ok(())
 }
 

@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod bits;
+mod bmi;
 mod branch;
 pub(crate) mod control;
 mod decimal;
@@ -18,6 +19,7 @@ mod stack;
 mod string;
 mod syscall;
 mod x87;
+mod xsave;
 
 use iced_x86::{Instruction, OpKind};
 
@@ -30,7 +32,7 @@ use crate::op::{Handler, Op};
 /// Completes `op`, whose operands are filled in, and returns its handler.
 pub(crate) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> {
     // The commonest first.
-    const FAMILIES: [fn(&Instruction, &mut Op) -> Option<Handler>; 17] = [
+    const FAMILIES: [fn(&Instruction, &mut Op) -> Option<Handler>; 19] = [
         moves::decode,
         arithmetic::decode,
         branch::decode,
@@ -38,6 +40,7 @@ pub(crate) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
         shift::decode,
         bits::decode,
         multiply::decode,
+        bmi::decode,
         flags::decode,
         string::decode,
         external::decode,
@@ -46,6 +49,7 @@ pub(crate) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
         far::decode,
         syscall::decode,
         decimal::decode,
+        xsave::decode,
         simd::decode,
         x87::decode,
     ];

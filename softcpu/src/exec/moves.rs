@@ -34,6 +34,7 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
         Lea => sized!(size(), lea),
         Xchg => sized!(size(), xchg),
         Bswap => sized!(size(), bswap),
+        Movbe => sized!(size(), movbe),
         Cbw => widen_accumulator::<u16, u8>,
         Cwde => widen_accumulator::<u32, u16>,
         Cdqe => widen_accumulator::<u64, u32>,
@@ -41,7 +42,8 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
         Cdq => spread_sign::<u32>,
         Cqo => spread_sign::<u64>,
         Xlatb => xlat,
-        Clflush => {
+        // CLWB may keep the line, but does not on the first processors that have it.
+        Clflush | Clflushopt | Clwb => {
             op.traits &= !Op::LOADS;
             clflush
         }
@@ -138,6 +140,11 @@ fn xchg<T: Word>(core: &mut Core, op: &Op) -> Result {
 fn bswap<T: Word>(core: &mut Core, op: &Op) -> Result {
     let swapped = core.arch.gpr::<T>(op.dst).swap_bytes() >> (64 - T::BITS);
     Dst::write::<T>(core, op, if T::BYTES == 2 { 0 } else { swapped })
+}
+
+fn movbe<T: Word>(core: &mut Core, op: &Op) -> Result {
+    let value = Second::read::<T>(core, op)?;
+    First::write::<T>(core, op, value.swap_bytes() >> (64 - T::BITS))
 }
 
 fn widen_accumulator<T: Word, From: Word>(core: &mut Core, _: &Op) -> Result {

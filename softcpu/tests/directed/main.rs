@@ -13,6 +13,7 @@ macro_rules! code {
 
 mod code_cache;
 mod deliveries;
+mod extensions;
 mod machine;
 mod requests;
 mod saving;
@@ -20,3 +21,4 @@ mod strings;
 mod traps;
 mod user_mode;
 mod warm_start;
+mod xsave;

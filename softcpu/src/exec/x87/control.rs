@@ -1,6 +1,7 @@
 //! The control instructions, and the images of the x87 state that they move to and from memory.
 //! The selectors of the last instruction and operand are saved as zero, as on recent Intel CPUs.
 
+use x86::xsave::{MXCSR, XMM};
 use x86::{Cr0, Fpu};
 
 use super::extended::{Class, Extended};
@@ -23,13 +24,10 @@ const SPECIAL: u32 = 2;
 const EMPTY: u32 = 3;
 
 const FXSAVE_BYTES: usize = 512;
-/// Offsets in the FXSAVE image.
-const MXCSR: usize = 24;
-const XMM: usize = 160;
 
 impl FloatUnit {
     /// Unmasking a flag that is set makes its exception pending.
-    fn set_control(&mut self, control: u16) {
+    pub(in crate::exec) fn set_control(&mut self, control: u16) {
         self.control = control & (EXCEPTIONS | PC | RC | INFINITY_CONTROL) | CONTROL_FIXED;
         self.summarize();
     }
@@ -174,8 +172,14 @@ pub fn restore(core: &mut Core, op: &Op) -> Result {
     Ok(())
 }
 
-/// How many XMM registers the FXSAVE image has in this mode.
-fn xmm_count(core: &Core) -> usize {
+/// In an image without 64-bit pointers, their upper halves give way to selectors.
+pub fn narrow_pointers(image: &mut [u8]) {
+    image[12..16].fill(0);
+    image[20..24].fill(0);
+}
+
+/// How many vector registers an image has in this mode.
+pub fn vector_count(core: &Core) -> usize {
     if core.arch.bitness() == 64 { 16 } else { 8 }
 }
 
@@ -186,11 +190,9 @@ pub fn fxsave<const WIDE: bool>(core: &mut Core, op: &Op) -> Result {
     core.probe_write(linear, FXSAVE_BYTES)?;
     let mut image = core.arch.fpu.to_fxsave();
     if !WIDE {
-        // The upper halves of the two pointers give way to selectors.
-        image[12..16].fill(0);
-        image[20..24].fill(0);
+        narrow_pointers(&mut image);
     }
-    core.write_bytes(linear, &image[..XMM + 16 * xmm_count(core)])
+    core.write_bytes(linear, &image[..XMM.start + 16 * vector_count(core)])
 }
 
 /// FXRSTOR, or with `WIDE` pointers FXRSTOR64.
@@ -198,16 +200,15 @@ pub fn fxrstor<const WIDE: bool>(core: &mut Core, op: &Op) -> Result {
     require_available(core)?;
     let mut image = [0; FXSAVE_BYTES];
     core.read_bytes(core.aligned_address(op, FXSAVE_BYTES, false)?, &mut image)?;
-    let mxcsr = u32::from_le_bytes(image.as_chunks().0[MXCSR / 4]);
+    let mxcsr = u32::from_le_bytes(image[MXCSR].as_chunks().0[0]);
     require(mxcsr & !x86::mxcsr::WRITABLE == 0, GP)?;
+    if !WIDE {
+        narrow_pointers(&mut image);
+    }
     let mut fpu = FloatUnit(Fpu::from_fxsave(&image));
-    let count = xmm_count(core);
+    let count = vector_count(core);
     for (i, (new, old)) in fpu.ymm.iter_mut().zip(core.arch.fpu.ymm).enumerate() {
         *new = if i < count { [new[0], old[1]] } else { old };
-    }
-    if !WIDE {
-        fpu.last_ip &= u64::from(u32::MAX);
-        fpu.last_dp &= u64::from(u32::MAX);
     }
     fpu.set_control(fpu.control);
     core.arch.fpu = fpu;

@@ -21,6 +21,7 @@ use x86::{Cr0, Linear};
 
 use self::arithmetic::{binary, clear_c2, remainder, set_sign, split, unary};
 use self::compare::Kind::{Ordered, Unordered};
+pub(super) use self::control::{narrow_pointers, vector_count};
 pub(crate) use self::stack::FloatUnit;
 use self::transfer::{load_constant, move_if};
 use self::wide::Wide;

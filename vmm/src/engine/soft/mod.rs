@@ -345,7 +345,10 @@ impl Soft {
                 }
             }
             Request::Rdpmc { counter } => value_or_fault(processor.rdpmc(counter)),
-            Request::Cpuid { leaf, subleaf } => Reply::Cpuid(processor.cpuid.query(leaf, subleaf)),
+            Request::Cpuid { leaf, subleaf, .. } => {
+                Reply::Cpuid(processor.cpuid.query(leaf, subleaf))
+            }
+            Request::Random => unreachable!("no model has RDRAND or RDSEED"),
             Request::ReadCr8 => Reply::Value(board.apic(cpu).cr8().into()),
             Request::WriteCr8 { value } => {
                 board.apic(cpu).set_cr8(value);
