@@ -6,7 +6,6 @@ use std::fmt;
 
 use crate::config::Config;
 use crate::counter::CounterId;
-use crate::events::Code;
 use crate::model::{LbrFormat, Vendor};
 use crate::msr::{self, LbrRegister, Register};
 use layouts::Field;
@@ -111,7 +110,7 @@ impl Decoded {
     pub fn event(&self) -> Option<&'static str> {
         let Register::EventSelect(_) = self.register else { return None };
         let model = self.config.model();
-        model.spec().events.name(Code::of(model, self.value.into()))
+        model.spec().events.name(model.code(self.value.into()))
     }
 
     fn layout(&self) -> &'static [&'static [Field]] {

@@ -9,8 +9,6 @@ pub(crate) mod quantity;
 
 use std::fmt;
 
-use crate::model::{Model, OffcoreSpec, Vendor};
-use crate::registers::EventSelect;
 use crate::signal::Signals;
 use quantity::Quantity;
 
@@ -82,6 +80,20 @@ impl Catalogue {
         self.tables.iter().copied().flatten()
     }
 
+    /// What an event counts, given the MSR_OFFCORE_RSP_x values. `None` if it is unsupported.
+    pub fn signals(
+        &self,
+        code: Code,
+        spec: Option<&OffcoreSpec>,
+        offcore_response: [u64; 2],
+    ) -> Option<Signals> {
+        let quantity = self.events().find(|event| event.code == code)?.quantity;
+        match quantity.offcore_register {
+            Some(register) => offcore(spec?, offcore_response[register]),
+            None => Some(quantity.signals),
+        }
+    }
+
     /// The event's own name, or else its family's.
     pub fn name(&self, code: Code) -> Option<&'static str> {
         self.events().find(|event| event.code == code).map(Event::name).or(self.family(code))
@@ -99,28 +111,19 @@ pub(crate) struct Code {
     pub umask: u8,
 }
 
-impl Code {
-    pub fn of(model: Model, select: EventSelect) -> Self {
-        let extension = if model.vendor() == Vendor::Amd { select.extension() } else { 0 };
-        Self { event: u16::from_le_bytes([select.event(), extension]), umask: select.umask() }
-    }
-}
-
 impl fmt::Display for Code {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "cpu/event={:#04x},umask={:#04x}/", self.event, self.umask)
     }
 }
 
-/// What an event counts, given the MSR_OFFCORE_RSP_x values. `None` if it is unsupported.
-pub(crate) fn signals(model: Model, code: Code, offcore_response: [u64; 2]) -> Option<Signals> {
-    let quantity = model.events().find(|event| event.code == code)?.quantity;
-    match quantity.offcore_register {
-        Some(register) => {
-            offcore(&model.spec().perfmon.as_ref()?.offcore, offcore_response[register])
-        }
-        None => Some(quantity.signals),
-    }
+/// The MSR_OFFCORE_RSP_x registers. The masks name the bits that select each thing.
+#[derive(Debug)]
+pub(crate) struct OffcoreSpec {
+    pub registers: u8,
+    pub prefetch: u64,
+    pub llc_hit: u64,
+    pub local_dram: u64,
 }
 
 /// An offcore event counts the kinds of request that it selects, if they get a response that it

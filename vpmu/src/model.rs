@@ -6,7 +6,8 @@ mod specs;
 use std::fmt;
 use std::str::FromStr;
 
-use crate::events::{Catalogue, Event};
+use crate::events::{Catalogue, Code, Event, OffcoreSpec};
+use crate::registers::EventSelect;
 
 /// Where the LBR's registers begin, from Nehalem on.
 pub(crate) const LASTBRANCH_0_FROM_IP: u32 = 0x680;
@@ -106,6 +107,12 @@ impl Model {
     /// Whether delivering a PMI sets the mask bit of the local APIC's LVTPC entry.
     pub fn pmi_masks_lvtpc(self) -> bool {
         self.vendor() == Vendor::Intel
+    }
+
+    /// The event that `select` chooses.
+    pub(crate) fn code(self, select: EventSelect) -> Code {
+        let extension = if self.vendor() == Vendor::Amd { select.extension() } else { 0 };
+        Code { event: u16::from_le_bytes([select.event(), extension]), umask: select.umask() }
     }
 
     pub(crate) fn spec(self) -> &'static Spec {
@@ -225,13 +232,4 @@ pub(crate) enum LbrFormat {
     MispredictInFrom = 3,
     MispredictAndTsxInFrom = 4,
     Info = 5,
-}
-
-/// The MSR_OFFCORE_RSP_x registers. The masks name the bits that select each thing.
-#[derive(Debug)]
-pub(crate) struct OffcoreSpec {
-    pub registers: u8,
-    pub prefetch: u64,
-    pub llc_hit: u64,
-    pub local_dram: u64,
 }

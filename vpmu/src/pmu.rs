@@ -13,7 +13,7 @@ use crate::activity::{Activity, Log};
 use crate::config::Config;
 use crate::counter::{Counter, CounterId, Filter, MAX_GENERAL, Program};
 use crate::ds::bts::Bts;
-use crate::events::{self, Code};
+use crate::events;
 use crate::lbr::Lbr;
 use crate::model::Vendor;
 use crate::notice::{Notice, Notices};
@@ -56,6 +56,7 @@ pub struct Pmu {
 
     skid: Skid,
     pmi: bool,
+    withdrawal: bool,
     notices: Notices,
     log: Log,
 }
@@ -107,6 +108,7 @@ impl Pmu {
             data_side: None,
             skid: Skid::new(0),
             pmi: false,
+            withdrawal: false,
             notices: Notices::default(),
             log: Log::default(),
         }
@@ -129,6 +131,13 @@ impl Pmu {
     #[inline]
     pub fn take_pmi(&mut self) -> bool {
         std::mem::take(&mut self.pmi)
+    }
+
+    /// Whether the guest has acknowledged every overflow since the last call. Drop any PMI that
+    /// LVTPC is holding then, or the guest will take it for a stray NMI.
+    #[inline]
+    pub fn take_withdrawal(&mut self) -> bool {
+        std::mem::take(&mut self.withdrawal)
     }
 
     /// The next thing that the user should be told. Register writes and runs both give rise to them.
@@ -246,8 +255,9 @@ impl Pmu {
         }
         let model = self.config.model();
         let intel = model.vendor() == Vendor::Intel;
-        let code = Code::of(model, select);
-        let Some(signals) = events::signals(model, code, self.offcore_response) else {
+        let (code, offcore) = (model.code(select), self.config.perfmon().map(|it| &it.offcore));
+        let Some(signals) = model.spec().events.signals(code, offcore, self.offcore_response)
+        else {
             self.notices.unsupported(model, code);
             return None;
         };

@@ -2,9 +2,9 @@
 
 use super::{
     CacheGeometry, Caches, LASTBRANCH_0_FROM_IP, LASTBRANCH_0_TO_IP, LbrFormat, LbrSpec,
-    OffcoreSpec, PebsFormat, PebsSpec, Perfmon, Spec,
+    PebsFormat, PebsSpec, Perfmon, Spec,
 };
-use crate::events;
+use crate::events::{self, OffcoreSpec};
 
 const fn cache(kib: u32, ways: u32) -> CacheGeometry {
     CacheGeometry { sets: kib * 1024 / CacheGeometry::LINE / ways, ways }

@@ -62,6 +62,7 @@ impl Pmu {
                 // The guest has seen to the overflow, and would take a late PMI for a stray NMI.
                 if self.global_status == 0 {
                     self.skid.cancel();
+                    self.withdrawal = true;
                 }
             }
             Register::GlobalStatusSet => self.global_status |= value,

@@ -93,3 +93,14 @@ fn half_a_lap_earns_a_warning_and_nonsense_is_refused() {
     assert_eq!(narrow.with_skid(RangeInclusive::new(5, 2)), Err(ConfigError::EmptySkid(5, 2)));
     assert_eq!(narrow.with_skid(0..=1_000_001), Err(ConfigError::LongSkid(1_000_001)));
 }
+
+#[test]
+fn acknowledging_the_last_overflow_withdraws_a_held_pmi() {
+    const GLOBAL_STATUS_RESET: u32 = 0x390;
+    let mut rig = skidding(0..=0);
+    rig.run(nops(10));
+    rig.write(GLOBAL_STATUS_RESET, 0b10);
+    assert!(!rig.pmu.take_withdrawal());
+    rig.write(GLOBAL_STATUS_RESET, 0b01);
+    assert!(rig.pmu.take_withdrawal() && !rig.pmu.take_withdrawal());
+}
