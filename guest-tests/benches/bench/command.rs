@@ -12,7 +12,7 @@ use crate::workloads::{KERNEL, NOTHING, Place};
 const MEGABYTES: usize = 1000;
 
 pub fn start_up(bench: &Bench) -> Result {
-    let vmm = Vmm::linux(KERNEL)?;
+    let vmm = Vmm::linux(KERNEL)?.options("--boot-cache off");
     let with_perf = vmm.clone().env("LD_LIBRARY_PATH", files::tool_libraries()?);
     for (name, vmm) in [
         ("true", vmm.clone().options("-- true")),

@@ -1,8 +1,9 @@
 //! The work that is timed, and the places where it runs. All of it is one static busybox.
 
 use std::process::Command;
+use std::sync::LazyLock;
 
-use guest_tests::{Kernel, Program, Result, Vmm, fail, files, run};
+use guest_tests::{Kernel, Output, Program, Result, Vmm, fail, files, run};
 
 use crate::measure::{Bench, Ratio, time_together};
 use crate::turns::{Job, Timed};
@@ -89,7 +90,7 @@ impl Workload {
                     "-accel tcg -nic none -display none -monitor none -serial stdio -no-reboot";
                 command.args(options.split(' ')).args(["-m", &GUEST_MIB.to_string()]);
                 command.arg("-kernel").arg(KERNEL.path()?).arg("-initrd").arg(initramfs()?);
-                command.args(["-append", "console=ttyS0 quiet panic=-1"]);
+                command.args(["-append", &kernel_arguments()?]);
             }
             Place::Vmm => {
                 let vmm = Vmm::linux(KERNEL)?.file("--initrd", initramfs()?);
@@ -97,6 +98,8 @@ impl Workload {
             }
             Place::Perf(arguments) | Place::Traced(arguments) => {
                 let mut vmm = Vmm::linux(KERNEL)?.env("LD_LIBRARY_PATH", files::tool_libraries()?);
+                // Each side of a comparison then pays for the same boot.
+                vmm = vmm.options("--boot-cache off");
                 if let Place::Traced(_) = place {
                     vmm = vmm.options("--pmu-trace trace.json");
                 }
@@ -127,6 +130,20 @@ impl Workload {
             Ok([first.seconds - first_boot.seconds, second.seconds - second_boot.seconds])
         })
     }
+}
+
+/// vmm's own, some of which halve a boot, less the rate of its TSC.
+fn kernel_arguments() -> Result<String> {
+    static PRINTED: LazyLock<Result<Output>> = LazyLock::new(|| {
+        let initramfs = files::initramfs("/bin/busybox cat /proc/cmdline; /bin/busybox stty -echo")?;
+        Vmm::linux(KERNEL)?.file("--initrd", initramfs).options("--append quiet").run()?.success()
+    });
+    let printed = PRINTED.clone()?.stdout();
+    let Some(line) = printed.lines().find(|line| line.starts_with("console=")) else {
+        return fail(format!("the guest did not print its arguments: {printed}"));
+    };
+    let words = line.split_whitespace().filter(|word| !word.starts_with("tsc_early_khz="));
+    Ok(words.collect::<Vec<_>>().join(" "))
 }
 
 /// Those that the command line asks for.
