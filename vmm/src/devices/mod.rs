@@ -162,6 +162,9 @@ impl Board {
     pub fn advance(&mut self, now: u64) {
         for apic in &mut self.bus.interrupts.local {
             apic.advance(now);
+            if apic.take_storm() {
+                self.uart.notice_pmi_storm();
+            }
         }
         self.uart.poll(&mut self.bus);
     }

@@ -100,6 +100,10 @@ impl Uart {
         }
     }
 
+    pub fn notice_pmi_storm(&mut self) {
+        self.console.notice_pmi_storm();
+    }
+
     fn has_input(&mut self) -> bool {
         self.chip.read(LSR) & LSR_DATA_READY != 0
     }

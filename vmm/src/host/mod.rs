@@ -33,7 +33,6 @@ pub trait Console: Send {
     }
 
     /// Says that PMIs keep a CPU from taking its interrupts. `receive` may then have something.
-    #[allow(dead_code)]
     fn notice_pmi_storm(&mut self) {}
 
     /// The ranges of guest RAM that `transmit` has written since the last call.

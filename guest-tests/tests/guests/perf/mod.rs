@@ -20,6 +20,7 @@ pub fn register(suite: &mut Suite) {
         suite.boot(&format!("perf/width-{width}"), setup, folding::checks(width));
     }
     suite.test("perf/the_demo_script", counting::the_demo_script);
+    suite.test("perf/a_storm_of_pmis_ends", sampling::a_storm_of_pmis_ends);
     suite.test("perf/two_runs_count_the_same", counting::two_runs_count_the_same);
     suite.test(
         "perf/the_watchdog_cannot_lower_the_sample_rate",

@@ -59,3 +59,20 @@ pub fn the_watchdog_cannot_lower_the_sample_rate() -> Result {
     }
     Ok(())
 }
+
+/// The handler runs more than 100 instructions after it has started the counter again. In user mode
+/// alone a far shorter period is no storm, and must lose nothing, before one or after it.
+pub fn a_storm_of_pmis_ends() -> Result {
+    const LAPS: u64 = 20_000;
+    const PERIOD: u64 = 5;
+    let (perf, program) = (Program::perf()?, Program::build("loop.S", &format!("-DN={LAPS}"))?);
+    let record = format!("{perf} record --no-bpf-event -N -o /tmp/p");
+    let short = format!("{record} -m 1024 -e instructions:u -c {PERIOD} {program}");
+    let script =
+        format!("{short} && {record} -q -e instructions -c 100 true && sleep 1 && {short}");
+    let vmm = Vmm::linux(Kernel::V6_12)?.env("LD_LIBRARY_PATH", files::tool_libraries()?);
+    let output = vmm.file("--with", &program.0).sh(&script).run()?.success()?;
+    let samples = format!("({} samples)", (6 * LAPS + 4) / PERIOD);
+    assert_eq!(output.stderr().matches(&samples).count(), 2, "{output}");
+    Ok(())
+}

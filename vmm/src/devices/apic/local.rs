@@ -32,6 +32,9 @@ const DIVIDE_CONFIGURATION: u64 = 0x3E0;
 
 const LVT_TIMER: usize = 0;
 const LVT_PMI: usize = 2;
+/// This many PMIs ahead of one waiting interrupt are a storm. It is half of what Linux lets
+/// through between two ticks at 1000 Hz, with the sample rate that our init sets.
+const STORM: u32 = 5000;
 const LVT_ERROR: usize = 5;
 /// Of the entries for the timer, thermal sensor, PMI, LINT0, LINT1 and errors.
 const LVT_WRITABLE: [u32; 6] = [0x7_00FF, 0x1_07FF, 0x1_07FF, 0x1_A7FF, 0x1_A7FF, 0x1_00FF];
@@ -108,6 +111,9 @@ pub struct LocalApic {
     pmi_in_service: bool,
     pmi_held: bool,
     pmi_fate: Option<PmiFate>,
+    /// PMIs that have gone ahead of a waiting interrupt since the processor last took one.
+    overtaking_pmis: u32,
+    had_storm: bool,
     nmi: bool,
     waits_for_start_up: bool,
     start_up: Option<u8>,
@@ -124,6 +130,7 @@ impl LocalApic {
     /// Puts the highest deliverable interrupt in service, and gives its vector.
     pub fn acknowledge(&mut self) -> Option<u8> {
         let vector = self.deliverable()?;
+        self.overtaking_pmis = 0;
         self.irr.set(vector, false);
         self.isr.set(vector, true);
         Some(vector)
@@ -196,6 +203,8 @@ impl LocalApic {
             self.pmi_fate = Some(if hold { PmiFate::Held } else { PmiFate::Dropped });
             return;
         }
+        self.overtaking_pmis = self.overtaking_pmis.saturating_add(self.has_interrupt().into());
+        self.had_storm |= self.overtaking_pmis == STORM;
         self.pmi_fate = Some(if self.raise(LVT_PMI) { PmiFate::Sent } else { PmiFate::Dropped });
         if self.pmi_masks_lvt {
             self.lvt[LVT_PMI] |= MASKED;
@@ -250,6 +259,10 @@ impl LocalApic {
         if self.timer.advance(now) {
             self.raise(LVT_TIMER);
         }
+    }
+
+    pub(in crate::devices) fn take_storm(&mut self) -> bool {
+        mem::take(&mut self.had_storm)
     }
 
     pub(in crate::devices) fn take_woken(&mut self) -> bool {
