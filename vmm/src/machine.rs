@@ -197,14 +197,14 @@ impl Dates {
         let guest = at_start - engine.clock_at_start();
         let clock = || fuse::Clock::new(now, at_start, engine.first_tick(), engine.clock_hz());
         let of_shares = has_share.then(|| Arc::new(Mutex::new(clock())));
-        Self { guest, for_init: None, is_repeatable, of_shares }
+        Self { guest, for_init: chosen.map(|_| guest), is_repeatable, of_shares }
     }
 
     /// Where our init sets the date, the boot before it is the same whatever the date.
     fn rtc(&self, options: &Options, is_linux: bool) -> SystemTime {
         let has_init =
             is_linux && (options.initrd.is_none() || !options.command.command.is_empty());
-        let is_fixed = has_init && self.is_repeatable && self.for_init.is_some();
+        let is_fixed = has_init && self.is_repeatable;
         if is_fixed { SystemTime::UNIX_EPOCH + FIXED_DATE } else { self.guest }
     }
 }
