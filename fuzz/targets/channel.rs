@@ -13,13 +13,14 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use arbitrary::Arbitrary;
 use firmware::protocol::{CAPACITY, DATA_PAGES, FILE_TIME, Header, PAGE, Request, Values, signal};
-use fuzz::command::{Options, Session};
-use fuzz::host::{Console, Control};
-use fuzz::outcome::Outcome;
 use fuzz::{Number, Path, Script, Site};
 use libfuzzer_sys::fuzz_target;
 use tempfile::{NamedTempFile, TempPath};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use vmm::command::{Options, Session};
+use vmm::dma::Dma;
+use vmm::host::{Console, Control};
+use vmm::outcome::Outcome;
 use zerocopy::IntoBytes;
 
 const RAM_SIZE: usize = 16 << 20;
@@ -102,6 +103,7 @@ impl Text {
 struct Guest<'a> {
     console: Box<dyn Console>,
     memory: GuestMemoryMmap,
+    dma: Dma,
     control: Control,
     site: &'a Site,
 }
@@ -114,7 +116,7 @@ impl Guest<'_> {
         self.memory.write_obj(values, VALUES).unwrap();
         self.console.transmit(signal::RING);
         let answered = self.memory.read_obj::<u32>(GuestAddress(0)).unwrap() != kind;
-        let written = self.console.take_written();
+        let written = self.dma.take_written();
         assert!(written.iter().all(|range| range.end <= RAM_SIZE as u64));
         assert!(!answered || written.iter().any(|range| range.contains(&0)));
         // A bell that `Op::Print` rings must not find this request, or its data.
@@ -195,8 +197,9 @@ fn play(site: &Site, opened: bool, ops: &[Op]) {
         ..Options::default()
     };
     let control = Control::new();
-    let session = Session::prepare(&options, true, None, &memory, &control).unwrap();
-    let mut guest = Guest { console: session.console, memory, control, site };
+    let dma = Dma::new(&memory);
+    let session = Session::prepare(&options, true, None, &dma, &control).unwrap();
+    let mut guest = Guest { console: session.console, memory, dma, control, site };
     if opened {
         [Op::Open(Number::Byte(0)), Op::Collect([Number::Byte(0); 2])]
             .iter()

@@ -7,14 +7,16 @@ use std::sync::LazyLock;
 use std::time::SystemTime;
 
 use arbitrary::Arbitrary;
-use fuzz::devices::virtio::{Disk, FileSystem, Virtio};
-use fuzz::devices::{Board, BoardConfig};
-use fuzz::host::Console;
-use fuzz::layout::{IO_APIC, LOCAL_APIC, PAGE_SIZE, PCI_ECAM, PCI_WINDOW, port};
-use fuzz::{Number, Script, fuse};
+use fuzz::{Number, Script};
 use libfuzzer_sys::fuzz_target;
 use tempfile::{NamedTempFile, TempDir};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use vmm::devices::virtio::{Disk, FileSystem, Virtio};
+use vmm::devices::{Board, BoardConfig};
+use vmm::dma::Dma;
+use vmm::fuse;
+use vmm::host::Console;
+use vmm::layout::{IO_APIC, LOCAL_APIC, PAGE_SIZE, PCI_ECAM, PCI_WINDOW, port};
 use zerocopy::IntoBytes;
 
 const CPUS: usize = 3;
@@ -119,6 +121,7 @@ impl Port {
         use port::*;
         let singles = [
             PIC_MASTER_MASK,
+            PIT_COUNTER_0,
             PIT_COUNTER_2,
             PIT_CONTROL,
             NMI_STATUS,
@@ -132,7 +135,7 @@ impl Port {
             SLEEP,
         ];
         let mut known = (SERIAL..=SERIAL_LAST).chain(PCI_ADDRESS..=PCI_DATA_LAST).chain(singles);
-        known.nth(usize::from(self.0 % 32)).unwrap_or(self.1)
+        known.nth(usize::from(self.0 % 33)).unwrap_or(self.1)
     }
 }
 
@@ -197,7 +200,8 @@ impl Guest {
         let (clock_hz, date) = (3_000_000_000, SystemTime::UNIX_EPOCH);
         let config = BoardConfig { cpus: CPUS, clock_hz, date, pmi_masks_lvt };
         let console = Box::new(Echo(VecDeque::new()));
-        let mut board = Board::new(&config, memory.clone(), console, vec![Virtio::new(share)]);
+        let mut board = Board::new(&config, Dma::new(&memory), console);
+        board.plug(Box::new(Virtio::new(share)));
         board.plug(Box::new(Virtio::new(Disk::open(IMAGE.path(), true, 0).unwrap())));
         Self { board, memory, known: vec![0; RAM_SIZE], cpu: 0, now: 0 }
     }

@@ -11,12 +11,12 @@ use std::sync::LazyLock;
 
 use arbitrary::Arbitrary;
 use fuzz::Number;
-use fuzz::boot::{self, Parameters};
-use fuzz::layout::{ACPI_TABLES, BOOT_INFO, GIB, MIB};
-use fuzz::memory::Ram;
 use libfuzzer_sys::fuzz_target;
 use tempfile::NamedTempFile;
 use vm_memory::{Bytes, GuestAddress};
+use vmm::boot::{self, Parameters};
+use vmm::layout::{ACPI_TABLES, BOOT_INFO, GIB, MIB};
+use vmm::memory::Ram;
 use zerocopy::IntoBytes;
 
 /// Where a bzImage's setup header begins.
@@ -144,7 +144,6 @@ fn load(input: &Input) -> Result<(), boot::Error> {
     let initrd = input.initrd.map(|size| vec![0xA5; usize::from(size) + 1]);
     let parameters = Parameters {
         cpus: 1,
-        pci_devices: 0,
         initrd: initrd.as_deref(),
         linux_arguments: "console=ttyS0",
         append: &"x".repeat(input.command_line.unwrap_or(0).into()),

@@ -3,22 +3,18 @@
 
 #![no_main]
 
-#[allow(dead_code)]
-#[path = "../../vmm/src/fuse/protocol.rs"]
-mod protocol;
-
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use arbitrary::Arbitrary;
-use fuzz::fuse::{Clock, Server};
 use fuzz::{Number, Path, SECRET, Script, Site};
 use libfuzzer_sys::fuzz_target;
 use protocol::opcode::*;
 use protocol::*;
 use rustix::fs::{CWD, FileType, Mode};
+use vmm::fuse::{Clock, Server, protocol};
 use zerocopy::{FromBytes, IntoBytes};
 
 const UNIQUE: u64 = 77;

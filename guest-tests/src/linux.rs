@@ -215,7 +215,7 @@ fn boot(setup: &Setup, requests: &[Request]) -> Result<Output> {
     brought.push(&perf.0);
     brought.sort();
     brought.dedup();
-    let vmm = Vmm::new(setup.engine).file("--kernel", setup.kernel.path()?).args(&setup.arguments);
+    let vmm = Vmm::linux_on(setup.engine, setup.kernel)?.args(&setup.arguments);
     let vmm = brought.into_iter().fold(vmm, |vmm, path| vmm.file("--with", path));
     let vmm =
         vmm.env("LD_LIBRARY_PATH", libraries).file("--", busybox.0).args(["sh", "-c", &script]);

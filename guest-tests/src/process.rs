@@ -16,6 +16,8 @@ pub(crate) const TIME_LIMIT: Duration = Duration::from_secs(600);
 /// How much of a stream a failure shows.
 const SHOWN_BYTES: usize = 6000;
 
+const STATISTICS: &str = "{\"";
+
 /// The result of a command, on the host or in a guest.
 #[derive(Clone, Debug, Default)]
 pub struct Output {
@@ -32,6 +34,18 @@ impl Output {
 
     pub fn stderr(&self) -> String {
         String::from_utf8_lossy(&self.stderr).into_owned()
+    }
+
+    /// What `--stats=json` has printed.
+    pub fn statistics(&self) -> Result<serde_json::Value> {
+        match self.stderr().lines().rfind(|line| line.starts_with(STATISTICS)) {
+            Some(line) => Ok(serde_json::from_str(line)?),
+            None => fail(format!("there are no statistics: {self}")),
+        }
+    }
+
+    pub fn stderr_without_statistics(&self) -> String {
+        self.stderr().split_inclusive('\n').filter(|line| !line.starts_with(STATISTICS)).collect()
     }
 
     pub fn expect_status(self, status: i32) -> Result<Self> {

@@ -81,9 +81,16 @@ impl Vmm {
         Self { engine: Some(engine), ..Self::default() }.options(&format!("--engine {engine}"))
     }
 
-    /// `vmm --engine soft --kernel KERNEL`.
+    /// `vmm --engine soft --kernel KERNEL`, with the boot cache that all tests share.
     pub fn linux(kernel: Kernel) -> Result<Self> {
-        Ok(Self::new(Engine::Soft).file("--kernel", kernel.path()?))
+        Self::linux_on(Engine::Soft, kernel)
+    }
+
+    pub fn linux_on(engine: Engine, kernel: Kernel) -> Result<Self> {
+        let cache = files::once("boot cache", files::new_folder)?;
+        Ok(Self::new(engine)
+            .file("--kernel", kernel.path()?)
+            .args([OsStr::new("--boot-cache"), cache.as_ref()]))
     }
 
     /// Adds arguments that are separated by spaces.

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-pub const PAGE_SIZE: u64 = 4096;
+pub use x86::PAGE_SIZE;
+
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
 
@@ -28,8 +29,10 @@ pub const DEVICE_HOLE: Range<u64> = 3 * GIB..4 * GIB;
 pub const PCI_WINDOW: Range<u64> = 0xE000_0000..0xF000_0000;
 /// The configuration space of PCI bus 0.
 pub const PCI_ECAM: Range<u64> = 0xF000_0000..0xF000_0000 + MIB;
+/// Those that devices fill. The host bridge has slot 0.
+pub const PCI_SLOTS: Range<u8> = 1..32;
 pub const IO_APIC: u64 = 0xFEC0_0000;
-pub const LOCAL_APIC: u64 = 0xFEE0_0000;
+pub const LOCAL_APIC: u64 = x86::apic::BASE.0;
 /// A page that is mapped only while no vCPU runs, to flush KVM's shadow MMU.
 pub const KVM_SPARE_PAGE: u64 = 0xFFFB_0000;
 /// Three pages that KVM needs for real mode on older Intel hosts.
@@ -37,6 +40,7 @@ pub const KVM_TSS: u64 = 0xFFFB_D000;
 
 pub mod port {
     pub const PIC_MASTER_MASK: u16 = 0x21;
+    pub const PIT_COUNTER_0: u16 = 0x40;
     pub const PIT_COUNTER_2: u16 = 0x42;
     pub const PIT_CONTROL: u16 = 0x43;
     pub const NMI_STATUS: u16 = 0x61;
@@ -61,6 +65,7 @@ pub mod port {
 pub mod irq {
     use std::ops::Range;
 
+    pub const TIMER: u8 = 2;
     pub const SERIAL: u8 = 4;
     pub const PCI: Range<u8> = 16..24;
 

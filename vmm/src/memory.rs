@@ -1,11 +1,14 @@
 //! The guest's RAM, and the map that tells the guest where it is.
 
-use std::fmt;
+use std::fs::File;
 use std::ops::Range;
+use std::{fmt, io};
 
+use rustix::mm::{MapFlags, ProtFlags, mmap};
 use vm_memory::mmap::FromRangesError;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
+use crate::dma::Dma;
 use crate::layout::{DEVICE_HOLE, FIRMWARE, GIB, MIB, PCI_ECAM};
 
 pub const MIN_SIZE: u64 = 2 * MIB;
@@ -29,6 +32,7 @@ pub enum Kind {
 /// Starts as zeros. The host pays only for what is touched.
 pub struct Ram {
     memory: GuestMemoryMmap,
+    dma: Dma,
     size: u64,
 }
 
@@ -45,11 +49,15 @@ impl Ram {
             // A host without huge pages refuses it, and is only slower.
             unsafe { libc::madvise(region.as_ptr().cast(), region.size(), libc::MADV_HUGEPAGE) };
         }
-        Ok(Self { memory, size })
+        Ok(Self { dma: Dma::new(&memory), memory, size })
     }
 
     pub fn memory(&self) -> &GuestMemoryMmap {
         &self.memory
+    }
+
+    pub fn dma(&self) -> &Dma {
+        &self.dma
     }
 
     pub fn size(&self) -> u64 {
@@ -66,6 +74,26 @@ impl Ram {
         if !bytes.is_empty() {
             self.memory.write_slice(bytes, GuestAddress(address)).expect("the range is RAM");
         }
+    }
+
+    /// The addresses that are RAM.
+    pub fn banks(&self) -> impl Iterator<Item = Range<u64>> {
+        banks(self.size)
+    }
+
+    /// Makes whole pages of one bank a private copy of part of `file`, which is read as they are
+    /// touched. After a failure the range may be unmapped, and the RAM must not be used.
+    pub fn map_file(&self, range: Range<u64>, file: &File, offset: u64) -> io::Result<()> {
+        let length = range.end.saturating_sub(range.start) as usize;
+        let pages =
+            self.memory.get_slice(GuestAddress(range.start), length).map_err(io::Error::other)?;
+        let rights = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+        // SAFETY: the range lies in our own mapping, which is only ever accessed as volatile bytes.
+        unsafe {
+            mmap(pages.ptr_guard_mut().as_ptr().cast(), length, rights, flags, file, offset)
+        }?;
+        Ok(())
     }
 
     pub fn map(&self) -> impl Iterator<Item = (Range<u64>, Kind)> {

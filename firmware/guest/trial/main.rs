@@ -44,7 +44,10 @@ fn bare_main() -> ! {
 /// host may keep the guest waiting.
 fn spin_until_set(flag: &AtomicU32) -> Snippet {
     let spin = snippet!("2: cmp dword ptr [rbx], 0", "jne 99f", "dec rcx", "jnz 2b");
-    spin.mode(Mode::User).with(|r| (r.rbx, r.rcx) = (flag.as_ptr() as u64, 1 << 30))
+    spin.mode(Mode::User).with(|r| {
+        (r.rbx, r.rcx) = (flag.as_ptr() as u64, 1 << 30);
+        r.rflags |= RFLAGS_IF;
+    })
 }
 
 fn with_timer_handler(body: impl FnOnce()) {
@@ -55,8 +58,7 @@ fn with_timer_handler(body: impl FnOnce()) {
 fn timer_interrupts(mode: timer::Mode) {
     timer::start(mode, VECTOR, SOON);
     let never = AtomicU32::new(0);
-    let busy = spin_until_set(&never).with(|r| r.rflags |= RFLAGS_IF);
-    assert!(busy.run().ending() == Ending::vector(VECTOR));
+    assert!(spin_until_set(&never).run().ending() == Ending::vector(VECTOR));
     apic::end_of_interrupt();
     if mode != timer::Mode::Periodic {
         timer::start(mode, VECTOR, SOON);

@@ -1,7 +1,7 @@
 //! The TSC, and counters that a clock can back.
 
 use bare::apic::{self, DELIVER_NMI, LVT_PERFORMANCE};
-use bare::cpu::{read_msr, write_msr};
+use bare::cpu::{RFLAGS_IF, read_msr, write_msr};
 use bare::pmu::*;
 use bare::{Ending, Mode, expect, expect_within, snippet, timer};
 
@@ -27,6 +27,8 @@ fn cycles_interrupt() {
         apic::write(LVT_PERFORMANCE, DELIVER_NMI);
         pmu.preset(0, -(PERIOD as i32));
         let mut spin = snippet!("wrmsr", "mov ecx, 0xFFFFFFFF", "2: dec ecx", "jnz 2b");
+        // With IF clear, Bochs's VMX does not always exit for the host's own interrupts.
+        spin.rflags |= RFLAGS_IF;
         spin.set_wrmsr_operands(IA32_PERFEVTSEL0, REFERENCE_CYCLES | USR | OS | EN | INT);
         let start = tsc();
         let ending = spin.run().ending();

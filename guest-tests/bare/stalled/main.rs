@@ -1,8 +1,10 @@
-//! Guests that halt for good. Only `--timeout` ends them.
+//! Guests that halt or wait for good. Only `--timeout` ends them.
 #![no_std]
 #![no_main]
 
-bare::suite! { title: "Halting for good", before_each: || (), groups: [halted] }
+mod blocked;
+
+bare::suite! { title: "Stalling for good", before_each: || (), groups: [halted, blocked] }
 
 mod halted {
     use bare::{apic, snippet};

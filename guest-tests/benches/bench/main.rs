@@ -2,6 +2,7 @@
 
 mod boot;
 mod bts;
+mod cache;
 mod command;
 mod kvm;
 mod measure;
@@ -24,6 +25,7 @@ type Section = (&'static str, &'static str, fn(&Bench) -> Result);
 const SECTIONS: &[Section] = &[
     ("boot", "Boot to init and reboot, beside QEMU", boot::beside_qemu),
     ("command", "Starting a command, beside a bare boot", command::start_up),
+    ("cache", "Starting a command from the boot cache, beside a boot", cache::warm_beside_cold),
     ("streams", "Moving bytes through the streams and virtio-fs", command::throughput),
     ("plain", "The workloads with nothing counting, beside QEMU and the host", speed::plain),
     ("stat", "The workloads under perf stat", speed::under_perf_stat),

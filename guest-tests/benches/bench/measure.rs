@@ -51,7 +51,7 @@ pub fn time_together<const N: usize>(jobs: [Job; N]) -> Result<[Timed; N]> {
     Ok(order.map(|is_vmm| if is_vmm { ours.next() } else { others.next() }.expect("each has run")))
 }
 
-fn time_alone(mut command: Command) -> Result<Timed> {
+pub fn time_alone(mut command: Command) -> Result<Timed> {
     let start = Instant::now();
     let output = run(&mut command)?.success()?;
     Ok(Timed { seconds: start.elapsed().as_secs_f64(), output })

@@ -135,7 +135,8 @@ impl Workload {
 /// vmm's own, some of which halve a boot, less the rate of its TSC.
 fn kernel_arguments() -> Result<String> {
     static PRINTED: LazyLock<Result<Output>> = LazyLock::new(|| {
-        let initramfs = files::initramfs("/bin/busybox cat /proc/cmdline; /bin/busybox stty -echo")?;
+        let initramfs =
+            files::initramfs("/bin/busybox cat /proc/cmdline; /bin/busybox stty -echo")?;
         Vmm::linux(KERNEL)?.file("--initrd", initramfs).options("--append quiet").run()?.success()
     });
     let printed = PRINTED.clone()?.stdout();

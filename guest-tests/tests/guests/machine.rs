@@ -17,6 +17,7 @@ pub fn register(suite: &mut Suite) {
         let name = format!("machine/{kernel}/boots_cleanly_and_reboots/{cpus}_cpus");
         suite.test(name, move || boots_cleanly_and_reboots(kernel, cpus, mib, options));
     }
+    suite.test("machine/linux_starts_on_the_8254", linux_starts_on_the_8254);
     suite.test("machine/a_share_is_a_posix_file_system", a_share_is_a_posix_file_system);
 }
 
@@ -38,6 +39,16 @@ fn boots_cleanly_and_reboots(kernel: Kernel, cpus: u64, mib: u64, options: &str)
     assert_eq!([output.number("cpus")?, output.number("year")?], [cpus, 2030]);
     // The kernel keeps some for itself.
     assert!((mib * 7 / 8..mib).contains(&output.number("mib")?), "{output}");
+    Ok(())
+}
+
+/// As a kernel without ACPI must on a KVM that drops TSC deadlines.
+fn linux_starts_on_the_8254() -> Result {
+    let vmm = Vmm::linux(Kernel::GENERIC)?.args(["--append", "acpi=off lapic=notscdeadline"]);
+    let vmm = vmm.options("--cpus 2").file("--", Program::busybox()?.0);
+    let script = "$0 sleep 0.1 && $0 awk '/timer$/ { print \"ticks\", $2 + $3 }' /proc/interrupts";
+    let output = vmm.args(["sh", "-c", script]).args([Program::busybox()?.0]).run()?.success()?;
+    assert!(output.number("ticks")? > 0, "{output}");
     Ok(())
 }
 

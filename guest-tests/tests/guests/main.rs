@@ -1,8 +1,10 @@
 //! Every test that runs in a guest. Each module adds its own to the suite.
 
 mod boot;
+mod boot_cache;
 mod command;
 mod cpu;
+mod diagnosis;
 mod disks;
 mod engines;
 mod gdb;
@@ -22,9 +24,11 @@ mod translator;
 fn main() -> std::process::ExitCode {
     guest_tests::Suite::main(|suite| {
         boot::register(suite);
+        boot_cache::register(suite);
         cpu::register(suite);
         command::register(suite);
         disks::register(suite);
+        diagnosis::register(suite);
         engines::register(suite);
         gdb::register(suite);
         host::register(suite);

@@ -1,6 +1,6 @@
 //! The guest cannot tell translated code from interpreted code.
 
-use guest_tests::{Kernel, Program, Result, Suite, Vmm, files, run};
+use guest_tests::{Kernel, Output, Program, Result, Suite, Vmm, files, run};
 
 /// Forks, pipes, floating point and 32-bit code, while counted, sampled and traced in both rings.
 const WORK: &str = r#"
@@ -22,7 +22,8 @@ fn same_state_without_it() -> Result {
         Program::build("mixed.c", freestanding)?,
         Program::build("mixed.c", &format!("{freestanding} -m32"))?,
     ];
-    let mut vmm = Vmm::linux(Kernel::V6_12)?.options("--cpus 2 --memory 256M");
+    let mut vmm =
+        Vmm::linux(Kernel::V6_12)?.options("--cpus 2 --memory 256M --boot-cache off --stats=json");
     for program in &programs {
         vmm = vmm.file("--with", &program.0);
     }
@@ -36,10 +37,23 @@ fn same_state_without_it() -> Result {
     assert!(interpreted.count("instructions:k")? > 0 && interpreted.count("cache-misses")? > 0);
     assert!(interpreted.stdout().contains("/tmp/samples"), "{interpreted}");
     assert!(interpreted.stderr().contains("digest: "), "{interpreted}");
+    assert_eq!(share_of_the_work(&interpreted)?[0], 0);
     for translation in ["hot", "eager"] {
         let translated = run(translation)?;
         assert_eq!(translated.stdout(), interpreted.stdout(), "{translation}");
-        assert_eq!(translated.stderr(), interpreted.stderr(), "{translation}");
+        let said = [&translated, &interpreted].map(Output::stderr_without_statistics);
+        assert_eq!(said[0], said[1], "{translation}");
+        let [in_host_code, others] = share_of_the_work(&translated)?;
+        assert!(in_host_code > others, "{translated}");
     }
     Ok(())
+}
+
+/// The instructions that were translated and interpreted, which must be all that there were.
+fn share_of_the_work(output: &Output) -> Result<[u64; 2]> {
+    let statistics = output.statistics()?;
+    let [translated, interpreted, all] = ["translated", "interpreted", "soft"]
+        .map(|kind| statistics[format!("{kind}_instructions")].as_u64().expect("it is a count"));
+    assert_eq!(translated + interpreted, all);
+    Ok([translated, interpreted])
 }

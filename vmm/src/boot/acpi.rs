@@ -19,7 +19,7 @@ use acpi_tables::sdt::Sdt;
 use acpi_tables::xsdt::XSDT;
 
 use crate::devices::power::{RESET_CPU, SLEEP_TYPE_OFF};
-use crate::layout::{ACPI_TABLES, IO_APIC, LOCAL_APIC, PCI_ECAM, PCI_WINDOW, irq, port};
+use crate::layout::{ACPI_TABLES, IO_APIC, LOCAL_APIC, PCI_ECAM, PCI_SLOTS, PCI_WINDOW, irq, port};
 
 const OEM: [u8; 6] = *b"VMM   ";
 const OEM_TABLE: [u8; 8] = *b"VMM     ";
@@ -35,7 +35,7 @@ const NO_VGA: u16 = 1 << 2;
 const NO_CMOS_RTC: u16 = 1 << 5;
 
 /// The root pointer and all that it leads to, as they lie at [`ACPI_TABLES`].
-pub fn tables(cpus: usize, pci_devices: u8) -> Vec<u8> {
+pub fn tables(cpus: usize) -> Vec<u8> {
     let mut bytes = vec![0; Rsdp::len()];
     let mut place = |table: &dyn Aml| {
         bytes.resize(bytes.len().next_multiple_of(ALIGNMENT), 0);
@@ -43,7 +43,7 @@ pub fn tables(cpus: usize, pci_devices: u8) -> Vec<u8> {
         table.to_aml_bytes(&mut bytes);
         address
     };
-    let dsdt = place(&dsdt(pci_devices));
+    let dsdt = place(&dsdt());
     let mut xsdt = XSDT::new(OEM, OEM_TABLE, OEM_REVISION);
     xsdt.add_entry(place(&fadt(dsdt)));
     xsdt.add_entry(place(&madt(cpus)));
@@ -90,7 +90,7 @@ fn mcfg() -> MCFG {
     mcfg
 }
 
-fn dsdt(pci_devices: u8) -> Sdt {
+fn dsdt() -> Sdt {
     let mut aml = Vec::new();
     Name::new("_S5_".into(), &Package::new(vec![&SLEEP_TYPE_OFF])).to_aml_bytes(&mut aml);
 
@@ -104,8 +104,7 @@ fn dsdt(pci_devices: u8) -> Sdt {
     let (first, last) = (PCI_WINDOW.start as u32, PCI_WINDOW.end as u32 - 1);
     let window =
         AddressSpace::new_memory(AddressSpaceCacheable::NotCacheable, true, first, last, None);
-    let routes = (pci_devices > 0).then(|| interrupt_routes(pci_devices));
-    device("_SB_.PCI0", "PNP0A03", vec![&buses, &window], routes.as_ref(), &mut aml);
+    device("_SB_.PCI0", "PNP0A03", vec![&buses, &window], Some(&interrupt_routes()), &mut aml);
 
     let ecam =
         Memory32Fixed::new(true, PCI_ECAM.start as u32, (PCI_ECAM.end - PCI_ECAM.start) as u32);
@@ -117,11 +116,11 @@ fn dsdt(pci_devices: u8) -> Sdt {
 }
 
 /// Wires INTA# of each slot straight to its pin of the I/O APIC.
-fn interrupt_routes(pci_devices: u8) -> Name {
+fn interrupt_routes() -> Name {
     const ANY_FUNCTION: u32 = 0xFFFF;
     let (inta, no_link) = (0u8, 0u8);
     let mut routes = PackageBuilder::new();
-    for slot in 1..=pci_devices {
+    for slot in PCI_SLOTS {
         let address = u32::from(slot) << 16 | ANY_FUNCTION;
         routes.add_element(&Package::new(vec![&address, &inta, &no_link, &irq::of_pci_slot(slot)]));
     }

@@ -12,7 +12,7 @@ use x86::{Gpr, State};
 
 use super::error::Flaw;
 use super::segments::{self, Elf};
-use super::{HEAD, Parameters, arguments, entry, read_up_to};
+use super::{HEAD, MAX_KERNEL, Parameters, entry, read_up_to};
 use crate::layout::{ACPI_TABLES, BOOT_INFO, BOOT_LISTS, COMMAND_LINE, MIB, PAGE_SIZE, RESET_FLAG};
 use crate::memory::{Ram, Size};
 
@@ -50,6 +50,16 @@ pub fn load_elf(ram: &Ram, mut reader: impl Read, initrd: Option<&[u8]>) -> Resu
     Ok(Image { header: vmlinux_header(), entry, end })
 }
 
+/// A vmlinux, without the symbols and debug data that follow its last segment.
+pub fn read_elf(mut reader: impl Read) -> Result<Vec<u8>, Flaw> {
+    let mut bytes = read_up_to(&mut reader, HEAD)?;
+    let segments = Elf::parse(&bytes)?.segments;
+    let ends = segments.iter().map(|segment| segment.offset.saturating_add(segment.file_size));
+    let end = ends.max().filter(|&end| end <= MAX_KERNEL).ok_or(Flaw::TooLarge)?;
+    reader.take(end.saturating_sub(bytes.len() as u64)).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
 /// A vmlinux has no setup header. These values are the same in every x86-64 bzImage.
 fn vmlinux_header() -> setup_header {
     setup_header {
@@ -80,7 +90,6 @@ pub fn start(ram: &Ram, image: Image, parameters: &Parameters) -> Result<State, 
     };
     let limit = hdr.cmdline_size as usize;
     entry::put_command_line(ram, parameters.linux_arguments, parameters.append, limit)?;
-    arguments::warn_of_hangs(parameters.append);
 
     let (next, length) = (0u64, size_of::<Entropy>() as u32);
     let seed: [&[u8]; _] = [

@@ -15,8 +15,9 @@ mod unpack;
 use std::fs::File;
 use std::io::{Cursor, Read};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
-pub use arguments::linux_arguments;
+pub use arguments::{linux_arguments, warn_of_hangs};
 pub use error::Error;
 pub use linux::{Entropy, asked_to_reboot};
 pub use unpack::decompress;
@@ -37,10 +38,9 @@ const MAX_INITRD: u64 = 2 * GIB - 128 * MIB;
 const HEAD: u64 = 32 * 1024;
 
 /// What the machine's tables describe, and what the kernel is handed.
+#[derive(Clone, Copy, Debug)]
 pub struct Parameters<'a> {
     pub cpus: usize,
-    /// They fill the slots from 1 up.
-    pub pci_devices: u8,
     pub initrd: Option<&'a [u8]>,
     /// vmm's own arguments for Linux.
     pub linux_arguments: &'a str,
@@ -87,6 +87,19 @@ impl Kernel {
 
     pub fn is_linux(&self) -> bool {
         !matches!(self.format, Format::Multiboot(_))
+    }
+
+    /// All of the file that loading it would read.
+    pub fn read_ahead(&mut self) -> Result<Rc<[u8]>, Error> {
+        let contents = &mut self.contents;
+        let bytes: Rc<[u8]> = match self.format {
+            Format::Vmlinux => linux::read_elf(contents),
+            _ => read_whole(contents),
+        }
+        .map_err(|flaw| flaw.of(&self.path))?
+        .into();
+        self.contents = Box::new(Cursor::new(bytes.clone()));
+        Ok(bytes)
     }
 
     /// Fills fresh RAM, and gives the state in which the boot processor starts.
@@ -148,6 +161,6 @@ fn write_firmware(ram: &Ram, parameters: &Parameters) {
     // Linux reboots a hardware-reduced ACPI machine by jumping here in real mode.
     let reset = [MOV_AL, PULSE_RESET, OUT_AL, port::KEYBOARD_COMMAND as u8, HLT];
     ram.put(layout::RESET_VECTOR, &reset);
-    ram.put(layout::ACPI_TABLES, &acpi::tables(parameters.cpus, parameters.pci_devices));
-    ram.put(layout::MP_TABLE, &mp_table::tables(parameters.cpus, parameters.pci_devices));
+    ram.put(layout::ACPI_TABLES, &acpi::tables(parameters.cpus));
+    ram.put(layout::MP_TABLE, &mp_table::tables(parameters.cpus));
 }

@@ -1,7 +1,7 @@
 //! The tables of the MultiProcessor Specification 1.4, from which a kernel built without ACPI
 //! learns its CPUs and how interrupts are wired.
 
-use crate::layout::{IO_APIC, LOCAL_APIC, MP_TABLE, irq};
+use crate::layout::{IO_APIC, LOCAL_APIC, MP_TABLE, PCI_SLOTS, irq};
 
 const REVISION: u8 = 4;
 const POINTER_LENGTH: usize = 16;
@@ -22,17 +22,19 @@ const IO_APIC_ID: u8 = 0;
 const PCI_BUS: u8 = 0;
 const ISA_BUS: u8 = 1;
 const VECTORED: u8 = 0;
+const TIMER_IRQ: u8 = 0;
 
 /// The floating pointer and then the configuration table, as they lie at [`MP_TABLE`].
-pub fn tables(cpus: usize, pci_devices: u8) -> Vec<u8> {
+pub fn tables(cpus: usize) -> Vec<u8> {
     let mut entries: Vec<_> = (0..cpus as u8).map(processor).collect();
     entries.push([&[BUS, PCI_BUS][..], b"PCI   "].concat());
     entries.push([&[BUS, ISA_BUS][..], b"ISA   "].concat());
     let io_apic = [IO_APIC_ENTRY, IO_APIC_ID, IO_APIC_VERSION, ENABLED];
     entries.push([io_apic, (IO_APIC as u32).to_le_bytes()].concat());
+    entries.push(route(ISA_BUS, TIMER_IRQ, irq::TIMER));
     entries.push(route(ISA_BUS, irq::SERIAL, irq::SERIAL));
     // A PCI source is its slot, above two bits that are zero for INTA#.
-    entries.extend((1..=pci_devices).map(|slot| route(PCI_BUS, slot << 2, irq::of_pci_slot(slot))));
+    entries.extend(PCI_SLOTS.map(|slot| route(PCI_BUS, slot << 2, irq::of_pci_slot(slot))));
 
     let body = entries.concat();
     let (no_oem_table, no_extended_table) = ([0; 6], [0; 4]);

@@ -49,8 +49,13 @@ pub fn modules_beside(kernel: &Path) -> Option<PathBuf> {
 
 /// As in scripts/fetch.
 fn cache() -> Option<PathBuf> {
-    let caches = || variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
-    variable("VMM_CACHE").or_else(|| Some(caches()?.join("vmm")))
+    variable("VMM_CACHE").or_else(user_cache)
+}
+
+/// vmm's folder among the user's caches. The XDG specification has a relative path ignored.
+pub fn user_cache() -> Option<PathBuf> {
+    let named = variable("XDG_CACHE_HOME").filter(|path| path.is_absolute());
+    Some(named.or_else(|| Some(variable("HOME")?.join(".cache")))?.join("vmm"))
 }
 
 fn variable(name: &str) -> Option<PathBuf> {

@@ -8,13 +8,14 @@ mod values;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
+use clap::builder::{OsStringValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use vpmu::{Config, ConfigError, Model};
 
+use crate::command;
 use crate::seed::Seed;
-use crate::{command, engine};
+use crate::survey::Choice;
 pub use kernel::NoKernel;
 pub use outputs::Clash;
 use pmu::Departure;
@@ -100,7 +101,8 @@ pub struct Options {
 
     /// What runs the guest
     #[arg(long, value_name = "ENGINE", default_value = "auto", ignore_case = true)]
-    engine: engine::Choice,
+    #[arg(value_parser = engines())]
+    engine: Choice,
 
     /// The processor whose identity and PMU the guest sees
     #[arg(long, value_name = "MODEL", default_value_t, ignore_case = true, value_parser = models())]
@@ -128,9 +130,14 @@ pub struct Options {
     #[arg(long, value_name = "SOCKET")]
     pub gdb: Option<PathBuf>,
 
-    /// At the end, report time on each engine, moves, exits, PMIs and each counter's source
-    #[arg(long)]
-    pub stats: bool,
+    /// Where saved boots are kept, or off [default: $XDG_CACHE_HOME/vmm/boot]
+    #[arg(long, value_name = "DIR|off")]
+    boot_cache: Option<PathBuf>,
+
+    /// At the end, report time on each engine, translation, moves, PMIs and each counter's source
+    #[arg(long, value_name = "FORMAT", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "text", ignore_case = true)]
+    pub stats: Option<StatsFormat>,
 
     /// Run without Landlock and the seccomp filter, whose refusals read "Function not implemented"
     #[arg(long)]
@@ -160,7 +167,22 @@ pub enum Idle {
     Wait,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum StatsFormat {
+    Text,
+    Json,
+}
+
 impl Options {
+    /// The folder of the boot cache, unless it is off or the user has no home.
+    pub fn boot_cache(&self) -> Option<PathBuf> {
+        match &self.boot_cache {
+            Some(word) if word.as_os_str().eq_ignore_ascii_case("off") => None,
+            Some(folder) => Some(folder.clone()),
+            None => Some(kernel::user_cache()?.join("boot")),
+        }
+    }
+
     /// Fills in what follows from the other options, and from the host's files.
     pub fn complete(&mut self) -> Result<(), NoKernel> {
         if self.kernel.is_none() && self.command.first_needing_init().is_some() {
@@ -168,14 +190,15 @@ impl Options {
         }
         self.command.found_modules = self.kernel.as_deref().and_then(kernel::modules_beside);
         self.command.disks = self.disk.len();
+        self.command.overwritten.extend(self.pmu_trace.clone());
         Ok(())
     }
 
     /// Only the software CPU can replay a run, skip idle time, or be debugged.
-    pub fn engine(&self) -> engine::Choice {
+    pub fn engine(&self) -> Choice {
         let needs_soft = self.seed.is_some() || self.idle == Some(Idle::Skip) || self.gdb.is_some();
         match self.engine {
-            engine::Choice::Auto if needs_soft => engine::Choice::Soft,
+            Choice::Auto if needs_soft => Choice::Soft,
             choice => choice,
         }
     }
@@ -215,6 +238,27 @@ fn advice(word: &str) -> String {
         }
         None => "name a kernel with --kernel, and put -- before a command".into(),
     }
+}
+
+fn engines() -> impl TypedValueParser<Value = Choice> {
+    const ENGINES: [(&str, Choice, &str); 3] = [
+        (
+            "auto",
+            Choice::Auto,
+            "KVM where it is hardware-assisted and works, otherwise the software CPU",
+        ),
+        (
+            "kvm",
+            Choice::Kvm,
+            "KVM with the host's counters, moving to the software CPU for what they cannot count",
+        ),
+        ("soft", Choice::Soft, "The software CPU: exact counts, the same on every host"),
+    ];
+    PossibleValuesParser::new(ENGINES.map(|(name, _, help)| PossibleValue::new(name).help(help)))
+        .map(|word| {
+            let named = ENGINES.into_iter().find(|(name, ..)| name.eq_ignore_ascii_case(&word));
+            named.expect("clap has checked the name").1
+        })
 }
 
 fn models() -> impl TypedValueParser<Value = Model> {

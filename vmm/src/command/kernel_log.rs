@@ -196,6 +196,13 @@ impl KernelLog {
         }
     }
 
+    /// From the line of Linux's `show_signal`.
+    pub fn invalid_opcodes(&self) -> impl Iterator<Item = u64> {
+        let places =
+            self.lines.iter().filter_map(|line| line.text.split_once("invalid opcode ip:"));
+        places.filter_map(|(_, rest)| u64::from_str_radix(rest.split(' ').next()?, 16).ok())
+    }
+
     fn tell_last_lines(&self) {
         let lines = self.lines.range(self.lines.len().saturating_sub(LAST_LINES)..);
         let lines = String::from_iter(lines.map(|line| format!("\n{}", line.text)));

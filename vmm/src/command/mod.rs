@@ -20,7 +20,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
 use firmware::protocol::Stream;
-use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use self::channel::{Channel, Server};
 use self::error::Context;
@@ -30,6 +30,7 @@ use self::kernel_log::KernelLog;
 pub use self::options::Options;
 use self::plain::Plain;
 use self::streams::Streams;
+use crate::dma::Dma;
 use crate::host::{Console, Control, Input};
 use crate::outcome::Outcome;
 
@@ -62,6 +63,11 @@ pub struct Session {
 pub struct Witness(Arc<Mutex<KernelLog>>);
 
 impl Witness {
+    /// The addresses at which the kernel has lately killed a program for an invalid opcode.
+    pub fn invalid_opcodes(&self) -> Vec<u64> {
+        self.0.lock().unwrap().invalid_opcodes().collect()
+    }
+
     pub fn conclude(self, outcome: Outcome) -> Outcome {
         self.0.lock().unwrap().conclude(outcome)
     }
@@ -69,7 +75,6 @@ impl Witness {
 
 impl Session {
     /// Whether the guest runs vmm's init, and so whether its console will ever be ready.
-    #[allow(dead_code)]
     pub fn has_init(&self) -> bool {
         self.witness.0.lock().unwrap().has_init
     }
@@ -78,7 +83,7 @@ impl Session {
         options: &Options,
         is_linux: bool,
         initrd: Option<Vec<u8>>,
-        memory: &GuestMemoryMmap,
+        memory: &Dma,
         control: &Control,
     ) -> Result<Self, Error> {
         let is_console = options.command.is_empty();

@@ -1,59 +1,31 @@
-//! What a device can reach beyond its own registers: RAM, interrupts and the power switch.
+//! What a peripheral can reach beyond its own registers: RAM and its interrupt line.
 
-use std::ops::Range;
+use std::mem;
+use std::sync::Mutex;
 
-use vm_memory::GuestMemoryMmap;
-
-use super::apic::Interrupts;
-use crate::outcome::Outcome;
-
-/// Past this many, written ranges are merged into one that covers them all.
-const MAX_WRITTEN_RANGES: usize = 1 << 16;
+use crate::dma::Dma;
 
 pub struct Bus {
-    memory: GuestMemoryMmap,
-    pub(super) interrupts: Interrupts,
-    written: Vec<Range<u64>>,
-    outcome: Option<Outcome>,
+    pub memory: Dma,
+    /// Pins of the I/O APIC with their new levels, in order, which the board has yet to pass on.
+    lines: Mutex<Vec<(u8, bool)>>,
 }
 
 impl Bus {
-    pub(super) fn new(memory: GuestMemoryMmap, interrupts: Interrupts) -> Self {
-        Self { memory, interrupts, written: Vec::new(), outcome: None }
+    pub(super) fn new(memory: Dma) -> Self {
+        Self { memory, lines: Mutex::default() }
     }
 
-    /// Guest RAM. A device that writes it must say so with [`Self::wrote`].
-    pub fn memory(&self) -> &GuestMemoryMmap {
-        &self.memory
+    pub(super) fn set_line(&self, pin: u8, asserted: bool) {
+        self.lines.lock().unwrap().push((pin, asserted));
     }
 
-    /// Notes a write to guest RAM, so that the software CPU drops code it decoded from there.
-    pub fn wrote(&mut self, mut range: Range<u64>) {
-        if self.written.len() == MAX_WRITTEN_RANGES {
-            let cover = |a: Range<u64>, b: Range<u64>| a.start.min(b.start)..a.end.max(b.end);
-            range = self.written.drain(..).fold(range, cover);
-        }
-        self.written.push(range);
+    /// Gives a pin one edge.
+    pub(super) fn pulse(&self, pin: u8) {
+        self.lines.lock().unwrap().extend([(pin, true), (pin, false)]);
     }
 
-    /// Gives a pin of the I/O APIC one edge.
-    pub fn pulse_irq(&mut self, pin: u8) {
-        self.interrupts.set_line(pin, true);
-        self.interrupts.set_line(pin, false);
-    }
-
-    /// Ends the run. The first outcome stands.
-    pub fn finish(&mut self, outcome: Outcome) {
-        self.outcome.get_or_insert(outcome);
-    }
-
-    pub(super) fn take_written(&mut self) -> impl Iterator<Item = Range<u64>> {
-        self.written.drain(..)
-    }
-
-    pub(super) fn take_outcome(&mut self) -> Option<Outcome> {
-        // INIT sends the boot processor to the reset vector, which is to say into the firmware.
-        let restarted = self.interrupts.local[0].waits_for_start_up();
-        self.outcome.take().or(restarted.then_some(Outcome::Reboot))
+    pub(super) fn take_lines(&self) -> Vec<(u8, bool)> {
+        mem::take(&mut self.lines.lock().unwrap())
     }
 }

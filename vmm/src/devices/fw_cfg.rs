@@ -2,6 +2,8 @@
 //!
 //! There are no files and no DMA. Every other item reads as zeros.
 
+use serde::{Deserialize, Serialize};
+
 const SIGNATURE: u16 = 0x00;
 const INTERFACE: u16 = 0x01;
 const CPU_COUNT: u16 = 0x05;
@@ -9,6 +11,7 @@ const MAX_CPU_COUNT: u16 = 0x0F;
 
 const TRADITIONAL_INTERFACE: u32 = 1;
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct FwCfg {
     cpus: u32,
     /// What is left of the selected item, next byte lowest.

@@ -8,6 +8,7 @@ mod apic;
 mod bus;
 mod fw_cfg;
 mod pci;
+mod peripherals;
 mod pit;
 pub mod power;
 mod rtc;
@@ -16,25 +17,26 @@ mod serial;
 mod tests;
 pub mod virtio;
 
+use std::mem;
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::SystemTime;
 
-use vm_memory::GuestMemoryMmap;
+use serde::{Deserialize, Serialize};
 
 pub use apic::{LocalApic, Lvtpc, MAX_CPUS, PmiFate};
 pub use pci::{Function as PciFunction, MAX_DEVICES as MAX_PCI_DEVICES};
+pub use peripherals::Peripherals;
 
+use crate::dma::Dma;
 use crate::host::Console;
-use crate::layout::port;
+use crate::layout::{irq, port};
 use crate::outcome::Outcome;
-use bus::Bus;
+use apic::Interrupts;
 use fw_cfg::FwCfg;
-use pci::Pci;
 use pit::Pit;
 use rtc::Rtc;
-use serial::Uart;
-
-pub type VirtioFs = virtio::Virtio<virtio::FileSystem>;
 
 pub struct BoardConfig {
     pub cpus: usize,
@@ -47,141 +49,217 @@ pub struct BoardConfig {
 }
 
 pub struct Board {
-    bus: Bus,
-    uart: Uart,
+    chipset: Chipset,
+    peripherals: Arc<Peripherals>,
+    /// The guest RAM that peripherals have written.
+    written: Vec<Range<u64>>,
+    became_ready: bool,
+    outcome: Option<Outcome>,
+}
+
+/// The devices that answer at once.
+#[derive(Clone, Serialize, Deserialize)]
+struct Chipset {
+    interrupts: Interrupts,
     pit: Pit,
     rtc: Rtc,
     fw_cfg: FwCfg,
-    pci: Pci,
     /// The 8259s deliver nothing. A kernel without ACPI numbers its ISA interrupts only if it
     /// finds that their mask registers hold a value.
     pic_masks: [u8; 2],
 }
 
+/// A board whose PCI slots are empty, or hold devices that the guest has yet to find.
+#[derive(Serialize, Deserialize)]
+pub struct SavedBoard {
+    chipset: Chipset,
+    uart: serial::Saved,
+    pci_address: u32,
+}
+
 impl Board {
-    pub fn new(
-        config: &BoardConfig,
-        memory: GuestMemoryMmap,
-        console: Box<dyn Console>,
-        shares: Vec<VirtioFs>,
-    ) -> Self {
-        let mut board = Self {
-            bus: Bus::new(memory, apic::Interrupts::new(config.cpus, config.pmi_masks_lvt)),
-            uart: Uart::new(console),
-            pit: Pit::new(config.clock_hz),
-            rtc: Rtc::new(config.date, config.clock_hz),
-            fw_cfg: FwCfg::new(config.cpus),
-            pci: Pci::new(),
-            pic_masks: [u8::MAX; 2],
-        };
-        shares.into_iter().for_each(|share| board.plug(Box::new(share)));
-        board
+    pub fn new(config: &BoardConfig, memory: Dma, console: Box<dyn Console>) -> Self {
+        Self {
+            chipset: Chipset {
+                interrupts: Interrupts::new(config.cpus, config.pmi_masks_lvt),
+                pit: Pit::new(config.clock_hz),
+                rtc: Rtc::new(config.date, config.clock_hz),
+                fw_cfg: FwCfg::new(config.cpus),
+                pic_masks: [u8::MAX; 2],
+            },
+            peripherals: Arc::new(Peripherals::new(memory, console)),
+            written: Vec::new(),
+            became_ready: false,
+            outcome: None,
+        }
     }
 
     /// Fills the next PCI slot, of which there are [`MAX_PCI_DEVICES`].
     pub fn plug(&mut self, function: Box<dyn PciFunction>) {
-        self.pci.plug(function);
+        self.peripherals.pci().plug(function);
+    }
+
+    /// For use without the board. Call [`Self::collect`] afterwards.
+    pub fn peripherals(&self) -> Arc<Peripherals> {
+        self.peripherals.clone()
+    }
+
+    /// `None` once the guest has heard from the host.
+    pub fn save(&self) -> Option<SavedBoard> {
+        let (uart, pci_address) =
+            (self.peripherals.uart().save()?, self.peripherals.pci().address());
+        Some(SavedBoard { chipset: self.chipset.clone(), uart, pci_address })
+    }
+
+    /// For a board that is new, with RAM as it was.
+    pub fn restore(&mut self, SavedBoard { chipset, uart, pci_address }: SavedBoard) {
+        self.chipset = chipset;
+        self.peripherals.uart().restore(uart);
+        self.peripherals.pci().set_address(pci_address);
     }
 
     pub fn port_read(&mut self, now: u64, port: u16, size: u8) -> u32 {
+        let Chipset { pit, rtc, fw_cfg, pic_masks, .. } = &mut self.chipset;
         let byte = match port {
-            port::SERIAL..=port::SERIAL_LAST => {
-                self.uart.read((port - port::SERIAL) as u8, &mut self.bus)
-            }
-            port::PIC_MASTER_MASK => self.pic_masks[0],
-            port::PIC_SLAVE_MASK => self.pic_masks[1],
-            port::PIT_COUNTER_2 => self.pit.read_counter(now),
-            port::NMI_STATUS => self.pit.read_status(now),
-            port::RTC_DATA => self.rtc.read(now),
-            port::FW_CFG_DATA => self.fw_cfg.read(),
+            port::PIC_MASTER_MASK => pic_masks[0],
+            port::PIC_SLAVE_MASK => pic_masks[1],
+            port::PIT_COUNTER_0 => pit.counter_0.read(now),
+            port::PIT_COUNTER_2 => pit.counter_2.read(now),
+            port::NMI_STATUS => pit.read_status(now),
+            port::RTC_DATA => rtc.read(now),
+            port::FW_CFG_DATA => fw_cfg.read(),
             port::KEYBOARD_COMMAND => power::KEYBOARD_STATUS,
             port::SLEEP | port::RESET_CONTROL => 0,
-            port::PCI_ADDRESS if size == 4 => return self.pci.address(),
-            port::PCI_DATA..=port::PCI_DATA_LAST => {
-                return self.pci.read_data(port - port::PCI_DATA, size, &mut self.bus)
-                    & ones(size) as u32;
-            }
-            _ => return ones(size) as u32,
+            _ => return self.on_peripherals(|them| them.port_read(port, size)),
         };
         byte.into()
     }
 
     pub fn port_write(&mut self, now: u64, port: u16, size: u8, value: u32) {
+        let Chipset { pit, rtc, fw_cfg, pic_masks, .. } = &mut self.chipset;
         let value = value & ones(size) as u32;
         let byte = value as u8;
         match port {
-            port::SERIAL..=port::SERIAL_LAST => {
-                self.uart.write((port - port::SERIAL) as u8, byte, &mut self.bus);
+            port::PIC_MASTER_MASK => pic_masks[0] = byte,
+            port::PIC_SLAVE_MASK => pic_masks[1] = byte,
+            port::PIT_COUNTER_0 => pit.counter_0.write(now, byte),
+            port::PIT_COUNTER_2 => pit.counter_2.write(now, byte),
+            port::PIT_CONTROL => pit.write_control(now, byte),
+            port::NMI_STATUS => pit.write_status(now, byte),
+            port::RTC_INDEX => rtc.select(byte),
+            port::RTC_DATA => rtc.write(byte),
+            port::FW_CFG_SELECTOR => fw_cfg.select(value as u16),
+            _ if Peripherals::has_port(port) => {
+                self.on_peripherals(|them| them.port_write(now, port, size, value));
             }
-            port::PIC_MASTER_MASK => self.pic_masks[0] = byte,
-            port::PIC_SLAVE_MASK => self.pic_masks[1] = byte,
-            port::PIT_COUNTER_2 => self.pit.write_counter(now, byte),
-            port::PIT_CONTROL => self.pit.write_control(now, byte),
-            port::NMI_STATUS => self.pit.write_status(now, byte),
-            port::RTC_INDEX => self.rtc.select(byte),
-            port::RTC_DATA => self.rtc.write(byte),
-            port::FW_CFG_SELECTOR => self.fw_cfg.select(value as u16),
-            port::PCI_ADDRESS if size == 4 => self.pci.set_address(value),
-            port::PCI_DATA..=port::PCI_DATA_LAST => {
-                self.pci.write_data(now, port - port::PCI_DATA, size, value, &mut self.bus);
-            }
-            _ => {
-                if let Some(outcome) = power::outcome_of_write(port, value) {
-                    self.bus.finish(outcome);
-                }
-            }
+            // The first outcome stands.
+            _ => self.outcome = self.outcome.take().or(power::outcome_of_write(port, value)),
         }
     }
 
+    /// Whether an access by this CPU is for an APIC, and so not for the peripherals.
+    pub fn has_address(&self, cpu: usize, address: u64) -> bool {
+        self.chipset.interrupts.has_address(cpu, address)
+    }
+
     pub fn mmio_read(&mut self, cpu: usize, now: u64, address: u64, size: u8) -> u64 {
-        let value = self.bus.interrupts.mmio_read(cpu, now, address).map(u64::from);
-        let value = value.or_else(|| self.pci.mmio_read(address, size, &mut self.bus));
-        value.unwrap_or(u64::MAX) & ones(size)
+        match self.chipset.interrupts.mmio_read(cpu, now, address) {
+            Some(value) => u64::from(value) & ones(size),
+            None => self.on_peripherals(|them| them.mmio_read(address, size)),
+        }
     }
 
     pub fn mmio_write(&mut self, cpu: usize, now: u64, address: u64, size: u8, value: u64) {
-        let value = value & ones(size);
-        self.bus.interrupts.mmio_write(cpu, now, address, value as u32);
-        self.pci.mmio_write(now, address, size, value, &mut self.bus);
+        if self.has_address(cpu, address) {
+            self.chipset.interrupts.mmio_write(cpu, now, address, (value & ones(size)) as u32);
+        } else {
+            self.on_peripherals(|them| them.mmio_write(now, address, size, value));
+        }
     }
 
     pub fn waits_for_start_up(&self, cpu: usize) -> bool {
-        self.bus.interrupts.local[cpu].waits_for_start_up()
+        self.chipset.interrupts.local[cpu].waits_for_start_up()
     }
 
     pub fn apic(&mut self, cpu: usize) -> &mut LocalApic {
-        &mut self.bus.interrupts.local[cpu]
+        &mut self.chipset.interrupts.local[cpu]
     }
 
     /// When a timer next interrupts.
     pub fn next_deadline(&self) -> Option<u64> {
-        self.bus.interrupts.local.iter().filter_map(LocalApic::next_deadline).min()
+        let apics = self.chipset.interrupts.local.iter().filter_map(LocalApic::next_deadline);
+        apics.chain(self.next_pit_deadline()).min()
+    }
+
+    pub fn next_pit_deadline(&self) -> Option<u64> {
+        self.chipset.pit.counter_0.next_edge()
     }
 
     /// Fires the timers that are due, and takes in what has arrived from the host.
     pub fn advance(&mut self, now: u64) {
-        for apic in &mut self.bus.interrupts.local {
+        self.advance_timers(now);
+        self.on_peripherals(|them| them.poll(them.uart()));
+    }
+
+    pub fn advance_timers(&mut self, now: u64) {
+        let Chipset { interrupts, pit, .. } = &mut self.chipset;
+        for apic in &mut interrupts.local {
             apic.advance(now);
             if apic.take_storm() {
-                self.uart.notice_pmi_storm();
+                self.peripherals.has_storm.store(true, SeqCst);
             }
         }
-        self.uart.poll(&mut self.bus);
+        if pit.counter_0.advance(now) {
+            interrupts.set_line(irq::TIMER, true);
+            interrupts.set_line(irq::TIMER, false);
+        }
+    }
+
+    /// Takes what the peripherals have for the rest of the machine.
+    pub fn collect(&mut self) {
+        let Peripherals { bus, became_ready, .. } = &*self.peripherals;
+        for (pin, asserted) in bus.take_lines() {
+            self.chipset.interrupts.set_line(pin, asserted);
+        }
+        self.written.extend(bus.memory.take_written());
+        self.became_ready |= became_ready.swap(false, SeqCst);
+    }
+
+    fn on_peripherals<T>(&mut self, access: impl FnOnce(&Peripherals) -> T) -> T {
+        let result = access(&self.peripherals);
+        self.collect();
+        result
     }
 
     /// A bit for each CPU whose APIC got something new since the last call.
     pub fn take_woken(&mut self) -> u64 {
-        let apics = self.bus.interrupts.local.iter_mut().enumerate();
+        let apics = self.chipset.interrupts.local.iter_mut().enumerate();
         apics.fold(0, |mask, (cpu, apic)| mask | u64::from(apic.take_woken()) << cpu)
     }
 
     /// The guest RAM that devices wrote since the last call.
     pub fn take_written(&mut self) -> impl Iterator<Item = Range<u64>> {
-        self.bus.take_written()
+        self.written.drain(..)
+    }
+
+    /// Whether [`Self::take_outcome`] or [`Self::take_ready`] has news.
+    #[inline]
+    pub fn is_stopping(&self) -> bool {
+        self.outcome.is_some() || self.became_ready || self.has_restarted()
     }
 
     pub fn take_outcome(&mut self) -> Option<Outcome> {
-        self.bus.take_outcome()
+        self.outcome.take().or(self.has_restarted().then_some(Outcome::Reboot))
+    }
+
+    /// Whether vmm's init has announced itself since the last call.
+    pub fn take_ready(&mut self) -> bool {
+        mem::take(&mut self.became_ready)
+    }
+
+    /// INIT sends the boot processor to the reset vector, which is to say into the firmware.
+    fn has_restarted(&self) -> bool {
+        self.waits_for_start_up(0)
     }
 }
 

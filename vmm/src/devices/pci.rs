@@ -7,10 +7,9 @@ use std::ops::Range;
 
 use super::bus::Bus;
 use super::{read_bytes, write_bytes};
-use crate::layout::{PAGE_SIZE, PCI_ECAM, PCI_WINDOW, irq};
+use crate::layout::{PAGE_SIZE, PCI_ECAM, PCI_SLOTS, PCI_WINDOW, irq};
 
-/// The host bridge has the first of the 32 slots.
-pub const MAX_DEVICES: usize = 31;
+pub const MAX_DEVICES: usize = (PCI_SLOTS.end - PCI_SLOTS.start) as usize;
 
 const ADDRESS_ENABLE: u32 = 1 << 31;
 const ADDRESS_FUNCTION_SHIFT: u32 = 8;
@@ -62,7 +61,7 @@ pub trait Function: Send {
 
     fn read(&mut self, offset: usize, size: u8) -> u64;
 
-    fn write(&mut self, now: u64, offset: usize, size: u8, value: u64, bus: &mut Bus);
+    fn write(&mut self, now: u64, offset: usize, size: u8, value: u64, bus: &Bus);
 }
 
 struct ConfigSpace {
@@ -148,18 +147,18 @@ impl Pci {
     }
 
     /// `byte` counts from the first data port.
-    pub fn read_data(&mut self, byte: u16, size: u8, bus: &mut Bus) -> u32 {
+    pub fn read_data(&mut self, byte: u16, size: u8, bus: &Bus) -> u32 {
         let value = self.selected(byte).and_then(|address| self.mmio_read(address, size, bus));
         value.unwrap_or(u64::MAX) as u32
     }
 
-    pub fn write_data(&mut self, now: u64, byte: u16, size: u8, value: u32, bus: &mut Bus) {
+    pub fn write_data(&mut self, now: u64, byte: u16, size: u8, value: u32, bus: &Bus) {
         if let Some(address) = self.selected(byte) {
             self.mmio_write(now, address, size, value.into(), bus);
         }
     }
 
-    pub fn mmio_read(&mut self, address: u64, size: u8, bus: &mut Bus) -> Option<u64> {
+    pub fn mmio_read(&mut self, address: u64, size: u8, bus: &Bus) -> Option<u64> {
         if PCI_ECAM.contains(&address) {
             let (config, offset) = self.decode_config(address)?;
             return Some(read_bytes(&config.bytes, offset, size));
@@ -170,7 +169,7 @@ impl Pci {
         Some(value)
     }
 
-    pub fn mmio_write(&mut self, now: u64, address: u64, size: u8, value: u64, bus: &mut Bus) {
+    pub fn mmio_write(&mut self, now: u64, address: u64, size: u8, value: u64, bus: &Bus) {
         if let Some((config, offset)) = self.decode_config(address) {
             config.write(offset, size, value);
         } else if let Some((device, offset)) = self.decode_bar(address) {
@@ -205,7 +204,7 @@ impl Pci {
     }
 
     /// Slots may share a pin, which is asserted while any of them asks.
-    fn drive_lines(&self, bus: &mut Bus) {
+    fn drive_lines(&self, bus: &Bus) {
         let mut asserted = 0u32;
         for (slot, (config, device)) in (0..).zip(&self.slots) {
             let asks = device.as_ref().is_some_and(|device| device.interrupts())
@@ -213,7 +212,7 @@ impl Pci {
             asserted |= u32::from(asks) << irq::of_pci_slot(slot);
         }
         for pin in irq::PCI {
-            bus.interrupts.set_line(pin, asserted >> pin & 1 != 0);
+            bus.set_line(pin, asserted >> pin & 1 != 0);
         }
     }
 }

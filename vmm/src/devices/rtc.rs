@@ -5,6 +5,8 @@
 
 use std::time::{Duration, SystemTime};
 
+use serde::{Deserialize, Serialize};
+
 const SECONDS: u8 = 0x00;
 const MINUTES: u8 = 0x02;
 const HOURS: u8 = 0x04;
@@ -28,16 +30,17 @@ const SECONDS_PER_DAY: u64 = 24 * 60 * 60;
 /// 1 January 1970 was a Thursday, four days after a Sunday, which the clock numbers 1.
 const EPOCH_DAYS_AFTER_SUNDAY: u64 = 4;
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Rtc {
     start: SystemTime,
     clock_hz: u64,
     index: u8,
-    ram: [u8; REGISTERS as usize],
+    ram: Vec<u8>,
 }
 
 impl Rtc {
     pub fn new(start: SystemTime, clock_hz: u64) -> Self {
-        Self { start, clock_hz, index: 0, ram: [0; REGISTERS as usize] }
+        Self { start, clock_hz, index: 0, ram: vec![0; REGISTERS.into()] }
     }
 
     pub fn select(&mut self, value: u8) {

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::fmt;
 use std::sync::Mutex;
 
-use vpmu::{Armed, CounterId, Meaning, Notice};
+use vpmu::{Armed, CounterId, Meaning, Notice, Pmu};
 
 use super::counters::{Source, name};
 
@@ -58,6 +58,11 @@ impl Journal {
             );
         }
         uses.push(new);
+    }
+
+    /// Notes that the software CPU feeds all that `pmu` has armed.
+    pub fn record_exact(&self, pmu: &Pmu) {
+        pmu.armed().for_each(|armed| self.record(&armed, Source::SoftwareCpu));
     }
 
     pub fn uses(&self) -> Vec<Use> {

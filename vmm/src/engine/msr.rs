@@ -1,6 +1,7 @@
 //! The MSRs that hold a value and change nothing: those that Linux expects of a CPU with this
 //! identity. Any MSR that is neither here nor the CPU's, the APIC's or the PMU's raises #GP.
 
+use serde::{Deserialize, Serialize};
 use vpmu::Vendor;
 use x86::Msr;
 use x86::msr::{DeCfg, FeatureControl, Hwcr, MiscEnable, PredCmd, SpecCtrl};
@@ -15,7 +16,7 @@ const BUS_HZ: u64 = 100_000_000;
 #[derive(Debug, PartialEq, Eq)]
 pub struct GeneralProtection;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 enum Access {
     ReadOnly,
     /// A write changes these bits, and the others keep their values.
@@ -26,12 +27,14 @@ enum Access {
     Command(u64),
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 struct Register {
-    number: Msr,
+    number: u32,
     value: u64,
     access: Access,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct PlainMsrs(Vec<Register>);
 
 impl PlainMsrs {
@@ -67,19 +70,19 @@ impl PlainMsrs {
                 (Msr::AMD_DE_CFG, DeCfg::LFENCE_SERIALIZES.0, Changes(u64::MAX)),
             ]),
         }
-        let register = |(number, value, access)| Register { number, value, access };
+        let register = |(Msr(number), value, access)| Register { number, value, access };
         Self(registers.into_iter().map(register).collect())
     }
 
     pub fn read(&self, msr: Msr) -> Result<u64, GeneralProtection> {
-        match self.0.iter().find(|register| register.number == msr) {
+        match self.0.iter().find(|register| register.number == msr.0) {
             None | Some(Register { access: Access::Command(_), .. }) => Err(GeneralProtection),
             Some(register) => Ok(register.value),
         }
     }
 
     pub fn write(&mut self, msr: Msr, value: u64) -> Result<(), GeneralProtection> {
-        let register = self.0.iter_mut().find(|register| register.number == msr);
+        let register = self.0.iter_mut().find(|register| register.number == msr.0);
         let register = register.ok_or(GeneralProtection)?;
         register.value = match register.access {
             Access::Changes(bits) => register.value & !bits | value & bits,

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use vpmu::{MsrError, Pmu};
 use x86::Msr;
 
@@ -10,10 +11,10 @@ use super::cpuid::{Cpuid, Identity};
 use super::journal::Journal;
 use super::msr::{GeneralProtection, PlainMsrs};
 use crate::devices::{LocalApic, Lvtpc};
-use crate::trace::{Access, Tracer};
+use crate::trace::{Access, Position, Tracer};
 
-const IA32_PERF_GLOBAL_STATUS: u32 = 0x38E;
-const IA32_PERF_GLOBAL_STATUS_RESET: u32 = 0x390;
+/// Linux makes a few hundred while it boots.
+const MAX_PMU_WRITES: usize = 1 << 14;
 
 pub struct Processor {
     pub number: usize,
@@ -26,7 +27,18 @@ pub struct Processor {
     pub pmis: u64,
     pub tracer: Option<Box<Tracer>>,
     plain: PlainMsrs,
+    /// Until the PMU first counts or records, its state follows from these alone.
+    pmu_writes: Option<Vec<(u32, u64)>>,
     journal: Arc<Journal>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Saved {
+    tsc_adjust: u64,
+    uses_pmu: bool,
+    plain: PlainMsrs,
+    pmu_writes: Vec<(u32, u64)>,
+    trace: Option<Position>,
 }
 
 /// A WRMSR to the PMU that will not fault. It counts under the settings that it replaces, so the
@@ -48,6 +60,7 @@ impl Processor {
             pmis: 0,
             tracer: None,
             plain: PlainMsrs::new(identity),
+            pmu_writes: Some(Vec::new()),
             journal,
         }
     }
@@ -55,6 +68,31 @@ impl Processor {
     pub fn start_tracing(&mut self, tracer: Tracer) {
         self.pmu.log_activity();
         self.tracer = Some(Box::new(tracer));
+    }
+
+    /// `None` if its PMU has ever been on.
+    pub fn save(&self) -> Option<Saved> {
+        Some(Saved {
+            tsc_adjust: self.tsc_adjust,
+            uses_pmu: self.uses_pmu,
+            plain: self.plain.clone(),
+            pmu_writes: self.pmu_writes.clone()?,
+            trace: self.tracer.as_ref().map(|tracer| tracer.at),
+        })
+    }
+
+    /// For a processor that is new.
+    pub fn restore(&mut self, Saved { tsc_adjust, uses_pmu, plain, pmu_writes, trace }: Saved) {
+        for &(msr, value) in &pmu_writes {
+            self.pmu.write_msr(msr, value).expect("the same PMU took it before");
+            self.tell_notices();
+        }
+        self.pmu.take_withdrawal();
+        (self.tsc_adjust, self.uses_pmu, self.plain) = (tsc_adjust, uses_pmu, plain);
+        self.pmu_writes = Some(pmu_writes);
+        if let (Some(tracer), Some(position)) = (&mut self.tracer, trace) {
+            tracer.at = position;
+        }
     }
 
     pub fn tsc(&self, now: u64) -> u64 {
@@ -118,9 +156,10 @@ impl Processor {
         self.uses_pmu = true;
         self.draw_counters();
         self.pmu.write_msr(msr, value).expect("the write was checked");
-        if msr == IA32_PERF_GLOBAL_STATUS_RESET
-            && self.pmu.read_msr(IA32_PERF_GLOBAL_STATUS) == Ok(0)
-        {
+        let is_idle = || self.pmu.armed().next().is_none() && !self.pmu.needs_every_instruction();
+        self.pmu_writes.take_if(|writes| writes.len() == MAX_PMU_WRITES || !is_idle());
+        self.pmu_writes.iter_mut().for_each(|writes| writes.push((msr, value)));
+        if self.pmu.take_withdrawal() {
             apic.withdraw_pmi();
         }
         self.draw_counters();
@@ -156,6 +195,11 @@ impl Processor {
             tracer.activity(&mut self.pmu);
             tracer.pmi(apic);
         }
+        self.tell_notices();
+    }
+
+    #[inline]
+    fn tell_notices(&mut self) {
         while let Some(notice) = self.pmu.take_notice() {
             self.journal.tell(notice);
         }

@@ -7,7 +7,7 @@
 mod clock;
 mod modes;
 mod nodes;
-mod protocol;
+pub mod protocol;
 mod read;
 #[cfg(test)]
 mod tests;

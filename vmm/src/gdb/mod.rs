@@ -1,4 +1,4 @@
-//! `--gdb`: the remote protocol, served between the runs of the software CPU.
+//! `--gdb`: the remote protocol, served whenever the machine stands still.
 
 mod registers;
 mod socket;
@@ -18,8 +18,9 @@ use gdbstub::conn::Connection;
 use gdbstub::stub::state_machine::GdbStubStateMachine as Stub;
 use gdbstub::stub::{DisconnectReason, GdbStub};
 
-use crate::engine::Debuggee;
+use crate::engine::Stop;
 use crate::host::{self, Control, CookedMode};
+use crate::machine::Machine;
 use crate::outcome::Outcome;
 use socket::{Event, Flaw, Socket};
 use target::Target;
@@ -61,7 +62,7 @@ impl Server {
         control.on_wake(move || drop(waker.send(None)));
         let tell = move |event| {
             let _ = sender.send(Some(event));
-            engine.nudge();
+            engine.pause();
         };
         let socket =
             Socket::listen(path, tell).map_err(|flaw| Error::Socket { path: path.into(), flaw })?;
@@ -70,7 +71,7 @@ impl Server {
     }
 
     /// Runs the machine to its end: under the first gdb, and then under any that follows.
-    pub fn debug(&mut self, machine: &mut Debuggee) -> Result<Infallible, Outcome> {
+    pub fn debug(&mut self, machine: &mut Machine) -> Result<Infallible, Outcome> {
         let name = self.socket.name.display();
         host::tell(&format!("waiting for gdb; connect with: target remote {name}"));
         let mut event = Some(self.wait()?);
@@ -83,7 +84,9 @@ impl Server {
                 }
                 let _ = stream.shutdown(Shutdown::Both);
             }
-            machine.proceed()?;
+            if let Stop::Ended(outcome) = machine.run() {
+                return Err(outcome);
+            }
             event = self.events.try_iter().flatten().find(|e| matches!(e, Event::Connected(_)));
         }
     }

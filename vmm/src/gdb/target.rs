@@ -15,7 +15,8 @@ use softcpu::{Stop, Traps, Watchpoint};
 use x86::Linear;
 
 use super::registers::{Image, Place, X86_64};
-use crate::engine::Debuggee;
+use crate::engine;
+use crate::machine::Machine;
 use crate::outcome::Outcome;
 
 const HELP: &str = "\
@@ -33,8 +34,8 @@ enum Action {
 }
 
 /// One gdb's view of the machine. Dropping it takes that gdb's traps away.
-pub struct Target<'a, 'b> {
-    machine: &'a mut Debuggee<'b>,
+pub struct Target<'a> {
+    machine: &'a mut Machine,
     software_breakpoints: Vec<Linear>,
     hardware_breakpoints: Vec<Linear>,
     watchpoints: Vec<Watchpoint>,
@@ -48,8 +49,8 @@ fn thread(cpu: usize) -> Tid {
     Tid::MIN.saturating_add(cpu)
 }
 
-impl<'a, 'b> Target<'a, 'b> {
-    pub fn new(machine: &'a mut Debuggee<'b>) -> Self {
+impl<'a> Target<'a> {
+    pub fn new(machine: &'a mut Machine) -> Self {
         Self {
             actions: vec![None; machine.cpus()],
             machine,
@@ -60,9 +61,13 @@ impl<'a, 'b> Target<'a, 'b> {
         }
     }
 
-    /// Runs the machine a little, and says why if it has stopped.
+    /// Runs the machine until it stops, and says why if that is news for gdb.
     pub fn proceed(&mut self) -> Result<Option<Reason>, Outcome> {
-        Ok(self.machine.proceed()?.map(|stop| self.explain(stop)))
+        match self.machine.run() {
+            engine::Stop::Ended(outcome) => Err(outcome),
+            engine::Stop::Trapped(trap) => Ok(Some(self.explain(trap))),
+            engine::Stop::Ready | engine::Stop::Paused => Ok(None),
+        }
     }
 
     /// The reason to give for a stop at Ctrl-C.
@@ -120,13 +125,13 @@ impl<'a, 'b> Target<'a, 'b> {
     }
 }
 
-impl Drop for Target<'_, '_> {
+impl Drop for Target<'_> {
     fn drop(&mut self) {
         self.machine.cpu_mut().set_traps(&vec![Traps::default(); self.actions.len()]);
     }
 }
 
-impl target::Target for Target<'_, '_> {
+impl target::Target for Target<'_> {
     type Arch = X86_64;
     type Error = Infallible;
 
@@ -143,7 +148,7 @@ impl target::Target for Target<'_, '_> {
     }
 }
 
-impl MultiThreadBase for Target<'_, '_> {
+impl MultiThreadBase for Target<'_> {
     fn read_registers(&mut self, image: &mut Image, tid: Tid) -> TargetResult<(), Self> {
         *image = Image::of(self.machine.cpu().state_of(self.cpu_of(tid)?));
         Ok(())
@@ -190,7 +195,7 @@ impl MultiThreadBase for Target<'_, '_> {
 }
 
 /// Without this, gdb writes back all that it remembers of a thread, which may have run since.
-impl SingleRegisterAccess<Tid> for Target<'_, '_> {
+impl SingleRegisterAccess<Tid> for Target<'_> {
     fn read_register(
         &mut self,
         tid: Tid,
@@ -218,7 +223,7 @@ fn errno(code: i32) -> TargetError<Infallible> {
     TargetError::Errno(code as u8)
 }
 
-impl ThreadExtraInfo for Target<'_, '_> {
+impl ThreadExtraInfo for Target<'_> {
     fn thread_extra_info(&self, tid: Tid, buffer: &mut [u8]) -> Result<usize, Infallible> {
         let Ok(cpu) = self.cpu_of(tid) else { return Ok(0) };
         let text = format!("CPU {cpu}, {}", self.machine.activity(cpu));
@@ -227,7 +232,7 @@ impl ThreadExtraInfo for Target<'_, '_> {
 }
 
 /// A machine has no signals, so those that gdb passes are dropped.
-impl MultiThreadResume for Target<'_, '_> {
+impl MultiThreadResume for Target<'_> {
     fn clear_resume_actions(&mut self) -> Result<(), Infallible> {
         self.actions.fill(None);
         self.locked = false;
@@ -265,20 +270,20 @@ impl MultiThreadResume for Target<'_, '_> {
     }
 }
 
-impl MultiThreadSingleStep for Target<'_, '_> {
+impl MultiThreadSingleStep for Target<'_> {
     fn set_resume_action_step(&mut self, tid: Tid, _: Option<Signal>) -> Result<(), Infallible> {
         self.set_action(tid, Action::Step)
     }
 }
 
-impl MultiThreadSchedulerLocking for Target<'_, '_> {
+impl MultiThreadSchedulerLocking for Target<'_> {
     fn set_resume_action_scheduler_lock(&mut self) -> Result<(), Infallible> {
         self.locked = true;
         Ok(())
     }
 }
 
-impl Breakpoints for Target<'_, '_> {
+impl Breakpoints for Target<'_> {
     fn support_sw_breakpoint(&mut self) -> Option<SwBreakpointOps<'_, Self>> {
         Some(self)
     }
@@ -299,7 +304,7 @@ fn keep<T: PartialEq>(list: &mut Vec<T>, item: T, wanted: bool) -> bool {
     true
 }
 
-impl SwBreakpoint for Target<'_, '_> {
+impl SwBreakpoint for Target<'_> {
     fn add_sw_breakpoint(&mut self, address: u64, _: usize) -> TargetResult<bool, Self> {
         Ok(keep(&mut self.software_breakpoints, Linear(address), true))
     }
@@ -309,7 +314,7 @@ impl SwBreakpoint for Target<'_, '_> {
     }
 }
 
-impl HwBreakpoint for Target<'_, '_> {
+impl HwBreakpoint for Target<'_> {
     fn add_hw_breakpoint(&mut self, address: u64, _: usize) -> TargetResult<bool, Self> {
         Ok(keep(&mut self.hardware_breakpoints, Linear(address), true))
     }
@@ -328,7 +333,7 @@ fn watchpoint(address: u64, length: u64, kind: WatchKind) -> Watchpoint {
     }
 }
 
-impl HwWatchpoint for Target<'_, '_> {
+impl HwWatchpoint for Target<'_> {
     fn add_hw_watchpoint(
         &mut self,
         address: u64,
@@ -348,7 +353,7 @@ impl HwWatchpoint for Target<'_, '_> {
     }
 }
 
-impl MonitorCmd for Target<'_, '_> {
+impl MonitorCmd for Target<'_> {
     fn handle_monitor_cmd(
         &mut self,
         line: &[u8],

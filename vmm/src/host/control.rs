@@ -15,7 +15,6 @@ struct Shared {
     outcome: Mutex<Option<Outcome>>,
     stopping: AtomicBool,
     input: AtomicBool,
-    nudged: AtomicBool,
     pausing: AtomicBool,
     paced: OnceLock<bool>,
     woken: Condvar,
@@ -69,8 +68,12 @@ impl Control {
     }
 
     /// Whether the console may have something new, in which case the engine advances the board.
+    pub fn has_input(&self) -> bool {
+        self.0.input.load(SeqCst)
+    }
+
     pub fn take_input(&self) -> bool {
-        self.0.input.load(SeqCst) && self.0.input.swap(false, SeqCst)
+        self.has_input() && self.0.input.swap(false, SeqCst)
     }
 
     /// Asks the engine to stand still for a moment.
@@ -87,35 +90,21 @@ impl Control {
         self.0.pausing.load(SeqCst)
     }
 
-    #[allow(dead_code)]
     pub fn take_pause(&self) -> bool {
         self.pausing() && self.0.pausing.swap(false, SeqCst)
     }
 
-    /// Sleeps until there is input, a stop, a pause or a nudge, or for `limit`.
-    /// It consumes only the nudge.
+    /// Sleeps until there is input, a stop or a pause, or for `limit`. It consumes none of them.
     pub fn wait(&self, limit: Option<Duration>) {
         let guard = self.0.outcome.lock().unwrap();
-        let idle = |_: &mut _| {
-            !self.stopping()
-                && !self.pausing()
-                && !self.0.input.load(SeqCst)
-                && !self.0.nudged.swap(false, SeqCst)
-        };
+        let idle = |_: &mut _| !self.stopping() && !self.pausing() && !self.0.input.load(SeqCst);
         match limit {
             Some(limit) => drop(self.0.woken.wait_timeout_while(guard, limit, idle)),
             None => drop(self.0.woken.wait_while(guard, idle)),
         }
     }
 
-    /// Ends a `wait`, with no news for the guest.
-    pub fn nudge(&self) {
-        let _guard = self.0.outcome.lock().unwrap();
-        self.0.nudged.store(true, SeqCst);
-        self.0.woken.notify_all();
-    }
-
-    /// Has `kick` called after each stop or input, for threads that sleep outside `wait`.
+    /// Has `kick` called after each stop, pause or input, for threads that sleep outside `wait`.
     /// It runs on the thread that brought the news, which may be holding the board.
     pub fn on_wake(&self, kick: impl Fn() + Send + 'static) {
         *self.0.kick.lock().unwrap() = Some(Box::new(kick));

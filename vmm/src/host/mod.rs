@@ -9,8 +9,6 @@ mod signals;
 mod stdio;
 mod terminal;
 
-use std::ops::Range;
-
 pub use control::Control;
 pub use events::{ENGINE_GRACE, Error, start};
 pub use stdio::{Input, Output};
@@ -27,16 +25,10 @@ pub trait Console: Send {
     fn receive(&mut self) -> Option<u8>;
 
     /// Whether vmm's init has announced itself. Until then the guest has been sent nothing.
-    #[allow(dead_code)]
     fn is_ready(&self) -> bool {
         false
     }
 
     /// Says that PMIs keep a CPU from taking its interrupts. `receive` may then have something.
     fn notice_pmi_storm(&mut self) {}
-
-    /// The ranges of guest RAM that `transmit` has written since the last call.
-    fn take_written(&mut self) -> Vec<Range<u64>> {
-        Vec::new()
-    }
 }

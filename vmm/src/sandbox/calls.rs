@@ -56,6 +56,9 @@ const WRITABLE_SHARES: &[c_long] = &[
 
 const DISKS: &[c_long] = &[SYS_pread64, SYS_pwrite64, SYS_fdatasync];
 
+/// The entry's file and its folder are already open.
+const BOOT_CACHE: &[c_long] = &[SYS_renameat, SYS_unlinkat, SYS_getdents64, SYS_newfstatat];
+
 #[rustfmt::skip]
 const NARROWING: &[c_long] = &[
     SYS_seccomp, SYS_landlock_create_ruleset, SYS_landlock_add_rule, SYS_landlock_restrict_self,
@@ -88,7 +91,7 @@ const KVM_REQUESTS: [Ioctl; 16] = [
 ];
 
 pub fn allowed(
-    Needs { kvm, shares, writable_shares, out, disks, gdb, narrowing }: Needs,
+    Needs { kvm, shares, writable_shares, out, disks, gdb, boot_cache, narrowing }: Needs,
 ) -> Vec<Call> {
     let mut calls = always();
     if kvm {
@@ -99,6 +102,9 @@ pub fn allowed(
         calls.push((SYS_prctl, vec![is(0, PR_SET_NO_NEW_PRIVS)]));
         calls.push((SYS_open, vec![masked(1, O_PATH, O_PATH)]));
         calls.push((SYS_openat, vec![masked(2, O_PATH, O_PATH)]));
+    }
+    if boot_cache {
+        calls.extend(any(BOOT_CACHE));
     }
     if disks {
         calls.extend(any(DISKS));

@@ -31,6 +31,8 @@ pub struct Needs {
     pub disks: bool,
     /// Talking on the socket of `--gdb`, and removing it.
     pub gdb: bool,
+    /// Putting an entry into the boot cache, and evicting others.
+    pub boot_cache: bool,
     /// Entering a second sandbox later, which can only take more away.
     pub narrowing: bool,
 }
@@ -52,7 +54,7 @@ impl Sandbox {
         Self(Some((compile(needs), takes_paths.then_some(paths))))
     }
 
-    /// Confines every thread for good. The engine calls it last before the first instruction.
+    /// Confines every thread for good. Call it last before the first instruction.
     pub fn enter(&self) -> Result<(), Outcome> {
         let Some((filter, paths)) = &self.0 else { return Ok(()) };
         if let Some(paths) = paths {

@@ -29,6 +29,8 @@ pub struct ArrayFile {
     /// The last element, which has no comma after it.
     last: &'static str,
     state: Mutex<State>,
+    /// A copy of what is pushed, while one is wanted.
+    pub copy: Mutex<Option<Vec<String>>>,
 }
 
 enum State {
@@ -43,7 +45,13 @@ impl ArrayFile {
         let mut file = File::create(path).map_err(error)?;
         file.write_all(b"[\n").map_err(error)?;
         let state = Mutex::new(State::Open(BufWriter::with_capacity(BUFFER_SIZE, file)));
-        let file = Arc::new(Self { path: path.into(), control: control.clone(), last, state });
+        let file = Arc::new(Self {
+            path: path.into(),
+            control: control.clone(),
+            last,
+            state,
+            copy: Mutex::default(),
+        });
         let flushed = file.clone();
         let thread = thread::Builder::new().name("trace".into());
         thread.spawn(move || flushed.keep_flushing()).map_err(error)?;
@@ -51,6 +59,9 @@ impl ArrayFile {
     }
 
     pub fn push(&self, element: fmt::Arguments) {
+        if let Some(copy) = &mut *self.copy.lock().unwrap() {
+            copy.push(element.to_string());
+        }
         self.write(|file| writeln!(file, "{element},"));
     }
 

@@ -16,7 +16,7 @@ use crate::seed::Seed;
 pub use access::Access;
 use file::ArrayFile;
 pub use file::Error;
-pub use tracer::Tracer;
+pub use tracer::{Position, Tracer};
 
 /// Goes up when a reader of the last version could misread the new one.
 const VERSION: u32 = 1;
@@ -105,6 +105,20 @@ impl Drop for Trace {
 }
 
 impl Timeline {
+    /// Keeps the events from here on, for [`Self::take_events`].
+    pub fn keep_events(&self) {
+        *self.file.copy.lock().unwrap() = Some(Vec::new());
+    }
+
+    pub fn take_events(&self) -> Vec<String> {
+        self.file.copy.lock().unwrap().take().unwrap_or_default()
+    }
+
+    /// Adds events that were taken from another run.
+    pub fn repeat(&self, events: &[String]) {
+        events.iter().for_each(|event| self.file.push(format_args!("{event}")));
+    }
+
     /// The whole machine has moved to another engine.
     pub fn moved(&self, now: u64, engine: &str) {
         self.event(

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 
+use serde::{Deserialize, Serialize};
 use vpmu::{Activity, CounterId, Pmu, Records};
 
 use super::Timeline;
@@ -14,6 +15,13 @@ const DRAWINGS_PER_SECOND: u64 = 1000;
 pub struct Tracer {
     timeline: Timeline,
     cpu: usize,
+    pub at: Position,
+    descriptions: Descriptions,
+}
+
+/// How far one processor's events have come.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Position {
     /// The machine clock.
     now: u64,
     /// Of the instruction that is to retire next.
@@ -24,33 +32,22 @@ pub struct Tracer {
     /// The values that the counters' graphs have reached.
     drawn: [u64; CounterId::COUNT],
     next_drawing: u64,
-    descriptions: Descriptions,
 }
 
 impl Tracer {
     pub fn new(timeline: Timeline, cpu: usize) -> Self {
-        Self {
-            timeline,
-            cpu,
-            now: 0,
-            rip: 0,
-            instructions: 0,
-            on_kvm: false,
-            drawn: [0; _],
-            next_drawing: 0,
-            descriptions: Descriptions::default(),
-        }
+        Self { timeline, cpu, at: Position::default(), descriptions: Descriptions::default() }
     }
 
     /// The software CPU has come to the place of the next events.
     pub fn retired(&mut self, instructions: u64, now: u64, rip: u64) {
-        self.instructions += instructions;
-        (self.now, self.rip, self.on_kvm) = (now, rip, false);
+        self.at.instructions += instructions;
+        (self.at.now, self.at.rip, self.at.on_kvm) = (now, rip, false);
     }
 
     /// KVM has come to the place of the next events.
     pub fn exited(&mut self, now: u64, rip: u64) {
-        (self.now, self.rip, self.on_kvm) = (now, rip, true);
+        (self.at.now, self.at.rip, self.at.on_kvm) = (now, rip, true);
     }
 
     /// A write takes effect later, and the counters are drawn then.
@@ -69,7 +66,7 @@ impl Tracer {
 
     /// Takes what the PMU has done since the last call.
     pub fn activity(&mut self, pmu: &mut Pmu) {
-        let mut draw = self.now >= self.next_drawing;
+        let mut draw = self.at.now >= self.at.next_drawing;
         while let Some(activity) = pmu.take_activity() {
             match activity {
                 Activity::Overflow { counter, times } => {
@@ -108,21 +105,22 @@ impl Tracer {
 
     /// Adds a point to the graph of each counter that has moved.
     pub fn draw_counters(&mut self, pmu: &Pmu) {
-        let (cpu, now) = (self.cpu, self.now);
+        let (cpu, now) = (self.cpu, self.at.now);
         for (counter, value) in pmu.counters() {
-            if std::mem::replace(&mut self.drawn[counter.index()], value) != value {
+            if std::mem::replace(&mut self.at.drawn[counter.index()], value) != value {
                 let name = counter.short_name();
                 let head = format_args!(r#""name":"{name}","cat":"counter","ph":"C""#);
                 self.timeline.event(head, now, cpu, format_args!(r#""value":{value}"#));
             }
         }
-        self.next_drawing = now.saturating_add(self.timeline.clock_hz / DRAWINGS_PER_SECOND);
+        self.at.next_drawing = now.saturating_add(self.timeline.clock_hz / DRAWINGS_PER_SECOND);
     }
 
     /// `details` are members of a JSON object, each after a comma.
     fn instant(&self, name: &str, category: &str, details: impl Display) {
-        let &Self { cpu, now, rip, .. } = self;
-        let instructions: &dyn Display = if self.on_kvm { &"null" } else { &self.instructions };
+        let &Self { cpu, at: Position { now, rip, .. }, .. } = self;
+        let instructions: &dyn Display =
+            if self.at.on_kvm { &"null" } else { &self.at.instructions };
         self.timeline.event(
             format_args!(r#""name":"{name}","cat":"{category}","ph":"i","s":"t""#),
             now,

@@ -6,8 +6,10 @@ mod hosts;
 mod nested;
 
 use std::process::Stdio;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
-use guest_tests::{Engine, Output, Result, Suite, Vmm, fail, skip, statistic};
+use guest_tests::{Engine, Output, Result, Suite, Vmm, fail, files, skip, statistic};
 
 /// The test kernel that checks moves.
 const KERNEL: Option<&str> = Some("engines");
@@ -18,6 +20,7 @@ pub fn register(suite: &mut Suite) {
     suite.test("engines/rdpmc_needs_no_move", rdpmc_needs_no_move);
     suite.test("engines/a_mixed_counter_is_announced", a_mixed_counter_is_announced);
     suite.test("engines/forced_moves_go_unnoticed", forced_moves_go_unnoticed);
+    suite.test("engines/one_cpu_runs_while_another_waits_for_the_host", one_cpu_runs_on);
     for engine in Engine::BOTH {
         for test in ["with_nothing_set", "with_a_timer_that_it_cannot_hear"] {
             suite.test(format!("engines/{engine}/halted_{test}"), move || {
@@ -67,6 +70,26 @@ fn forced_moves_go_unnoticed() -> Result {
     let output = vmm.options("--cpus 2 --stats --append").args(["moves processors"]).run()?;
     output.verdict()?;
     assert!(statistic(&output.stderr(), "moves back to KVM")? > 100.0, "{output}");
+    Ok(())
+}
+
+/// Nobody reads vmm's output, so the CPU that writes it gets stuck. The other still takes its timer's
+/// interrupts, and then goes on to write to a PMU register, which the trace shows.
+fn one_cpu_runs_on() -> Result {
+    const TIME_LIMIT: Duration = Duration::from_secs(120);
+    let trace = files::new_folder()?.join("trace");
+    let vmm = Vmm::bare_metal(Engine::Kvm, Some("stalled"))?.file("--pmu-trace", &trace);
+    let mut command = vmm.options("--cpus 2 --append blocked").command()?;
+    let mut child =
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+    let has_gone_on = || fs::read_to_string(&trace).is_ok_and(|text| text.contains("0x600d"));
+    let start = Instant::now();
+    while !has_gone_on() && start.elapsed() < TIME_LIMIT {
+        thread::sleep(Duration::from_millis(50));
+    }
+    child.kill()?;
+    child.wait()?;
+    assert!(has_gone_on());
     Ok(())
 }
 

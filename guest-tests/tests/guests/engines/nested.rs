@@ -59,6 +59,7 @@ pub fn register(suite: &mut Suite) {
     let watchdog =
         checks![folding_is_exact_beside_the_watchdog, the_watchdog_runs_on_the_machine_clock];
     boot("watchdog", &["--user"], "--pmu width=26 --cpus 2 --append nmi_watchdog=1", watchdog);
+    suite.test("nested/shares_and_disks", shares_and_disks);
     suite.test("nested/ten_thousand_moves", ten_thousand_moves);
 }
 
@@ -129,6 +130,25 @@ fn the_watchdog_runs_on_the_machine_clock(guest: &mut Guest) -> Result {
     }
     let report = &guest.vmm_stderr;
     assert!(report.contains("cycles in all rings, from the machine clock"), "{report}");
+    Ok(())
+}
+
+/// They appear once the machine has stopped for init, and are served from any vCPU's thread.
+fn shares_and_disks() -> Result {
+    const WRAPPER: &str = r#"mkdir share && yes | head -c 4096 >disk && "$@" && cat share/*"#;
+    let busybox = Program::busybox()?;
+    let script = format!(
+        "for cpu in 1 2; do {busybox} taskset $cpu {busybox} head -c 4 /dev/vda >share/$cpu & done; wait"
+    );
+    let vmm = Vmm::new(Engine::Kvm).file("--kernel", Kernel::LATEST.path()?);
+    let modules = Kernel::LATEST.modules()?;
+    let mut vmm = vmm.options("--cpus 2 --share share --disk disk --modules").args([&modules]);
+    vmm.files.extend(
+        ["modules.builtin", "kernel/drivers/block/virtio_blk.ko.xz"].map(|it| modules.join(it)),
+    );
+    let vmm = vmm.file("--", busybox.0).args(["sh", "-c", &script]);
+    let output = Nested { options: &[], wrapper: WRAPPER }.launch(&vmm)?.success()?;
+    assert_eq!(output.stdout(), "y\n".repeat(4));
     Ok(())
 }
 

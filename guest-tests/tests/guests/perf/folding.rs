@@ -18,7 +18,7 @@ pub fn checks(width: u32) -> Vec<Check> {
 
 fn folds(guest: &mut Guest, width: u32, laps: u64) -> Result {
     const PMIS: &str =
-        "awk '/PMI:/ { for (i = 2; i <= NF; i++) n += $i; print n }' /proc/interrupts";
+        "awk '/PMI:/ { for (i = 2; i <= NF; i++) n += $i } END { print n + 0 }' /proc/interrupts";
     let Loop { program, instructions, .. } = Loop::new(guest, laps)?;
     let stat = guest.run(format!(
         "before=$({PMIS}) && perf stat -x, -e instructions:u {program} &&

@@ -5,7 +5,9 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 
 use firmware::protocol::{self, CAPACITY, DATA_PAGES, Header, PAGE, Reply, Request, Values};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, VolatileSlice};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
+
+use crate::dma::{Dma, Slice};
 
 pub struct Message {
     pub request: Request,
@@ -33,23 +35,22 @@ impl From<Reply> for Answer {
 }
 
 pub struct Mailbox {
-    memory: GuestMemoryMmap,
+    memory: Dma,
     header: u64,
     /// The data pages, with neighbours joined.
     runs: Vec<Range<u64>>,
-    pub written: Vec<Range<u64>>,
 }
 
 /// `open` has checked that each page is RAM.
 const IN_RAM: &str = "the mailbox is in RAM";
 
-fn slice<'a>(memory: &'a GuestMemoryMmap, range: &Range<u64>) -> Option<VolatileSlice<'a>> {
+fn slice<'a>(memory: &'a Dma, range: &Range<u64>) -> Option<Slice<'a>> {
     memory.get_slice(GuestAddress(range.start), (range.end - range.start) as usize).ok()
 }
 
 impl Mailbox {
     /// Gives `None` unless the header and all the pages that it lists are RAM.
-    pub fn open(memory: &GuestMemoryMmap, frame: u64) -> Option<Self> {
+    pub fn open(memory: &Dma, frame: u64) -> Option<Self> {
         let page = |frame: u64| {
             let start = frame.checked_mul(PAGE as u64)?;
             Some(start..start.checked_add(PAGE as u64)?)
@@ -69,7 +70,7 @@ impl Mailbox {
                 _ => runs.push(page),
             }
         }
-        Some(Self { memory: memory.clone(), header, runs, written: Vec::new() })
+        Some(Self { memory: memory.clone(), header, runs })
     }
 
     fn field(&self, offset: usize) -> GuestAddress {
@@ -92,10 +93,7 @@ impl Mailbox {
     }
 
     /// Has `read` fill the data pages until it gives nothing, and returns how much it gave.
-    pub fn fill<E>(
-        &mut self,
-        mut read: impl FnMut(VolatileSlice) -> Result<usize, E>,
-    ) -> Result<usize, E> {
+    pub fn fill<E>(&mut self, mut read: impl FnMut(Slice) -> Result<usize, E>) -> Result<usize, E> {
         let mut length = 0;
         for run in &self.runs {
             let mut rest = run.clone();
@@ -104,7 +102,6 @@ impl Mailbox {
                 if count == 0 {
                     return Ok(length);
                 }
-                self.written.push(rest.start..rest.start + count as u64);
                 rest.start += count as u64;
                 length += count;
             }
@@ -120,7 +117,6 @@ impl Mailbox {
             .store(reply as u32, self.field(offset_of!(Header, kind)), SeqCst)
             .expect(IN_RAM);
         let asleep = self.field(offset_of!(Header, asleep));
-        self.written.push(self.header..asleep.0);
         self.memory.load::<u64>(asleep, SeqCst).expect(IN_RAM) != 0
     }
 }
@@ -129,8 +125,8 @@ impl Mailbox {
 mod tests {
     use super::*;
 
-    fn one_page() -> GuestMemoryMmap {
-        GuestMemoryMmap::from_ranges(&[(GuestAddress(0), PAGE)]).unwrap()
+    fn one_page() -> Dma {
+        Dma::new(&vm_memory::GuestMemoryMmap::from_ranges(&[(GuestAddress(0), PAGE)]).unwrap())
     }
 
     #[test]

@@ -8,22 +8,21 @@ mod mailbox;
 mod out;
 mod server;
 
-use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use firmware::protocol::{Request, signal, wake};
-use vm_memory::GuestMemoryMmap;
 
 use self::mailbox::Mailbox;
 pub use self::server::Server;
 use super::kernel_log::KernelLog;
+use crate::dma::Dma;
 use crate::host::Console;
 
 const LAST_DIGIT: u8 = signal::DIGIT + 3;
 
 pub struct Channel {
     log: Arc<Mutex<KernelLog>>,
-    memory: GuestMemoryMmap,
+    memory: Dma,
     server: Server,
     /// The digits of the mailbox's frame number so far.
     frame: u64,
@@ -33,7 +32,7 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn new(log: Arc<Mutex<KernelLog>>, memory: GuestMemoryMmap, server: Server) -> Self {
+    pub fn new(log: Arc<Mutex<KernelLog>>, memory: Dma, server: Server) -> Self {
         Self { log, memory, server, frame: 0, mailbox: None, answered: false }
     }
 
@@ -82,12 +81,5 @@ impl Console for Channel {
 
     fn notice_pmi_storm(&mut self) {
         self.server.has_storm = true;
-    }
-
-    fn take_written(&mut self) -> Vec<Range<u64>> {
-        self.mailbox
-            .as_mut()
-            .map(|mailbox| std::mem::take(&mut mailbox.written))
-            .unwrap_or_default()
     }
 }

@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::SeqCst;
 
 use firmware::protocol::{INPUT_SIZE, Reply, Request};
-use vm_memory::VolatileSlice;
 
 use super::dates;
 use super::mailbox::{Answer, Mailbox, Message};
@@ -218,7 +217,7 @@ impl Server {
         } else if has_room && self.feed.is_ready() {
             let input = Vec::from_iter(self.feed.take(INPUT_SIZE));
             let mut rest = &input[..];
-            let Ok(length) = mailbox.fill(|space: VolatileSlice| {
+            let Ok(length) = mailbox.fill(|space| {
                 let count = space.len().min(rest.len());
                 space.copy_from(rest.split_off(..count).expect("it is that long"));
                 Ok::<_, Infallible>(count)

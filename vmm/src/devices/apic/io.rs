@@ -2,6 +2,8 @@
 //!
 //! Devices say whether their line is asserted, so the polarity bit is stored and has no effect.
 
+use serde::{Deserialize, Serialize};
+
 use super::message::{LEVEL_TRIGGERED, MASKED, Message};
 
 const PINS: usize = 24;
@@ -23,6 +25,7 @@ const WRITABLE: [u32; 2] = [0x0001_AFFF, 0xFF00_0000];
 /// A level-triggered interrupt has been sent and awaits its EOI.
 const REMOTE_IRR: u32 = 1 << 14;
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct IoApic {
     id: u32,
     selected: u8,

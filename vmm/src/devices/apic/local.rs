@@ -5,37 +5,26 @@
 
 use std::mem;
 
+use serde::{Deserialize, Serialize};
+use x86::apic::{CURRENT_COUNT, DFR, DIVIDE_CONFIGURATION, EOI, ESR, ICR_HIGH, ICR_LOW, ID};
+use x86::apic::{INITIAL_COUNT, IRR, ISR, LDR, PPR, SVR, Svr, TMR, TPR, VERSION};
+use x86::msr::ApicBase;
+
 use super::REGISTER_STRIDE;
 use super::lvtpc::PmiFate;
 use super::message::{Delivery, Destination, MASKED, Message};
 use super::timer::Timer;
 use crate::layout::LOCAL_APIC;
 
-const ID: u64 = 0x20;
-const VERSION: u64 = 0x30;
-const TPR: u64 = 0x80;
-const PPR: u64 = 0xA0;
-const EOI: u64 = 0xB0;
-const LDR: u64 = 0xD0;
-const DFR: u64 = 0xE0;
-const SVR: u64 = 0xF0;
-const ISR: u64 = 0x100;
-const TMR: u64 = 0x180;
-const IRR: u64 = 0x200;
-const ESR: u64 = 0x280;
-const ICR_LOW: u64 = 0x300;
-const ICR_HIGH: u64 = 0x310;
-const LVT: u64 = 0x320;
-const INITIAL_COUNT: u64 = 0x380;
-const CURRENT_COUNT: u64 = 0x390;
-const DIVIDE_CONFIGURATION: u64 = 0x3E0;
+/// The first entry of the local vector table.
+const LVT: u64 = x86::apic::LVT_TIMER;
 
 const LVT_TIMER: usize = 0;
 const LVT_PMI: usize = 2;
+const LVT_ERROR: usize = 5;
 /// This many PMIs ahead of one waiting interrupt are a storm. It is half of what Linux lets
 /// through between two ticks at 1000 Hz, with the sample rate that our init sets.
 const STORM: u32 = 5000;
-const LVT_ERROR: usize = 5;
 /// Of the entries for the timer, thermal sensor, PMI, LINT0, LINT1 and errors.
 const LVT_WRITABLE: [u32; 6] = [0x7_00FF, 0x1_07FF, 0x1_07FF, 0x1_A7FF, 0x1_A7FF, 0x1_00FF];
 
@@ -45,7 +34,7 @@ const ICR_LOW_WRITABLE: u32 = 0x000C_CFFF;
 const DFR_FLAT: u32 = u32::MAX;
 const DFR_RESERVED: u32 = 0x0FFF_FFFF;
 const SVR_RESET: u32 = 0xFF;
-const SVR_ENABLE: u32 = 1 << 8;
+const SVR_ENABLE: u32 = Svr::SOFTWARE_ENABLE.0;
 const SVR_WRITABLE: u32 = 0x3FF;
 const ESR_SEND_ILLEGAL_VECTOR: u32 = 1 << 5;
 const ESR_RECEIVE_ILLEGAL_VECTOR: u32 = 1 << 6;
@@ -53,10 +42,9 @@ const FIRST_LEGAL_VECTOR: u8 = 16;
 /// The bits of a vector or a priority that give its class.
 const CLASS: u8 = 0xF0;
 
-const BASE_BSP: u64 = 1 << 8;
-const BASE_ENABLE: u64 = 1 << 11;
-/// The page's address, within the CPU's 40 physical address bits.
-const BASE_ADDRESS: u64 = 0xFF_FFFF_F000;
+const BASE_BSP: u64 = ApicBase::BSP.0;
+const BASE_ENABLE: u64 = ApicBase::EN.0;
+const BASE_ADDRESS: u64 = ApicBase::ADDRESS.0;
 
 /// A reserved bit of IA32_APIC_BASE was set, which raises #GP.
 #[derive(Debug, PartialEq, Eq)]
@@ -69,7 +57,7 @@ pub(super) enum Effect {
 }
 
 /// A bit for each vector.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Vectors([u32; 8]);
 
 impl Vectors {
@@ -88,7 +76,7 @@ impl Vectors {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct LocalApic {
     cpu: u8,
     pmi_masks_lvt: bool,

@@ -1,5 +1,7 @@
 //! LVTPC, the local APIC's entry for PMIs, as a trace shows it.
 
+use serde::{Deserialize, Serialize};
+
 /// The entry's value.
 #[derive(Clone, Copy)]
 pub struct Lvtpc(pub u32);
@@ -13,7 +15,7 @@ impl Lvtpc {
 }
 
 /// What the entry has done with a PMI.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PmiFate {
     /// Sent it to the processor.
     Sent,

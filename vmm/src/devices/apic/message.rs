@@ -2,11 +2,13 @@
 //!
 //! The ICR, a redirection entry and an LVT entry share the layout of their low bits.
 
-const DELIVERY_SHIFT: u32 = 8;
-const LOGICAL: u32 = 1 << 11;
-const ASSERT: u32 = 1 << 14;
-pub const LEVEL_TRIGGERED: u32 = 1 << 15;
-pub const MASKED: u32 = 1 << 16;
+use x86::apic::Message as Bits;
+
+const DELIVERY_SHIFT: u32 = Bits::DELIVERY_MODE.0.trailing_zeros();
+const LOGICAL: u32 = Bits::LOGICAL.0;
+const ASSERT: u32 = Bits::ASSERT.0;
+pub const LEVEL_TRIGGERED: u32 = Bits::LEVEL_TRIGGERED.0;
+pub const MASKED: u32 = Bits::MASKED.0;
 const SHORTHAND_SHIFT: u32 = 18;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

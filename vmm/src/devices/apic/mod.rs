@@ -8,6 +8,8 @@ mod lvtpc;
 mod message;
 mod timer;
 
+use serde::{Deserialize, Serialize};
+
 pub use local::LocalApic;
 pub use lvtpc::{Lvtpc, PmiFate};
 
@@ -22,6 +24,7 @@ pub const MAX_CPUS: usize = 64;
 /// Both kinds of APIC have a 32-bit register at the start of every 16 bytes.
 const REGISTER_STRIDE: u64 = 16;
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Interrupts {
     pub local: Vec<LocalApic>,
     io: IoApic,
@@ -31,6 +34,11 @@ impl Interrupts {
     pub fn new(cpus: usize, pmi_masks_lvt: bool) -> Self {
         let local = (0..cpus).map(|cpu| LocalApic::new(cpu as u8, pmi_masks_lvt)).collect();
         Self { local, io: IoApic::new() }
+    }
+
+    pub fn has_address(&self, cpu: usize, address: u64) -> bool {
+        let page = address - address % PAGE_SIZE;
+        self.local[cpu].page() == Some(page) || page == IO_APIC
     }
 
     /// `None` if the address is not an APIC's.

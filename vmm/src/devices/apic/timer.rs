@@ -1,12 +1,14 @@
 //! The local APIC's timer, in one-shot, periodic and TSC-deadline mode.
 
+use serde::{Deserialize, Serialize};
+
 /// Ticks of the machine clock in one period of the timer's undivided clock.
 const TICKS_PER_APIC_CLOCK: u64 = 4;
 
-const MODE_SHIFT: u32 = 17;
+const MODE_SHIFT: u32 = x86::apic::Message::PERIODIC.0.trailing_zeros();
 const DIVIDE_BITS: u32 = 0b1011;
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 enum Mode {
     #[default]
     OneShot,
@@ -14,7 +16,7 @@ enum Mode {
     TscDeadline,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Timer {
     mode: Mode,
     initial_count: u32,

@@ -109,7 +109,7 @@ fn the_timer_fires_once_periodically_or_at_a_deadline() {
 #[test]
 fn a_pmi_masks_its_entry_on_intel_only() {
     for (masks, entry) in [(true, MASKED | 0x20), (false, 0x20)] {
-        let mut board = board_with(1, masks, Echo::default(), Vec::new());
+        let mut board = board_with(1, masks, Echo::default());
         board.write_apic(0, LVTPC, 0x20);
         board.apic(0).raise_pmi();
         assert_eq!(board.serve(0), Some(0x20));
@@ -151,9 +151,9 @@ fn a_level_interrupts_after_each_eoi_and_an_edge_once() {
     for (trigger, again) in [(1 << 15, Some(0x50)), (0, None)] {
         let mut board = board(1);
         board.redirect(17, trigger | 0x50);
-        board.bus.interrupts.set_line(17, true);
+        board.chipset.interrupts.set_line(17, true);
         assert_eq!(board.serve(0), Some(0x50));
-        board.bus.interrupts.set_line(17, false);
+        board.chipset.interrupts.set_line(17, false);
         assert_eq!([board.serve(0), board.serve(0)], [again, None]);
     }
 }

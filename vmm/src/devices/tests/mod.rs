@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use proptest::prelude::*;
-use vm_memory::GuestAddress;
+use vm_memory::{GuestAddress, GuestMemoryMmap};
 
 use super::*;
 
@@ -30,16 +30,16 @@ impl Console for Echo {
     }
 }
 
-fn board_with(cpus: usize, pmi_masks_lvt: bool, console: Echo, shares: Vec<VirtioFs>) -> Board {
+fn board_with(cpus: usize, pmi_masks_lvt: bool, console: Echo) -> Board {
     // Thursday 29 February 2024, 23:59:58.
     let date = SystemTime::UNIX_EPOCH + Duration::from_secs(1_709_251_198);
     let config = BoardConfig { cpus, clock_hz: CLOCK_HZ, date, pmi_masks_lvt };
     let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), 1 << 20)]).unwrap();
-    Board::new(&config, memory, Box::new(console), shares)
+    Board::new(&config, Dma::new(&memory), Box::new(console))
 }
 
 fn board(cpus: usize) -> Board {
-    board_with(cpus, true, Echo::default(), Vec::new())
+    board_with(cpus, true, Echo::default())
 }
 
 impl Board {
@@ -110,6 +110,24 @@ fn the_pit_counts_at_its_rate_while_the_gate_is_open() {
 }
 
 #[test]
+fn counter_0_interrupts_each_period_or_once() {
+    const MILLISECOND: u64 = CLOCK_HZ / 1000;
+    for (control, expected) in [(0x34, &[10, 20, 30][..]), (0x38, &[10])] {
+        let mut board = board(1);
+        board.redirect(2, 0x30);
+        for (port, value) in [(0x43, control), (0x40, 11_931 & 0xFF), (0x40, 11_931 >> 8)] {
+            board.out(port, value);
+        }
+        assert_eq!(board.next_deadline().map(|ticks| ticks.div_ceil(MILLISECOND)), Some(10));
+        let interrupts = |&time: &u64| {
+            board.advance(time * MILLISECOND);
+            board.serve(0) == Some(0x30)
+        };
+        assert_eq!(Vec::from_iter((0..35).filter(interrupts)), expected);
+    }
+}
+
+#[test]
 fn fw_cfg_gives_the_number_of_cpus() {
     let mut board = board(3);
     board.port_write(0, 0x510, 2, 5);
@@ -119,8 +137,7 @@ fn fw_cfg_gives_the_number_of_cpus() {
 #[test]
 fn input_outlasts_a_probe_and_is_named_in_iir_until_it_is_gone() {
     let input = Vec::from_iter(0..40);
-    let mut board =
-        board_with(1, true, Echo(Arc::new(Mutex::new(input.clone().into()))), Vec::new());
+    let mut board = board_with(1, true, Echo(Arc::new(Mutex::new(input.clone().into()))));
     board.redirect(4, 0x30);
     for port in [0x3FD, 0x3F8, 0x3FA, 0x3FE] {
         board.port_read(0, port, 1);

@@ -22,7 +22,9 @@ const REPLY: u64 = 0x7000;
 pub fn board_with_share() -> (Board, TempDir) {
     let folder = TempDir::new().unwrap();
     let device = Virtio::new(FileSystem::new("tag", Server::new(folder.path(), false).unwrap()));
-    (board_with(1, true, Echo::default(), vec![device]), folder)
+    let mut board = board(1);
+    board.plug(Box::new(device));
+    (board, folder)
 }
 
 /// Sets up the request queue, and submits a GETATTR of the root in these buffers.
@@ -36,7 +38,7 @@ fn submit(board: &mut Board, request: (u64, u64), reply: (u64, u64)) {
     }
     board.mmio_write(0, 0, STATUS, 1, 0xF);
     let put = |address, words: &[u64]| {
-        board.bus.memory().write_slice(words.as_bytes(), GuestAddress(address)).unwrap();
+        board.peripherals.bus.memory.write_slice(words.as_bytes(), GuestAddress(address)).unwrap();
     };
     put(DESCRIPTORS, &[request.0, NEXT_IS_1 | request.1, reply.0, WRITABLE | reply.1]);
     put(AVAILABLE, &[1 << 16]);
@@ -65,7 +67,7 @@ fn a_request_is_answered_at_once_and_interrupts_until_isr_is_read() {
     let (mut board, _folder) = board_with_share();
     board.redirect(17, 1 << 15 | 0x50);
     submit(&mut board, (REQUEST, 40), (REPLY, 200));
-    let header: [u64; 2] = board.bus.memory().read_obj(GuestAddress(REPLY)).unwrap();
+    let header: [u64; 2] = board.peripherals.bus.memory.read_obj(GuestAddress(REPLY)).unwrap();
     assert_eq!(header, [16 + 104, 77]);
     assert!(board.take_written().any(|range| range == (REPLY..REPLY + 120)));
     assert_eq!(board.serve(0), Some(0x50));

@@ -160,23 +160,19 @@ impl<D: Device> Virtio<D> {
     }
 
     /// `None` if the queue or one of its buffers is not sound.
-    fn serve(&mut self, now: u64, index: usize, bus: &mut Bus) -> Option<()> {
-        /// The ring's flags and index, and then each entry.
-        const USED_RING_BYTES: (u64, u64) = (4, 8);
-        let memory = bus.memory().clone();
-        let queue = self.state.queues.get_mut(index).filter(|queue| queue.is_valid(&memory))?;
-        let used = USED_RING_BYTES.0 + USED_RING_BYTES.1 * u64::from(queue.size());
-        bus.wrote(queue.used_ring()..queue.used_ring() + used);
+    fn serve(&mut self, now: u64, index: usize, bus: &Bus) -> Option<()> {
+        let memory = &*bus.memory;
+        let queue = self.state.queues.get_mut(index).filter(|queue| queue.is_valid(memory))?;
         // Replies can land on the ring itself, and so add requests for ever.
         for _ in 0..queue.size() {
-            let Some(chain) = queue.pop_descriptor_chain(&memory) else { break };
+            let Some(chain) = queue.pop_descriptor_chain(memory) else { break };
             let head = chain.head_index();
             let (outputs, inputs): (Vec<_>, Vec<_>) = chain.partition(Descriptor::is_write_only);
             gather(&inputs, D::MAX_REQUEST, &mut self.request, bus)?;
             let room = outputs.iter().map(|buffer| buffer.len() as usize).sum();
             self.device.answer(now, &self.request, room, &mut self.reply)?;
             let written = scatter(&self.reply, &outputs, bus)?;
-            queue.add_used(&memory, head, written as u32).ok()?;
+            queue.add_used(memory, head, written as u32).ok()?;
             self.state.isr |= ISR_QUEUE;
         }
         Some(())
@@ -209,7 +205,7 @@ impl<D: Device> Function for Virtio<D> {
         }
     }
 
-    fn write(&mut self, now: u64, offset: usize, size: u8, value: u64, bus: &mut Bus) {
+    fn write(&mut self, now: u64, offset: usize, size: u8, value: u64, bus: &Bus) {
         let (ok, broken) = (VIRTIO_CONFIG_S_DRIVER_OK as u8, VIRTIO_CONFIG_S_NEEDS_RESET as u8);
         if COMMON.contains(&offset) {
             self.state.write_common(offset, size, value);
@@ -228,20 +224,18 @@ fn gather(buffers: &[Descriptor], limit: usize, request: &mut Vec<u8>, bus: &Bus
         let start = request.len();
         let end = Some(start + buffer.len() as usize).filter(|&end| end <= limit)?;
         request.resize(end, 0);
-        bus.memory().read_slice(&mut request[start..], buffer.addr()).ok()?;
+        bus.memory.read_slice(&mut request[start..], buffer.addr()).ok()?;
     }
     Some(())
 }
 
 /// Gives how much of the reply the buffers had room for.
-fn scatter(reply: &[u8], buffers: &[Descriptor], bus: &mut Bus) -> Option<usize> {
+fn scatter(reply: &[u8], buffers: &[Descriptor], bus: &Bus) -> Option<usize> {
     let mut rest = reply;
     for buffer in buffers {
         let part = rest.split_off(..rest.len().min(buffer.len() as usize))?;
         if !part.is_empty() {
-            let start = buffer.addr().0;
-            bus.wrote(start..start.checked_add(part.len() as u64)?);
-            bus.memory().write_slice(part, buffer.addr()).ok()?;
+            bus.memory.write_slice(part, buffer.addr()).ok()?;
         }
     }
     Some(reply.len() - rest.len())

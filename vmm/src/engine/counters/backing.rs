@@ -48,7 +48,7 @@ pub struct KnownLoop<'a> {
 }
 
 /// Why the host's hardware counters are not used.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Obstacle {
     #[error("the host has no PMU")]
     NoPmu,
@@ -60,8 +60,8 @@ pub enum Obstacle {
     Miscounted { expected: u64, counted: u64 },
     #[error("an overflow of theirs did not interrupt a test guest")]
     NoOverflow,
-    #[error(transparent)]
-    Event(event::Error),
+    #[error("{0}")]
+    Event(String),
 }
 
 #[derive(Clone, Debug)]
@@ -111,7 +111,7 @@ impl Backing {
             event::Error::Io(error) if error.kind() == ErrorKind::PermissionDenied => {
                 Obstacle::Forbidden
             }
-            error => Obstacle::Event(error),
+            error => Obstacle::Event(error.to_string()),
         })?;
         if !near(instructions, counted) {
             return Err(Obstacle::Miscounted { expected: instructions, counted });

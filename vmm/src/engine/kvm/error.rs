@@ -14,8 +14,6 @@ pub enum Error {
     Call { operation: &'static str, source: io::Error },
     #[error("KVM refused to move MSR {0:#x}")]
     Msr(u32),
-    #[error("{0} must be a count and a seed, such as 10000,1")]
-    ForcedMoves(&'static str),
     #[error("KVM failed vmm's test: {0}")]
     Probe(String),
     #[error("the host's TSC has restarted, as after a suspend, and this KVM cannot hide that")]

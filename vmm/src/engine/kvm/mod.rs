@@ -1,13 +1,11 @@
-//! Running the machine on KVM, and on the software CPU whenever KVM and the host fall short.
+//! Running a machine's processors on KVM, until any of them needs the software CPU.
 //!
-//! The machine is wholly on one or the other. On KVM each vCPU has a thread, and the first one's
-//! is the caller's, which also runs the software CPU. Any vCPU can make them all hand their
-//! processors back, either for one instruction or for as long as its PMU needs.
+//! Each vCPU has a thread, and the first one's is the caller's. Any vCPU can make them all hand
+//! their processors back.
 
 mod clock;
 mod error;
 mod fd;
-mod forced;
 mod probe;
 mod rdpmc;
 mod shared;
@@ -19,125 +17,136 @@ mod vm;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
-use std::thread::{self, Scope};
-use std::time::{Duration, Instant};
+use std::thread;
 
+use vm_memory::GuestMemoryMmap;
 use vpmu::Pmu;
 use x86::{Efer, Shadow, State};
 
-use super::counters::{Backing, Source};
+use super::counters::Backing;
 use super::journal::Journal;
 use super::processor::Processor;
-use super::soft::{Parts, Soft};
-use super::stats::{KvmStats, Stats};
-use super::{Machine, failure};
-use crate::devices::Board;
-use crate::outcome::Outcome;
-use crate::trace::Timeline;
+use crate::devices::{Board, LocalApic};
+use crate::host::Control;
 use clock::Clock;
 use error::During;
 pub use error::Error;
 use fd::Fd;
-use forced::ForcedMoves;
 pub use probe::Host;
 use rdpmc::Patches;
-use shared::{Devices, Shared};
+use shared::Shared;
 use signal::Kicker;
-use vcpu::{Order, Report, Vcpu};
+use vcpu::Vcpu;
+pub use vcpu::{End, Order, Report};
 pub use vm::Support;
 use vm::Vm;
 
-/// The machine returns to KVM when it has not needed the software CPU for this much host time.
-/// Linux stops a process's counters at each context switch, and a move costs all decoded code.
-const DWELL: Duration = Duration::from_millis(50);
-/// The guest time between two looks at that.
-const SLICE: Duration = Duration::from_millis(1);
-
-/// When the machine moves without being made to by its guest.
-#[derive(Default)]
-pub struct Pace {
-    dwell: Duration,
-    forced: ForcedMoves,
+pub struct Kvm {
+    first: Vcpu,
+    workers: Vec<Worker>,
+    /// What the host can still count for each processor.
+    backings: Vec<Backing>,
+    shared: Arc<Shared>,
+    vm: Vm,
 }
 
-impl Pace {
-    pub fn from_environment() -> Result<Self, Error> {
-        Ok(Self { dwell: DWELL, forced: ForcedMoves::from_environment()? })
-    }
-}
-
-impl Host {
-    /// What the machine clock reads at the start.
-    pub fn first_tick(&self) -> u64 {
-        if self.adjustable_tsc { 0 } else { clock::host_tsc() }
-    }
-
-    pub(super) fn run(
-        &self,
-        Machine { memory, board, entry, cpus, control, sandbox, seed, timeline, .. }: Machine,
-        processors: &mut Vec<Processor>,
+impl Kvm {
+    /// It must stay on the thread that makes it.
+    pub fn new(
+        host: &Host,
+        memory: &GuestMemoryMmap,
+        board: Arc<Mutex<Board>>,
+        processors: &[Processor],
+        control: Control,
         journal: Arc<Journal>,
-        Pace { dwell, forced }: Pace,
-        stats: &mut Stats,
-    ) -> Result<Outcome, Error> {
-        let vm = Vm::new(&self.kvm, memory.clone())?;
+    ) -> Result<Self, Error> {
+        let vm = Vm::new(&host.kvm, memory.clone())?;
         let create = |processor: &Processor| vm.create_vcpu(processor.number, &processor.cpuid);
         let mut fds = processors.iter().map(create).collect::<Result<Vec<_>, _>>()?.into_iter();
 
-        let kickers: Arc<[Kicker]> = (0..cpus).map(|_| Kicker::default()).collect();
+        let kickers: Arc<[Kicker]> = processors.iter().map(|_| Kicker::default()).collect();
         let for_events = kickers.clone();
         control.on_wake(move || for_events[0].kick());
-        let mut soft = Soft::new(memory.clone(), cpus, control.clone(), self.rate, true, seed);
-        soft.set_state(0, &entry);
-        let shared = &Shared {
-            devices: Mutex::new(Devices {
-                board,
-                clock: Clock::new(self.rate, self.adjustable_tsc),
-            }),
-            support: self.support,
-            rate: self.rate,
-            adjustable_tsc: self.adjustable_tsc,
-            tsc_deadline: self.tsc_deadline,
+        let peripherals = board.lock().unwrap().peripherals();
+        let shared = Arc::new(Shared {
+            board,
+            peripherals,
+            clock: Mutex::new(Clock::new(host.rate, host.adjustable_tsc)),
+            support: host.support,
+            rate: host.rate,
+            adjustable_tsc: host.adjustable_tsc,
+            tsc_deadline: host.tsc_deadline,
             control,
             journal,
-            patches: Patches::new(memory),
+            patches: Arc::new(Patches::new(memory.clone())),
             kickers,
             pmu_in_use: AtomicBool::new(false),
             leaving: AtomicBool::new(false),
-        };
+        });
 
-        let first =
-            Vcpu::new(0, fds.next().expect("there is a CPU"), shared, self.backing.clone())?;
-        thread::scope(|scope| {
-            let spawn =
-                |(number, fd)| Worker::spawn(scope, number, fd, shared, self.backing.clone());
-            let mut mover = Mover {
-                vm: &vm,
-                shared,
-                first,
-                workers: (1..).zip(fds).map(spawn).collect::<Result<_, _>>()?,
-                soft,
-                processors,
-                backings: vec![self.backing.clone(); cpus],
-                dwell,
-                forced,
-                timeline,
-                stats: KvmStats::default(),
-                soft_time: Duration::ZERO,
-            };
-            let _unwinding = Leave(shared, 0);
-            let Err(outcome) = sandbox.enter().and_then(|()| mover.run());
-            (stats.soft_time, stats.soft_instructions) = (mover.soft_time, mover.soft.instructions);
-            stats.kvm = Some(mover.stats);
-            Ok(outcome)
+        let fd = fds.next().expect("there is a CPU");
+        let first = Vcpu::new(0, fd, shared.clone(), host.backing.clone())?;
+        let spawn = |(number, fd)| Worker::spawn(number, fd, shared.clone(), host.backing.clone());
+        let workers = (1..).zip(fds).map(spawn).collect::<Result<_, _>>()?;
+        Ok(Self {
+            first,
+            workers,
+            backings: vec![host.backing.clone(); processors.len()],
+            shared,
+            vm,
         })
+    }
+
+    /// Has the machine clock go on from `now`.
+    pub fn set_clock(&self, now: u64) -> Result<(), Error> {
+        self.shared.clock.lock().unwrap().resume(now)
+    }
+
+    pub fn now(&self) -> u64 {
+        self.shared.read_clock().now()
+    }
+
+    /// Takes an order for each processor, in order. The board must not be locked.
+    pub fn run(&mut self, mut orders: impl Iterator<Item = Order>) -> Vec<Report> {
+        self.shared.leaving.store(false, SeqCst);
+        let order = orders.next().expect("there is a CPU");
+        for (worker, order) in self.workers.iter().zip(orders) {
+            worker.orders.send(order).expect("a vCPU's thread has panicked");
+        }
+        let mut reports = vec![self.first.run(order)];
+        let others = self.workers.iter().map(|worker| worker.reports.recv());
+        reports.extend(others.map(|report| report.expect("a vCPU's thread has panicked")));
+        self.backings = reports.iter().map(|report| report.backing.clone()).collect();
+        reports
+    }
+
+    /// Whether the host can serve all that this processor's PMU has armed.
+    pub fn can_count(&self, number: usize, pmu: &Pmu) -> bool {
+        self.backings[number].covers(pmu)
+    }
+
+    pub fn can_run(&self, processor: &Processor, state: &State, apic: &LocalApic) -> bool {
+        let State { rflags, ref system, .. } = *state;
+        // KVM cannot be given the trap that a shadow holds back, and without it VMX refuses the
+        // entry (Intel SDM, "Checks on Guest Non-Register State").
+        let may_owe_a_trap = system.shadow != Shadow::None && state::may_trap(rflags, system.dr7);
+        self.can_count(processor.number, &processor.pmu)
+            && (!processor.uses_pmu || system.efer.has(Efer::LMA))
+            && (processor.tsc_adjust == 0 || self.shared.adjustable_tsc)
+            && (!apic.awaits_tsc_deadline() || self.shared.tsc_deadline)
+            && !may_owe_a_trap
+    }
+
+    /// Call it when something else may have written the guest's page tables.
+    pub fn forget_page_tables(&self) -> Result<(), Error> {
+        if self.shared.support.shadow_mmu { self.vm.flush_shadow_mmu() } else { Ok(()) }
     }
 }
 
 /// Stops the other vCPUs when a thread ends, so that a panic does not become a hang.
-struct Leave<'a>(&'a Shared, usize);
+struct Leave(Arc<Shared>, usize);
 
-impl Drop for Leave<'_> {
+impl Drop for Leave {
     fn drop(&mut self) {
         self.0.leave(self.1);
     }
@@ -150,16 +159,10 @@ struct Worker {
 }
 
 impl Worker {
-    fn spawn<'scope>(
-        scope: &'scope Scope<'scope, '_>,
-        number: usize,
-        fd: Fd,
-        shared: &'scope Shared,
-        backing: Backing,
-    ) -> Result<Self, Error> {
+    fn spawn(number: usize, fd: Fd, shared: Arc<Shared>, backing: Backing) -> Result<Self, Error> {
         let ((orders, inbox), (outbox, reports)) = (mpsc::channel(), mpsc::channel());
         let (started, start) = mpsc::channel();
-        let work = move || match Vcpu::new(number, fd, shared, backing) {
+        let work = move || match Vcpu::new(number, fd, shared.clone(), backing) {
             Ok(mut vcpu) => {
                 drop(started);
                 let _unwinding = Leave(shared, number);
@@ -168,163 +171,7 @@ impl Worker {
             Err(error) => _ = started.send(error),
         };
         let thread = thread::Builder::new().name(format!("vcpu {number}"));
-        thread.spawn_scoped(scope, work).during("starting a thread")?;
+        thread.spawn(work).during("starting a thread")?;
         start.recv().map_or(Ok(Self { orders, reports }), Err)
-    }
-}
-
-/// Passes the processors to and fro. Between runs on KVM their state is in the software CPU.
-struct Mover<'a> {
-    vm: &'a Vm,
-    shared: &'a Shared,
-    first: Vcpu<'a>,
-    workers: Vec<Worker>,
-    soft: Soft,
-    processors: &'a mut Vec<Processor>,
-    /// What the host can still count for each processor.
-    backings: Vec<Backing>,
-    dwell: Duration,
-    forced: ForcedMoves,
-    timeline: Option<Timeline>,
-    stats: KvmStats,
-    soft_time: Duration,
-}
-
-/// What is left for the software CPU when the vCPUs have stopped.
-#[derive(Default)]
-struct Work {
-    /// The processors that need one step, each with any interrupt that must come first.
-    steps: Vec<(usize, Option<u8>)>,
-    stay: bool,
-}
-
-impl Mover<'_> {
-    fn run(&mut self) -> Result<std::convert::Infallible, Outcome> {
-        loop {
-            let has_moved = self.stats.moves_to_soft > 0;
-            let round = self.forced.next_round(self.shared.rate).filter(|_| has_moved);
-            let work = self.on_kvm(round.map(|(on_kvm, _)| on_kvm))?;
-
-            let (start, stores) = (Instant::now(), self.soft.stores);
-            let moved = self.on_software_cpu(&work, round.map(|(_, on_software)| on_software));
-            self.soft_time += start.elapsed();
-            if moved? {
-                self.stats.moves_to_kvm += 1;
-                self.trace_move("kvm");
-            }
-            if self.shared.support.shadow_mmu && self.soft.stores != stores {
-                let start = Instant::now();
-                self.vm.flush_shadow_mmu().map_err(failure)?;
-                self.stats.flush_time += start.elapsed();
-            }
-        }
-    }
-
-    fn on_kvm(&mut self, move_after: Option<u64>) -> Result<Work, Outcome> {
-        self.shared.devices().clock.resume(self.soft.now).map_err(failure)?;
-        let start = Instant::now();
-        self.shared.leaving.store(false, SeqCst);
-        let mut orders = self.processors.drain(..).map(|processor| Order {
-            state: self.soft.state(processor.number),
-            processor,
-            move_after: None,
-        });
-        let order = Order { move_after, ..orders.next().expect("there is a CPU") };
-        for (worker, order) in self.workers.iter().zip(orders) {
-            worker.orders.send(order).expect("a vCPU's thread has panicked");
-        }
-        let first = self.first.run(order);
-        let time = first.time;
-        let others = self.workers.iter().map(|worker| worker.reports.recv());
-        let others = others.map(|report| report.expect("a vCPU's thread has panicked"));
-
-        let (mut work, mut ended) = (Work::default(), None);
-        for Report { processor, saved, need, backing, exits, .. } in
-            [first].into_iter().chain(others)
-        {
-            let number = processor.number;
-            self.processors.push(processor);
-            self.backings[number] = backing;
-            self.stats.exits += exits;
-            work.stay |= need.stay;
-            match saved {
-                Ok(saved) => {
-                    self.soft.set_state(number, &saved.state);
-                    if need.step || saved.interrupt.is_some() {
-                        work.steps.push((number, saved.interrupt));
-                    }
-                }
-                Err(outcome) => ended = ended.or(Some(outcome)),
-            }
-        }
-        self.soft.now = self.shared.devices().clock.now();
-        self.soft.forget_code();
-        self.stats.time += time;
-        self.stats.move_time += start.elapsed() - time;
-        ended.map_or(Ok(work), Err)
-    }
-
-    /// Says whether the machine moved there, and did not only take steps.
-    fn on_software_cpu(&mut self, work: &Work, forced: Option<u64>) -> Result<bool, Outcome> {
-        let mut devices = self.shared.devices.lock().unwrap();
-        let board = &mut devices.board;
-        for &(number, interrupt) in &work.steps {
-            self.stats.steps += 1;
-            let mut parts = Parts { board, processors: self.processors, watch: &mut |_, _| {} };
-            self.soft.step(&mut parts, number, interrupt)?;
-        }
-        if !work.stay && !self.needs_software_cpu(board) {
-            return Ok(false);
-        }
-
-        self.stats.moves_to_soft += 1;
-        self.trace_move("soft");
-        self.stats.first_move.get_or_insert(self.stats.time);
-        let journal = &self.shared.journal;
-        let record =
-            |pmu: &Pmu| pmu.armed().for_each(|armed| journal.record(&armed, Source::SoftwareCpu));
-        self.processors.iter().for_each(|processor| record(&processor.pmu));
-        let (slice, dwell) = match forced {
-            Some(cycles) => (cycles, Duration::ZERO),
-            None => (self.shared.rate.ticks(SLICE), self.dwell),
-        };
-        let mut last_needed = Instant::now();
-        loop {
-            let mut needed = false;
-            let watch = &mut |number: usize, pmu: &Pmu| {
-                record(pmu);
-                needed = needed || !self.backings[number].covers(pmu);
-            };
-            let until = self.soft.now + slice;
-            self.soft.run(&mut Parts { board, processors: self.processors, watch }, until)?;
-            if needed || self.needs_software_cpu(board) {
-                last_needed = Instant::now();
-            } else if last_needed.elapsed() >= dwell {
-                break;
-            }
-        }
-        if forced.is_some() {
-            self.forced.finish_round();
-        }
-        Ok(true)
-    }
-
-    fn trace_move(&self, engine: &str) {
-        if let Some(timeline) = &self.timeline {
-            timeline.moved(self.soft.now, engine);
-        }
-    }
-
-    fn needs_software_cpu(&mut self, board: &mut Board) -> bool {
-        self.processors.iter().zip(&self.backings).any(|(processor, backing)| {
-            let State { rflags, system, .. } = self.soft.state(processor.number);
-            !backing.covers(&processor.pmu)
-                || processor.uses_pmu && !system.efer.has(Efer::LMA)
-                || processor.tsc_adjust != 0 && !self.shared.adjustable_tsc
-                || board.apic(processor.number).awaits_tsc_deadline() && !self.shared.tsc_deadline
-                // KVM cannot be given the trap that a shadow holds back, and without it VMX
-                // refuses the entry (Intel SDM, "Checks on Guest Non-Register State").
-                || system.shadow != Shadow::None && state::may_trap(rflags, system.dr7)
-        })
     }
 }

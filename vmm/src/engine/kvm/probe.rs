@@ -1,6 +1,7 @@
 //! Trying KVM and the host's counters with a tiny guest, before a real one relies on them.
 
 use std::hint::black_box;
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
@@ -55,8 +56,9 @@ const PAUSE: Duration = Duration::from_micros(100);
 const TSC_SKEW: Duration = Duration::from_micros(10);
 
 /// A host on which KVM works.
+#[derive(Clone)]
 pub struct Host {
-    pub(super) kvm: Kvm,
+    pub(super) kvm: Arc<Kvm>,
     pub support: Support,
     pub rate: Rate,
     pub(super) adjustable_tsc: bool,
@@ -67,8 +69,13 @@ pub struct Host {
 }
 
 impl Host {
+    /// What the machine clock reads at the start.
+    pub fn first_tick(&self) -> u64 {
+        if self.adjustable_tsc { 0 } else { host_tsc() }
+    }
+
     pub fn probe() -> Result<Self, Error> {
-        let kvm = vm::open()?;
+        let kvm = Arc::new(vm::open()?);
         let mut guest = Guest::new(&kvm)?;
         let khz = guest.fd.kvm.get_tsc_khz().ok().filter(|&khz| khz != 0);
         let khz = khz.ok_or_else(|| Error::Probe("it does not know the rate of the TSC".into()))?;

@@ -10,7 +10,7 @@
 //!
 //! Only long mode is handled, and a change to the IDT is seen at the next exit.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use kvm_bindings::{kvm_segment, kvm_sregs};
 use kvm_ioctls::SyncReg;
@@ -88,8 +88,8 @@ struct Site {
 }
 
 /// One processor's catch.
-pub struct Trap<'a> {
-    patches: &'a Patches,
+pub struct Trap {
+    patches: Arc<Patches>,
     cpu: usize,
     site: Option<Site>,
 }
@@ -106,8 +106,8 @@ pub struct Rdpmc {
     ss: kvm_segment,
 }
 
-impl<'a> Trap<'a> {
-    pub fn new(patches: &'a Patches, cpu: usize) -> Self {
+impl Trap {
+    pub fn new(patches: Arc<Patches>, cpu: usize) -> Self {
         Self { patches, cpu, site: None }
     }
 

@@ -4,28 +4,31 @@
 //! runs, so no processor sees it go back. Every decision here depends on that clock and never on
 //! the host's, so only input that arrives live can alter a run.
 
-mod debuggee;
+mod onlooker;
 mod pace;
 mod report;
+mod saved;
 mod translation;
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use softcpu::{Cpu, Exit, Limits, Reply, Request};
+use softcpu::{Cpu, Exit, Limits, MissingInstruction, Reply, Request};
 use vm_memory::GuestMemoryMmap;
 use vpmu::{Demand, Pmu};
 use x86::{Physical, State, Vector};
 
 use super::processor::{PmuWrite, Processor};
 use super::rate::Rate;
+use super::stop::Stop;
 use crate::devices::Board;
 use crate::host::Control;
 use crate::outcome::Outcome;
 use crate::seed::{Seed, Stream};
-pub use debuggee::Debuggee;
 use pace::Pace;
 use report::View;
+pub use saved::Saved;
 
 /// The most cycles in a turn, when another processor wants to run. The seed chooses how many.
 const LONGEST_TURN: u64 = 100_000;
@@ -33,6 +36,8 @@ const LONGEST_TURN: u64 = 100_000;
 const FRUITLESS_TIMERS: u32 = 1000;
 /// How often such a machine is looked at again.
 const DOZE: Duration = Duration::from_millis(50);
+
+const MISSING_KEPT: usize = 16;
 
 /// A time that is a century away. Skipping to it would leave the clock no room.
 const NEVER: u64 = 1 << 63;
@@ -46,7 +51,7 @@ pub struct Parts<'a> {
 }
 
 pub struct Soft {
-    cpu: Cpu,
+    pub cpu: Cpu,
     control: Control,
     rate: Rate,
     /// Idle time passes on the host too, even with nobody typing.
@@ -56,7 +61,8 @@ pub struct Soft {
     pub instructions: u64,
     /// Instructions that wrote memory.
     pub stores: u64,
-    current: usize,
+    /// The processor that ran last.
+    pub current: usize,
     turn_end: u64,
     turns: Rng,
     /// A bit for each processor that may have something to do.
@@ -65,6 +71,10 @@ pub struct Soft {
     pace: Pace,
     /// The demand of a run that a debugger has stopped.
     suspended: Option<Demand>,
+    /// The last few instructions that raised #UD for want of an extension, newest first.
+    pub missing: VecDeque<MissingInstruction>,
+    /// The host's time that it has taken.
+    pub time: Duration,
 }
 
 impl Soft {
@@ -93,12 +103,13 @@ impl Soft {
             fruitless_timers: 0,
             pace: Pace::default(),
             suspended: None,
+            missing: VecDeque::new(),
+            time: Duration::ZERO,
         }
     }
 
-    pub fn state(&mut self, number: usize) -> State {
-        self.select(number);
-        self.cpu.state()
+    pub fn state(&self, number: usize) -> State {
+        self.cpu.state_of(number)
     }
 
     pub fn set_state(&mut self, number: usize, state: &State) {
@@ -107,15 +118,29 @@ impl Soft {
         self.awake |= 1 << number;
     }
 
-    /// Runs until the machine clock reaches `until`. The error is the end of the machine.
-    pub fn run(&mut self, parts: &mut Parts, until: u64) -> Result<(), Outcome> {
-        while self.advance(parts, until)? {}
-        Ok(())
+    /// Runs until the machine clock reaches `until`. The error is a stop before that.
+    ///
+    /// A debugger's trap within a run only suspends it. The clock, the PMU and the board hear of that
+    /// run when it is over, as they would have without the debugger.
+    pub fn run(&mut self, parts: &mut Parts, until: u64) -> Result<(), Stop> {
+        let start = Instant::now();
+        let result = self.resume(parts).and_then(|()| {
+            while self.advance(parts, until)? {}
+            Ok(())
+        });
+        self.time += start.elapsed();
+        result
+    }
+
+    fn resume(&mut self, parts: &mut Parts) -> Result<(), Stop> {
+        let Some(demand) = self.suspended.take() else { return Ok(()) };
+        let exit = self.cpu.resume();
+        self.conclude(parts, exit, &demand)
     }
 
     /// One run of one processor, or one idle spell. False once the clock has reached `until`.
     #[inline(always)]
-    fn advance(&mut self, parts: &mut Parts, until: u64) -> Result<bool, Outcome> {
+    fn advance(&mut self, parts: &mut Parts, until: u64) -> Result<bool, Stop> {
         let deadline = self.attend(parts.board)?;
         if self.now >= until {
             return Ok(false);
@@ -145,18 +170,16 @@ impl Soft {
     }
 
     /// Lets the board and the host have their say, and gives the time of the next timer.
-    fn attend(&mut self, board: &mut Board) -> Result<Option<u64>, Outcome> {
+    fn attend(&mut self, board: &mut Board) -> Result<Option<u64>, Stop> {
+        for range in board.take_written() {
+            self.cpu.memory_changed(Physical(range.start)..Physical(range.end));
+        }
+        Stop::take(board, &self.control)?;
         let mut deadline = board.next_deadline();
         if self.control.take_input() || deadline.is_some_and(|deadline| deadline <= self.now) {
             board.advance(self.now);
             deadline = board.next_deadline();
         }
-        if let Some(outcome) = super::take_outcome(board, &self.control) {
-            return Err(outcome);
-        }
-        board
-            .take_written()
-            .for_each(|range| self.cpu.memory_changed(Physical(range.start)..Physical(range.end)));
         self.awake |= board.take_woken();
         Ok(deadline)
     }
@@ -223,7 +246,7 @@ impl Soft {
     }
 
     /// One run of the current processor, as far as `limits` and its PMU allow.
-    fn execute(&mut self, parts: &mut Parts, limits: Limits) -> Result<(), Outcome> {
+    fn execute(&mut self, parts: &mut Parts, limits: Limits) -> Result<(), Stop> {
         let processor = &mut parts.processors[self.current];
         let tsc = processor.tsc(self.now);
         self.cpu.set_tsc(tsc);
@@ -241,15 +264,10 @@ impl Soft {
 
     /// Accounts for a run, and does what its exit asks.
     #[inline(always)]
-    fn conclude(
-        &mut self,
-        parts: &mut Parts,
-        mut exit: Exit,
-        demand: &Demand,
-    ) -> Result<(), Outcome> {
+    fn conclude(&mut self, parts: &mut Parts, mut exit: Exit, demand: &Demand) -> Result<(), Stop> {
         if matches!(exit, Exit::Stopped) {
             self.suspended = Some(*demand);
-            return Ok(());
+            return self.take_trap();
         }
         let processor = &mut parts.processors[self.current];
         self.account(processor, parts.board, demand);
@@ -266,24 +284,37 @@ impl Soft {
             processor.pmu.halt();
             processor.pass_on(parts.board.apic(self.current));
         }
+        if let Some(instruction) = self.cpu.take_missing_instruction() {
+            self.note_missing(instruction);
+        }
         match exit {
             Exit::Yield | Exit::Halted | Exit::Request(_) | Exit::Stopped => {}
             Exit::Pause => self.turn_end = 0,
             Exit::DebugException => processor.pmu.debug_exception(),
             Exit::Shutdown => {
-                return Err(Outcome::TripleFault {
-                    cpu: self.current,
-                    rip: Some(self.cpu.state().rip),
-                });
+                let (cpu, rip) = (self.current, Some(self.cpu.rip()));
+                return Err(Stop::Ended(Outcome::TripleFault { cpu, rip }));
             }
             Exit::Unimplemented { rip, bytes } => {
-                return Err(Outcome::Failure(format!(
+                return Err(Stop::Ended(Outcome::Failure(format!(
                     "the software CPU cannot run the instruction at {rip:#x}, whose bytes are \
                      {bytes:02x?}; this is a bug in vmm"
-                )));
+                ))));
             }
         }
-        Ok(())
+        self.take_trap()
+    }
+
+    #[inline]
+    fn take_trap(&mut self) -> Result<(), Stop> {
+        self.cpu.take_stop().map_or(Ok(()), |trap| Err(Stop::Trapped(trap)))
+    }
+
+    #[cold]
+    fn note_missing(&mut self, instruction: MissingInstruction) {
+        self.missing.retain(|old| *old != instruction);
+        self.missing.truncate(MISSING_KEPT - 1);
+        self.missing.push_front(instruction);
     }
 
     /// Moves the clock and the PMU on by what has retired.
@@ -373,7 +404,7 @@ impl Soft {
         parts: &mut Parts,
         number: usize,
         interrupt: Option<u8>,
-    ) -> Result<(), Outcome> {
+    ) -> Result<(), Stop> {
         self.select(number);
         if let Some(vector) = interrupt {
             self.cpu.interrupt(Vector(vector));

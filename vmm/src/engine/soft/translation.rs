@@ -25,14 +25,14 @@ pub fn enable(cpu: &mut Cpu) {
     if let Err(error) = cpu.set_translation(overridden().unwrap_or(Translation::Hot)) {
         log::warn!(
             "cannot map executable memory ({error}), so the software CPU will be several times \
-             slower; counts are the same. Check vm.memfd_noexec, `ulimit -f` and any sandbox"
+             slower; counts are the same. Check vm.memfd_noexec, `ulimit -f`, `ulimit -v` and any sandbox"
         );
     }
 }
 
 impl Soft {
     /// Prints the digest, if a test has asked for it.
-    pub fn tell_digest(&mut self, memory: &GuestMemoryMmap, cpus: usize) {
+    pub fn tell_digest(&self, memory: &GuestMemoryMmap, cpus: usize) {
         if overridden().is_none() {
             return;
         }

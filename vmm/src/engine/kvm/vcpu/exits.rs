@@ -6,6 +6,7 @@ use x86::{Cr0, Msr, Rflags};
 use super::{End, Vcpu};
 use crate::engine::kvm::error::{During, Error};
 use crate::engine::kvm::fd::{Exit, little_endian};
+use crate::engine::kvm::shared::Devices;
 use crate::engine::kvm::state::MSRS_IN_KVM;
 use crate::engine::processor::Processor;
 use crate::engine::stats::ExitKind;
@@ -14,7 +15,7 @@ use crate::outcome::Outcome;
 /// RIP after a reset.
 const RESET_IP: u64 = 0xFFF0;
 
-impl Vcpu<'_> {
+impl Vcpu {
     pub(super) fn answer(&mut self, exit: Exit, processor: &mut Processor) -> Result<(), End> {
         let before = self.trap.address();
         self.set_trap(processor);
@@ -71,42 +72,59 @@ impl Vcpu<'_> {
     }
 
     fn access_device(&mut self, exit: Exit, processor: &mut Processor) -> ExitKind {
-        let mut devices = self.shared.devices();
-        let (cpu, now, board) = (self.number, devices.clock.now(), &mut devices.board);
         let kind = match exit {
             Exit::PortRead(port) => {
                 for data in self.fd.port_data() {
-                    let value = board.port_read(now, port, data.len() as u8);
+                    let value = self.shared.port_read(port, data.len() as u8);
                     data.copy_from_slice(&value.to_le_bytes()[..data.len()]);
                 }
                 ExitKind::Port
             }
             Exit::PortWrite(port) => {
                 for data in self.fd.port_data() {
-                    board.port_write(now, port, data.len() as u8, little_endian(data) as u32);
+                    self.shared.port_write(port, data.len() as u8, little_endian(data) as u32);
                 }
                 ExitKind::Port
             }
             Exit::MmioRead { address, size } => {
-                let value = board.mmio_read(cpu, now, address, size);
-                processor.accessed_mmio(address, false, value, board.apic(cpu));
+                let value = self.read_mmio(address, size, processor);
                 self.fd.reply_to_mmio(value);
                 ExitKind::Mmio
             }
             Exit::MmioWrite { address, size, value } => {
-                board.mmio_write(cpu, now, address, size, value);
-                processor.accessed_mmio(address, true, value, board.apic(cpu));
+                self.write_mmio(address, size, value, processor);
                 ExitKind::Mmio
             }
             _ => unreachable!("{exit:?} is not for a device"),
         };
-        let loses_deadlines = !self.shared.tsc_deadline && board.apic(cpu).awaits_tsc_deadline();
-        drop(devices);
-        if loses_deadlines {
-            self.ask_to_stay();
-        }
         self.add_back(processor);
         kind
+    }
+
+    fn read_mmio(&self, address: u64, size: u8, processor: &mut Processor) -> u64 {
+        let (cpu, Devices { mut board, now }) = (self.number, self.shared.devices());
+        if !board.has_address(cpu, address) {
+            drop(board);
+            return self.shared.peripherals.mmio_read(address, size);
+        }
+        let value = board.mmio_read(cpu, now, address, size);
+        processor.accessed_mmio(address, false, value, board.apic(cpu));
+        value
+    }
+
+    fn write_mmio(&mut self, address: u64, size: u8, value: u64, processor: &mut Processor) {
+        let (cpu, Devices { mut board, now }) = (self.number, self.shared.devices());
+        if !board.has_address(cpu, address) {
+            drop(board);
+            return self.shared.peripherals.mmio_write(now, address, size, value);
+        }
+        board.mmio_write(cpu, now, address, size, value);
+        processor.accessed_mmio(address, true, value, board.apic(cpu));
+        let awaits_tsc_deadline = board.apic(cpu).awaits_tsc_deadline();
+        drop(board);
+        if awaits_tsc_deadline && !self.shared.tsc_deadline {
+            self.ask_to_stay();
+        }
     }
 
     fn needs_a_step(&mut self, msr: u32, exit: Exit) -> bool {
@@ -124,7 +142,7 @@ impl Vcpu<'_> {
             self.collect(processor);
         }
         let mut devices = self.shared.devices();
-        let now = devices.clock.now();
+        let now = devices.now;
         let value = processor.read_msr(msr, devices.board.apic(self.number), now).ok();
         drop(devices);
         self.reply_to_msr(value, processor);
@@ -137,7 +155,7 @@ impl Vcpu<'_> {
     fn write_msr(&mut self, msr: u32, value: u64, processor: &mut Processor) {
         let tsc_adjust = processor.tsc_adjust;
         let mut devices = self.shared.devices();
-        let now = devices.clock.now();
+        let now = devices.now;
         let written = processor.write_msr(msr, value, devices.board.apic(self.number), now);
         drop(devices);
         self.reply_to_msr(written.is_ok().then_some(value), processor);

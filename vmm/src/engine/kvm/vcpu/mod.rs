@@ -4,6 +4,7 @@
 
 mod exits;
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
@@ -14,13 +15,13 @@ use super::clock::host_tsc;
 use super::error::{During, Error};
 use super::fd::{Exit, Fd};
 use super::rdpmc::Trap;
-use super::shared::Shared;
+use super::shared::{Devices, Shared};
 use super::signal::{Alarm, SIGNAL};
 use super::state::{self, Saved};
 use crate::engine::counters::{Backing, Counters};
 use crate::engine::processor::Processor;
 use crate::engine::stats::Exits;
-use crate::engine::{failure, take_outcome};
+use crate::engine::stop::Stop;
 use crate::outcome::Outcome;
 
 /// Long enough for KVM to get the guest running, on any host.
@@ -38,7 +39,7 @@ pub struct Order {
 pub struct Report {
     pub processor: Processor,
     /// Or how the machine ended.
-    pub saved: Result<Saved, Outcome>,
+    pub saved: Result<Saved, End>,
     pub need: Need,
     pub backing: Backing,
     pub exits: Exits,
@@ -55,7 +56,7 @@ pub struct Need {
 }
 
 /// Why the loop ends before its time.
-enum End {
+pub enum End {
     Machine(Outcome),
     Kvm(Error),
 }
@@ -66,14 +67,14 @@ impl From<Error> for End {
     }
 }
 
-pub struct Vcpu<'a> {
+pub struct Vcpu {
     number: usize,
-    shared: &'a Shared,
+    shared: Arc<Shared>,
     fd: Fd,
     alarm: Alarm,
     /// When the alarm rings, on the machine clock. `u64::MAX` if it may have rung.
     alarm_at: u64,
-    trap: Trap<'a>,
+    trap: Trap,
     counters: Counters,
     exits: Exits,
     need: Need,
@@ -91,18 +92,22 @@ pub struct Vcpu<'a> {
     cr8: u8,
 }
 
-impl<'a> Vcpu<'a> {
+impl Vcpu {
     /// Binds the vCPU to this thread.
-    pub fn new(number: usize, fd: Fd, shared: &'a Shared, backing: Backing) -> Result<Self, Error> {
+    pub fn new(
+        number: usize,
+        fd: Fd,
+        shared: Arc<Shared>,
+        backing: Backing,
+    ) -> Result<Self, Error> {
         let alarm = Alarm::new(&shared.kickers[number]).during("timer_create")?;
         fd.unblock_while_running(SIGNAL)?;
         Ok(Self {
             number,
-            shared,
             fd,
             alarm,
             alarm_at: u64::MAX,
-            trap: Trap::new(&shared.patches, number),
+            trap: Trap::new(shared.patches.clone(), number),
             counters: Counters::new(backing, shared.rate),
             exits: Exits::default(),
             need: Need::default(),
@@ -112,6 +117,7 @@ impl<'a> Vcpu<'a> {
             nmi_blocked: false,
             start_up: None,
             cr8: 0,
+            shared,
         })
     }
 
@@ -120,7 +126,7 @@ impl<'a> Vcpu<'a> {
         let mut time = Duration::ZERO;
         let saved = self.enter(&mut processor, &state).map_err(End::from).and_then(|()| {
             let start = Instant::now();
-            let now = self.shared.devices().clock.now();
+            let now = self.shared.read_clock().now();
             let move_at = move_after.map_or(u64::MAX, |ticks| now + ticks);
             let events = self.run_until_leaving(&mut processor, move_at);
             time = start.elapsed();
@@ -132,10 +138,7 @@ impl<'a> Vcpu<'a> {
         self.counters.stop();
         Report {
             processor,
-            saved: saved.map_err(|end| match end {
-                End::Machine(outcome) => outcome,
-                End::Kvm(error) => failure(error),
-            }),
+            saved,
             need: std::mem::take(&mut self.need),
             backing: self.counters.backing().clone(),
             exits: std::mem::take(&mut self.exits),
@@ -145,7 +148,7 @@ impl<'a> Vcpu<'a> {
 
     fn enter(&mut self, processor: &mut Processor, state: &State) -> Result<(), Error> {
         if self.shared.adjustable_tsc {
-            let offset = self.shared.devices().clock.offset();
+            let offset = self.shared.read_clock().offset();
             self.fd.set_tsc_offset(processor.tsc(offset))?;
         }
         self.alarm.clear();
@@ -195,8 +198,7 @@ impl<'a> Vcpu<'a> {
         move_at: u64,
     ) -> Result<kvm_vcpu_events, End> {
         loop {
-            let leaving = self.shared.leaving.load(SeqCst);
-            let runnable = self.attend(leaving, move_at)?;
+            let (leaving, runnable) = self.attend(move_at)?;
             if self.unfinished {
                 self.run_once(processor, leaving || !runnable)?;
             } else if let Some(vector) = self.start_up.take() {
@@ -232,23 +234,22 @@ impl<'a> Vcpu<'a> {
         Ok(state::may_trap(Rflags(self.fd.registers().regs.rflags), Dr7(dr7)))
     }
 
-    /// Lets the board have its say, and says whether the processor has anything to run.
-    fn attend(&mut self, leaving: bool, move_at: u64) -> Result<bool, End> {
-        let shared = self.shared;
-        let mut devices = shared.devices();
-        let now = devices.clock.now();
-        if devices.clock.has_restarted() {
+    /// Lets the board have its say. Says whether the processor is to leave, and whether it has
+    /// anything to run.
+    fn attend(&mut self, move_at: u64) -> Result<(bool, bool), End> {
+        let shared = self.shared.clone();
+        shared.peripherals.poll_unless_busy(&shared.control);
+        let Devices { mut board, now } = shared.devices();
+        board.collect();
+        let is_due = |deadline: Option<u64>| deadline.is_some_and(|deadline| deadline <= now);
+        let due = is_due(board.apic(self.number).next_deadline());
+        if due || is_due(board.next_pit_deadline()) {
+            board.advance_timers(now);
+        }
+        if Stop::is_due(&board, &shared.control) || shared.clock.lock().unwrap().has_restarted() {
             shared.leave(self.number);
         }
-        let leaving = leaving || devices.clock.has_restarted();
-        let board = &mut devices.board;
-        let due = board.apic(self.number).next_deadline().is_some_and(|deadline| deadline <= now);
-        if shared.control.take_input() || due {
-            board.advance(now);
-        }
-        if let Some(outcome) = take_outcome(board, &shared.control) {
-            return Err(End::Machine(outcome));
-        }
+        let (leaving, pit) = (shared.leaving.load(SeqCst), board.next_pit_deadline());
         // The software CPU drops all its decoded code when it takes over.
         board.take_written().for_each(drop);
         let woken = board.take_woken();
@@ -263,7 +264,7 @@ impl<'a> Vcpu<'a> {
         let waiting = open && apic.has_interrupt();
         let timer = apic.next_deadline().unwrap_or(u64::MAX);
         self.cr8 = apic.cr8();
-        drop(devices);
+        drop(board);
 
         shared.kick(woken & !(1 << self.number));
         let page = self.fd.page();
@@ -289,12 +290,14 @@ impl<'a> Vcpu<'a> {
             (true, true) => timer.max(now + shared.rate.ticks(GRACE)),
         };
         let overflow = self.counters.ticks_until_overflow().filter(|_| runnable);
-        let next = timer.min(move_at).min(now.saturating_add(overflow.unwrap_or(u64::MAX)));
+        let pit = pit.map_or(u64::MAX, |edge| edge.max(now + shared.rate.ticks(GRACE)));
+        let next =
+            timer.min(pit).min(move_at).min(now.saturating_add(overflow.unwrap_or(u64::MAX)));
         if next < self.alarm_at && !leaving {
             self.alarm.ring_in(shared.rate.duration(next.saturating_sub(now)));
             self.alarm_at = next;
         }
-        Ok(runnable)
+        Ok((leaving, runnable))
     }
 
     fn inject_nmi(&mut self) -> Result<(), Error> {
@@ -334,7 +337,7 @@ impl<'a> Vcpu<'a> {
     /// Says where the next events of the trace happen.
     fn locate(&self, processor: &mut Processor, rip: u64) {
         if let Some(tracer) = &mut processor.tracer {
-            tracer.exited(self.shared.devices().clock.now(), rip);
+            tracer.exited(self.shared.read_clock().now(), rip);
         }
     }
 

@@ -1,10 +1,40 @@
-//! `vmm probe`: what this host offers, in plain words.
+//! What this host offers: the choice of an engine, and `vmm probe`.
+
+mod trial;
 
 use std::fmt;
 
-use super::counters::{Obstacle, name};
-use super::kvm::{Error, Host};
-use super::trial::{self, Flaw};
+use crate::engine::counters::{Obstacle, name};
+use crate::engine::kvm::{Error, Host, Support};
+use crate::engine::{self, Engine};
+use trial::Flaw;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Choice {
+    Auto,
+    Kvm,
+    Soft,
+}
+
+pub fn choose(choice: Choice) -> Result<Engine, engine::Error> {
+    if !is_x86_feature_detected!("sse4.2") || !is_x86_feature_detected!("popcnt") {
+        return Err(engine::Error::OldProcessor);
+    }
+    Ok(match choice {
+        Choice::Kvm => {
+            let (host, verdict) = Survey::of_host().0?;
+            if let Err(flaw) = verdict {
+                log::warn!("on this host's KVM {flaw}; --engine soft needs no KVM");
+            }
+            Engine::Kvm(host)
+        }
+        Choice::Auto if Support::of_host().module.is_some() => match Survey::of_host().0 {
+            Ok((host, Ok(()))) => Engine::Kvm(host),
+            _ => Engine::Soft,
+        },
+        Choice::Auto | Choice::Soft => Engine::Soft,
+    })
+}
 
 pub struct Survey(Result<(Host, Result<(), Flaw>), Error>);
 
@@ -14,15 +44,6 @@ impl Survey {
             let verdict = trial::prove(&mut host);
             (host, verdict)
         }))
-    }
-
-    /// The host, if `auto` may use its KVM.
-    pub(super) fn into_trusted(self) -> Option<Host> {
-        self.is_trusted().then(|| self.0.ok()).flatten().map(|(host, _)| host)
-    }
-
-    fn is_trusted(&self) -> bool {
-        matches!(&self.0, Ok((host, Ok(()))) if host.support.module.is_some())
     }
 }
 
@@ -58,7 +79,7 @@ impl fmt::Display for Survey {
             "CPU flaws",
             "a guest on KVM guards against those of its --cpu model, which may not be this host's",
         )?;
-        line("auto picks", if self.is_trusted() { "kvm" } else { "soft" })?;
+        line("auto picks", if host.support.module.is_some() { "kvm" } else { "soft" })?;
         advice(host).map_or(Ok(()), |advice| line("to improve", advice))
     }
 }

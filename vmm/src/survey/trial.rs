@@ -1,6 +1,7 @@
 //! Running a small guest on the whole KVM engine, to find out what this host gets wrong before a
 //! real guest would hang on it.
 
+use std::error::Error;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::thread;
@@ -8,20 +9,15 @@ use std::time::{Duration, SystemTime};
 
 use firmware::trial::{Check, PASSED};
 
-use super::Machine;
-use super::counters::Obstacle;
-use super::cpuid::Identity;
-use super::journal::Journal;
-use super::kvm::{Host, Pace};
-use super::processor::Processor;
-use super::stats::Stats;
 use crate::boot::{Kernel, Parameters};
-use crate::devices::{Board, BoardConfig};
+use crate::engine::counters::Obstacle;
+use crate::engine::kvm::Host;
+use crate::engine::{Engine, Stop};
 use crate::host::{Console, Control};
 use crate::layout::MIB;
+use crate::machine::{Config, Machine, Wiring};
 use crate::memory::Ram;
 use crate::outcome::Outcome;
-use crate::sandbox::Sandbox;
 
 /// A trial takes milliseconds. This is for one that hangs, and allows for a host that is very busy.
 const TIME_LIMIT: Duration = Duration::from_secs(10);
@@ -61,55 +57,50 @@ pub fn prove(host: &mut Host) -> Result<(), Flaw> {
 }
 
 fn run(host: &Host, checks: &[Check]) -> Result<(), Flaw> {
-    let (passed, mut stats) = (Arc::new(AtomicUsize::new(0)), Stats::default());
-    let outcome = run_guest(host, checks, Tally(passed.clone()), &mut stats);
-    let came_back = stats.kvm.is_some_and(|kvm| kvm.moves_to_kvm > 0);
-    let verdict = judge(checks, passed.load(SeqCst), came_back, outcome);
-    log::debug!("trial of {checks:?} with {:?}: {verdict:?}", host.backing);
-    verdict
+    let passed = Arc::new(AtomicUsize::new(0));
+    let (outcome, came_back) = run_guest(host, checks, Tally(passed.clone()))
+        .unwrap_or_else(|error| (Outcome::Failure(error.to_string()), false));
+    judge(checks, passed.load(SeqCst), came_back, outcome)
 }
 
-fn run_guest(host: &Host, checks: &[Check], console: Tally, stats: &mut Stats) -> Outcome {
-    let ram = match Ram::new(MEMORY) {
-        Ok(ram) => ram,
-        Err(error) => return Outcome::Failure(error.to_string()),
-    };
+/// Also says whether the machine has come back from a move.
+fn run_guest(
+    host: &Host,
+    checks: &[Check],
+    console: Tally,
+) -> Result<(Outcome, bool), Box<dyn Error>> {
+    let (ram, control) = (Ram::new(MEMORY)?, Control::new());
     let numbers: Vec<_> = checks.iter().map(|&check| (check as usize).to_string()).collect();
     let parameters = Parameters {
         cpus: 1,
-        pci_devices: 0,
         initrd: None,
         linux_arguments: "",
         append: &numbers.join(" "),
         entropy: Default::default(),
     };
-    let entry = Kernel::trial().load(&ram, &parameters).expect("the guest fits");
-    let (pmu, clock_hz, control) = (vpmu::Config::default(), host.rate.hz, Control::new());
-    let config = BoardConfig { cpus: 1, clock_hz, date: SystemTime::now(), pmi_masks_lvt: true };
-    let machine = Machine {
-        memory: ram.memory().clone(),
-        board: Board::new(&config, ram.memory().clone(), Box::new(console), Vec::new()),
-        entry,
-        pmu,
-        cpus: 1,
+    let entry = Kernel::trial().load(&ram, &parameters)?;
+    let (pmu, seed) = Default::default();
+    let config = Config { pmu, cpus: 1, seed, date: SystemTime::now() };
+    let wiring = Wiring {
+        console: Box::new(console),
         control: control.clone(),
-        sandbox: Sandbox::OFF,
-        seed: Default::default(),
         timeline: None,
+        moves: Default::default(),
+        notes_sources: false,
     };
-    let journal = Arc::new(Journal::default());
-    let mut processors = vec![Processor::new(&Identity::new(pmu, 1, clock_hz), 0, journal.clone())];
+    let mut machine = Machine::new(&config, &Engine::Kvm(host.clone()), ram, wiring)?;
+    machine.start_at(&entry);
 
-    let (_running, ended) = mpsc::channel::<()>();
+    let (running, ended) = mpsc::channel::<()>();
     let watchdog = thread::Builder::new().spawn(move || {
         _ = ended.recv_timeout(TIME_LIMIT);
         control.stop(Outcome::Timeout);
-    });
-    if let Err(error) = watchdog {
-        return Outcome::Failure(format!("cannot start a thread: {error}"));
-    }
-    let ended = host.run(machine, &mut processors, journal, Pace::default(), stats);
-    ended.unwrap_or_else(|error| Outcome::Failure(error.to_string()))
+    })?;
+    let Stop::Ended(outcome) = machine.run() else { unreachable!("nothing else stops it") };
+    drop(running);
+    watchdog.join().expect("it does not panic");
+    let stats = machine.stats(Default::default());
+    Ok((outcome, stats.kvm.is_some_and(|kvm| kvm.moves_to_kvm > 0)))
 }
 
 fn judge(checks: &[Check], passed: usize, came_back: bool, outcome: Outcome) -> Result<(), Flaw> {

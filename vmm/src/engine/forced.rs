@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
 use super::error::Error;
-use crate::engine::rate::Rate;
+use super::rate::Rate;
 
 const VARIABLE: &str = "VMM_FORCE_MOVES";
 const LONGEST_ON_KVM: Duration = Duration::from_micros(400);
