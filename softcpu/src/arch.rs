@@ -125,7 +125,6 @@ impl Arch {
     /// What a VEX instruction needs to touch a vector register or MXCSR (SDM 2A, 2.5). Unlike SSE,
     /// it ignores CR0.EM and CR4.OSFXSR.
     #[inline(always)]
-    #[allow(dead_code)]
     pub fn require_avx(&self) -> Result {
         let enabled = self.sys.cr4.has(Cr4::OSXSAVE) && self.sys.xcr0.has(Xcr0::SSE | Xcr0::AVX);
         require(enabled && self.protected_mode(), Fault::InvalidOpcode)?;

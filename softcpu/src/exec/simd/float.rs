@@ -4,14 +4,13 @@
 //! Horizontal sums and dot products are built from plain ones, lower lane first, which settles
 //! the NaN that they pass on.
 
-use std::arch::asm;
-
 use iced_x86::Mnemonic;
-use x86::mxcsr::{FLAGS, MASKS, PE, RC_SHIFT};
+use x86::mxcsr::{FLAGS, PE, RC, RC_SHIFT};
 
-use super::mxcsr::Range::{Product, Safe, Sum};
+use super::form::{Form, Place, places};
+use super::mxcsr::Range::{Half, Product, Safe, Sum};
 use super::mxcsr::{DOUBLE, Operation, SINGLE, evaluate};
-use super::operand::{self, Place};
+use super::operand::{self, Inputs};
 use super::shuffle::blend;
 use super::vector::Vector;
 use crate::core::Core;
@@ -19,67 +18,39 @@ use crate::fault::Result;
 use crate::op::{Handler, Op};
 use crate::status::Status;
 
-/// An [`Operation`] from host instructions. The destination is in XMM0, the source is in XMM1,
-/// and RAX is free.
-macro_rules! operation {
-    ($name:ident $(, $imm:literal)?) => {
-        operation!(concat!(stringify!($name), " xmm0, xmm1" $(, ", ", $imm)?))
-    };
-    ($code:expr) => {
-        |mut a: Vector, b: Vector, mxcsr: &mut u32| {
-            // SAFETY: every x86-64-v2 host has the instructions, and an operation's MXCSR is valid
-            // and masks every exception. The default modes, which Rust needs, are put back.
-            unsafe {
-                asm!(
-                    "ldmxcsr [{mxcsr}]",
-                    $code,
-                    "stmxcsr [{mxcsr}]",
-                    "test {modes:e}, {modes:e}",
-                    "jz 2f",
-                    "ldmxcsr [{default}]",
-                    "2:",
-                    modes = in(reg) *mxcsr & !(FLAGS | MASKS),
-                    mxcsr = in(reg) mxcsr,
-                    default = in(reg) &MASKS,
-                    inout("xmm0") a.0,
-                    in("xmm1") b.0,
-                    out("rax") _,
-                    options(nostack),
-                );
-            }
-            a
-        }
-    };
-}
-
-macro_rules! handler {
-    ($range:expr, $operation:expr) => {
-        |core, op| {
-            let operands = operand::read(core, op)?;
-            let result = evaluate(core, operands, $range, $operation)?;
-            operand::write(core, op, result)
-        }
-    };
-}
+/// In the immediate of a rounding.
+const MODE: usize = 3;
+const MODE_FROM_MXCSR: usize = 1 << 2;
+const NEVER_INEXACT: usize = 1 << 3;
 
 macro_rules! plain {
     ($name:ident, ($range:expr)) => {
-        handler!($range, operation!($name))
+        evaluate!($range, operation!($name))
     };
 }
 
-/// The immediate chooses the predicate.
+/// The immediate chooses the predicate. Only VEX forms have more than eight.
 macro_rules! compare {
-    ($name:ident, ($op:expr)) => {
-        match $op.imm % 8 {
-            0 => handler!(Safe, operation!($name, 0)),
-            1 => handler!(Safe, operation!($name, 1)),
-            2 => handler!(Safe, operation!($name, 2)),
-            3 => handler!(Safe, operation!($name, 3)),
-            4 => handler!(Safe, operation!($name, 4)),
-            5 => handler!(Safe, operation!($name, 5)),
-            6 => handler!(Safe, operation!($name, 6)),
-            _ => handler!(Safe, operation!($name, 7)),
+    ($name:ident, ()) => {
+        |core, op| {
+            let mut halves = operand::read::<HALVES>(core, op)?;
+            let predicates = if Form::of(op).vex { 32 } else { 8 };
+            halves.iter_mut().for_each(|half| half.imm %= predicates);
+            let results = evaluate(core, halves, Safe, compare!($name:
+                0 1 2 3 4 5 6 7,
+                8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31
+            ))?;
+            operand::write(core, op, results)
+        }
+    };
+    ($name:ident: $($sse:literal)*, $($vex:literal)*) => {
+        |inputs: Inputs, mxcsr: &mut u32| match inputs.imm {
+            $($sse => operation!($name, $sse)(inputs, mxcsr),)*
+            $($vex => {
+                let compare = operation!(concat!("v", stringify!($name), " xmm0, xmm0, xmm1,", $vex));
+                compare(inputs, mxcsr)
+            })*
+            _ => unreachable!("there are 32 predicates"),
         }
     };
 }
@@ -89,9 +60,9 @@ macro_rules! compare_to_flags {
         |core, op| {
             let compare =
                 operation!(concat!(stringify!($name), " xmm0, xmm1; lahf; movd xmm0, eax"));
-            let operands = operand::read(core, op)?;
-            let flags = evaluate(core, operands, Safe, compare)?.words()[0];
-            core.arch.status = Status(flags & (Status::ZF | Status::PF | Status::CF));
+            let inputs = operand::read(core, op)?;
+            let [flags] = evaluate(core, inputs, Safe, compare)?;
+            core.arch.status = Status(flags.words()[0] & (Status::ZF | Status::PF | Status::CF));
             Ok(())
         }
     };
@@ -99,25 +70,25 @@ macro_rules! compare_to_flags {
 
 macro_rules! from_integer {
     ($name:ident, ($op:expr)) => {
-        match operand::places($op)[1] {
+        match places($op)[1] {
             Place::Gpr64 | Place::Memory64 => from_integer!($name, "rax"),
             _ => from_integer!($name, "eax"),
         }
     };
     ($name:ident, $rax:literal) => {
-        handler!(Safe, operation!(concat!("movq rax, xmm1;", stringify!($name), " xmm0,", $rax)))
+        evaluate!(Safe, operation!(concat!("movq rax, xmm1;", stringify!($name), " xmm0,", $rax)))
     };
 }
 
 macro_rules! to_integer {
     ($name:ident, ($op:expr)) => {
-        match operand::places($op)[0] {
+        match places($op)[0] {
             Place::Gpr64 => to_integer!($name, " rax"),
             _ => to_integer!($name, " eax"),
         }
     };
     ($name:ident, $rax:literal) => {
-        handler!(Safe, operation!(concat!(stringify!($name), $rax, ", xmm1; movq xmm0, rax")))
+        evaluate!(Safe, operation!(concat!(stringify!($name), $rax, ", xmm1; movq xmm0, rax")))
     };
 }
 
@@ -125,7 +96,7 @@ macro_rules! to_integer {
 macro_rules! to_mmx {
     ($code:literal) => {
         |core, op| {
-            let convert: Handler = handler!(Safe, operation!($code));
+            let convert: Handler = evaluate!(Safe, operation!($code));
             operand::require_sse(core).and_then(|()| convert(core, op))
         }
     };
@@ -134,106 +105,129 @@ macro_rules! to_mmx {
 /// An immediate of 4 makes the host round as MXCSR says.
 macro_rules! round {
     ($name:ident, ()) => {
-        |core, op| round(core, op, operation!($name, 4))
+        evaluate!(Safe, rounded(operation!($name, 4)))
     };
 }
 
 macro_rules! horizontal {
     ($name:ident, $format:expr, $lanes:ident) => {
-        |core, op| {
-            let (a, b) = operand::read(core, op)?;
-            let pairs = pairs(a.$lanes(), b.$lanes());
-            let result = evaluate(core, pairs, Sum($format), operation!($name))?;
-            operand::write(core, op, result)
-        }
+        handler!(|core, halves| {
+            let pairs = halves.map(|half| pairs(half, half.a.$lanes(), half.b.$lanes()));
+            evaluate(core, pairs, Sum($format), operation!($name))?
+        })
     };
 }
 
-pub(super) fn decode(mnemonic: Mnemonic, op: &Op) -> Option<Handler> {
+pub(super) fn decode<const HALVES: usize>(mnemonic: Mnemonic) -> Option<Handler> {
     use Mnemonic::*;
-    return_any!(mnemonic, plain(Sum(SINGLE)): Addps Addss Subps Subss Addsubps);
-    return_any!(mnemonic, plain(Sum(DOUBLE)): Addpd Addsd Subpd Subsd Addsubpd);
-    return_any!(mnemonic, plain(Product(SINGLE)): Mulps Mulss Divps Divss);
-    return_any!(mnemonic, plain(Product(DOUBLE)): Mulpd Mulsd Divpd Divsd Cvtpd2ps Cvtsd2ss);
+    return_any!(mnemonic, plain(Sum(SINGLE)): Addps Subps Addsubps);
+    return_any!(mnemonic, plain(Sum(DOUBLE)): Addpd Subpd Addsubpd);
+    return_any!(mnemonic, plain(Product(SINGLE)): Mulps Divps);
+    return_any!(mnemonic, plain(Product(DOUBLE)): Mulpd Divpd Cvtpd2ps);
     return_any!(mnemonic, plain(Safe):
-        Sqrtps Sqrtss Sqrtpd Sqrtsd Minps Minss Minpd Minsd Maxps Maxss Maxpd Maxsd
-        Cvtps2pd Cvtss2sd Cvtdq2ps Cvtdq2pd Cvtps2dq Cvtpd2dq Cvttps2dq Cvttpd2dq
+        Sqrtps Sqrtpd Minps Minpd Maxps Maxpd
+        Cvtps2pd Cvtdq2ps Cvtdq2pd Cvtps2dq Cvtpd2dq Cvttps2dq Cvttpd2dq Vcvtph2ps
     );
-    return_any!(mnemonic, compare(op): Cmpps Cmpss Cmppd Cmpsd);
-    return_any!(mnemonic, compare_to_flags(): Comiss Comisd Ucomiss Ucomisd);
-    return_any!(mnemonic, from_integer(op): Cvtsi2ss Cvtsi2sd);
-    return_any!(mnemonic, to_integer(op): Cvtss2si Cvtsd2si Cvttss2si Cvttsd2si);
-    return_any!(mnemonic, round(): Roundps Roundss Roundpd Roundsd);
+    return_any!(mnemonic, compare(): Cmpps Cmppd);
+    return_any!(mnemonic, round(): Roundps Roundpd);
     Some(match mnemonic {
-        Cvtpi2ps => handler!(Safe, |a, b, mxcsr: &mut u32| {
-            host!(movsd, a, operation!(cvtdq2ps)(a, b, mxcsr))
-        }),
-        Cvtpi2pd => handler!(Safe, operation!(cvtdq2pd)),
-        Cvtps2pi => to_mmx!("movq xmm0, xmm1; cvtps2dq xmm0, xmm0"),
-        Cvttps2pi => to_mmx!("movq xmm0, xmm1; cvttps2dq xmm0, xmm0"),
-        Cvtpd2pi => to_mmx!("cvtpd2dq xmm0, xmm1"),
-        Cvttpd2pi => to_mmx!("cvttpd2dq xmm0, xmm1"),
         Haddps => horizontal!(addps, SINGLE, dwords),
         Haddpd => horizontal!(addpd, DOUBLE, qwords),
         Hsubps => horizontal!(subps, SINGLE, dwords),
         Hsubpd => horizontal!(subpd, DOUBLE, qwords),
-        Dpps => dpps,
-        Dppd => dppd,
+        Dpps => handler!(|core, halves| dpps(core, halves)?),
         Rcpps => compute!(|_, b| b.dwords().map(reciprocal)),
-        Rcpss => compute!(|a, b| blend(a.dwords(), [reciprocal(b.dwords()[0]); 4], 1)),
         Rsqrtps => compute!(|_, b| b.dwords().map(reciprocal_root)),
+        Vcvtps2ph => vcvtps2ph::<HALVES>,
+        _ => return None,
+    })
+}
+
+/// Those that have no 256-bit form.
+pub(super) fn decode_narrow(mnemonic: Mnemonic, op: &Op) -> Option<Handler> {
+    use Mnemonic::*;
+    const HALVES: usize = 1;
+    return_any!(mnemonic, plain(Sum(SINGLE)): Addss Subss);
+    return_any!(mnemonic, plain(Sum(DOUBLE)): Addsd Subsd);
+    return_any!(mnemonic, plain(Product(SINGLE)): Mulss Divss);
+    return_any!(mnemonic, plain(Product(DOUBLE)): Mulsd Divsd Cvtsd2ss);
+    return_any!(mnemonic, plain(Safe): Sqrtss Sqrtsd Minss Minsd Maxss Maxsd Cvtss2sd);
+    return_any!(mnemonic, compare(): Cmpss Cmpsd);
+    return_any!(mnemonic, compare_to_flags(): Comiss Comisd Ucomiss Ucomisd);
+    return_any!(mnemonic, from_integer(op): Cvtsi2ss Cvtsi2sd);
+    return_any!(mnemonic, to_integer(op): Cvtss2si Cvtsd2si Cvttss2si Cvttsd2si);
+    return_any!(mnemonic, round(): Roundss Roundsd);
+    Some(match mnemonic {
+        Cvtpi2ps => evaluate!(Safe, |inputs: Inputs, mxcsr: &mut u32| {
+            host!(movsd, inputs.a, operation!(cvtdq2ps)(inputs, mxcsr))
+        }),
+        Cvtpi2pd => evaluate!(Safe, operation!(cvtdq2pd)),
+        Cvtps2pi => to_mmx!("movq xmm0, xmm1; cvtps2dq xmm0, xmm0"),
+        Cvttps2pi => to_mmx!("movq xmm0, xmm1; cvttps2dq xmm0, xmm0"),
+        Cvtpd2pi => to_mmx!("cvtpd2dq xmm0, xmm1"),
+        Cvttpd2pi => to_mmx!("cvttpd2dq xmm0, xmm1"),
+        Dppd => handler!(|core, [inputs]| [dppd(core, inputs)?]),
+        Rcpss => compute!(|a, b| blend(a.dwords(), [reciprocal(b.dwords()[0]); 4], 1)),
         Rsqrtss => compute!(|a, b| blend(a.dwords(), [reciprocal_root(b.dwords()[0]); 4], 1)),
         _ => return None,
     })
 }
 
-fn round(core: &mut Core, op: &Op, operation: impl Operation) -> Result {
-    const MODE: u32 = 3;
-    const MODE_FROM_MXCSR: u32 = 1 << 2;
-    const NEVER_INEXACT: u32 = 1 << 3;
-    let imm = op.imm as u32;
-    let operands = operand::read(core, op)?;
-    let result = evaluate(core, operands, Safe, |a, b, mxcsr: &mut u32| {
+/// `operation`, under the control of the immediate.
+fn rounded(operation: impl Operation) -> impl Operation {
+    move |inputs: Inputs, mxcsr: &mut u32| {
         let mut own = *mxcsr;
-        if imm & MODE_FROM_MXCSR == 0 {
-            own = own & !(MODE << RC_SHIFT) | (imm & MODE) << RC_SHIFT;
+        if inputs.imm & MODE_FROM_MXCSR == 0 {
+            own = own & !RC | ((inputs.imm & MODE) as u32) << RC_SHIFT;
         }
-        let result = operation(a, b, &mut own);
-        *mxcsr |= own & if imm & NEVER_INEXACT == 0 { FLAGS } else { FLAGS & !PE };
+        let result = operation(inputs, &mut own);
+        *mxcsr |= own & if inputs.imm & NEVER_INEXACT == 0 { FLAGS } else { FLAGS & !PE };
         result
-    })?;
-    operand::write(core, op, result)
+    }
 }
 
-/// The even lanes of `a` and then `b`, and their odd lanes.
-fn pairs<T: Copy, const N: usize>(a: [T; N], b: [T; N]) -> (Vector, Vector)
+fn vcvtps2ph<const HALVES: usize>(core: &mut Core, op: &Op) -> Result {
+    let mut halves = operand::read::<HALVES>(core, op)?;
+    halves.iter_mut().for_each(|half| half.imm &= !NEVER_INEXACT);
+    let before = core.arch.fpu.mxcsr;
+    let results = evaluate(core, halves, Half, rounded(operation!(vcvtps2ph, 4)))?;
+    // No other operation stores its result, and so can fault after it has raised flags.
+    operand::write(core, op, results).inspect_err(|_| core.arch.fpu.mxcsr = before)
+}
+
+/// `inputs` with the even lanes of `a` and then `b` for its first source, and their odd lanes for
+/// its second.
+fn pairs<T: Copy, const N: usize>(inputs: Inputs, a: [T; N], b: [T; N]) -> Inputs
 where
     Vector: From<[T; N]>,
 {
     let both = [a, b];
     let every_other = |first| std::array::from_fn(|i| both.as_flattened()[2 * i + first]).into();
-    (every_other(0), every_other(1))
+    Inputs { a: every_other(0), b: every_other(1), ..inputs }
 }
 
-fn dpps(core: &mut Core, op: &Op) -> Result {
-    let (a, b) = operand::read(core, op)?;
-    let imm = usize::from(op.imm as u8);
+fn dpps<const HALVES: usize>(
+    core: &mut Core,
+    halves: [Inputs; HALVES],
+) -> Result<[Vector; HALVES]> {
+    let imm = halves[0].imm;
     let chosen = |vector: Vector| blend([0; 4], vector.dwords(), imm >> 4).into();
-    let mut sum = evaluate(core, (chosen(a), chosen(b)), Product(SINGLE), operation!(mulps))?;
+    let factors = halves.map(|half| Inputs { a: chosen(half.a), b: chosen(half.b), ..half });
+    let mut sums = evaluate(core, factors, Product(SINGLE), operation!(mulps))?;
     for _ in 0..2 {
-        sum = evaluate(core, pairs(sum.dwords(), sum.dwords()), Sum(SINGLE), operation!(addps))?;
+        let terms = sums.map(|sum| pairs(halves[0], sum.dwords(), sum.dwords()));
+        sums = evaluate(core, terms, Sum(SINGLE), operation!(addps))?;
     }
-    operand::write(core, op, blend([0; 4], sum.dwords(), imm).into())
+    Ok(sums.map(|sum| blend([0; 4], sum.dwords(), imm).into()))
 }
 
-fn dppd(core: &mut Core, op: &Op) -> Result {
-    let (a, b) = operand::read(core, op)?;
-    let imm = usize::from(op.imm as u8);
-    let chosen = |vector: Vector| blend([0; 2], vector.qwords(), imm >> 4).into();
-    let terms = evaluate(core, (chosen(a), chosen(b)), Product(DOUBLE), operation!(mulpd))?;
-    let terms = pairs(terms.qwords(), terms.qwords());
-    let sum = evaluate(core, terms, Sum(DOUBLE), operation!(addpd))?;
-    operand::write(core, op, blend([0; 2], sum.qwords(), imm).into())
+fn dppd(core: &mut Core, inputs: Inputs) -> Result<Vector> {
+    let chosen = |vector: Vector| blend([0; 2], vector.qwords(), inputs.imm >> 4).into();
+    let factors = Inputs { a: chosen(inputs.a), b: chosen(inputs.b), ..inputs };
+    let [products] = evaluate(core, [factors], Product(DOUBLE), operation!(mulpd))?;
+    let terms = pairs(inputs, products.qwords(), products.qwords());
+    let [sum] = evaluate(core, [terms], Sum(DOUBLE), operation!(addpd))?;
+    Ok(blend([0; 2], sum.qwords(), inputs.imm).into())
 }
 
 /// An estimate ignores MXCSR, raises nothing, and takes and gives zero for a denormal.

@@ -1,13 +1,10 @@
-//! Moves of whole registers, halves and single lanes, and masked stores.
+//! Moves of whole registers, quadwords and single lanes, and broadcasts.
 
-use iced_x86::{Instruction, Mnemonic};
+use iced_x86::Mnemonic;
 
-use super::operand::{self, is_mmx};
+use super::form::is_mmx;
 use super::vector::Vector;
-use crate::core::Core;
-use crate::fault::Result;
 use crate::op::{Handler, MEMORY, Op};
-use crate::retired::AccessKind;
 
 /// `lanes` with the one that `imm` selects replaced.
 fn insert<T, const N: usize>(mut lanes: [T; N], imm: usize, value: T) -> [T; N] {
@@ -19,33 +16,50 @@ fn extract<T: Copy + Into<u64>, const N: usize>(lanes: [T; N], imm: usize) -> Ve
     Vector::from_low(lanes[imm % N].into())
 }
 
-/// The top bit of each lane.
-fn signs<T: Copy + Into<u64>, const N: usize>(lanes: [T; N]) -> Vector {
-    let sign = |i: usize| lanes[i].into() >> (8 * size_of::<T>() - 1) << i;
-    Vector::from_low((0..N).map(sign).sum())
+/// A handler that gives the top bit of each lane, of `$size` bytes, in all halves.
+macro_rules! signs {
+    ($size:literal) => {
+        handler!(|_, halves| {
+            let signs = Vector::signs(halves.map(|half| half.b), $size);
+            [Vector::from_low(signs.into())]
+        })
+    };
 }
 
-pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> {
+pub(super) fn decode<const HALVES: usize>(mnemonic: Mnemonic) -> Option<Handler> {
     use Mnemonic::*;
     let copy: Handler = compute!(|_, b| b);
-    let mnemonic = instruction.mnemonic();
-    if matches!(mnemonic, Pinsrw | Pextrw) && is_mmx(op) {
-        op.imm &= 3;
-    }
     Some(match mnemonic {
         Movaps | Movapd | Movups | Movupd | Movdqa | Movdqu | Lddqu => copy,
         Movntps | Movntpd | Movntdq | Movntdqa | Movntq | Movd | Movq2dq | Movdq2q => copy,
-        Movss | Movsd if op.has_memory() => copy,
-        Movlps | Movlpd if op.dst == MEMORY => copy,
+        Vbroadcastf128 | Vbroadcasti128 => copy,
+        Vpbroadcastb => compute!(|_, b| [b.bytes()[0]; 16]),
+        Vpbroadcastw => compute!(|_, b| [b.words()[0]; 8]),
+        Vpbroadcastd | Vbroadcastss => compute!(|_, b| [b.dwords()[0]; 4]),
+        Vpbroadcastq | Vbroadcastsd => compute!(|_, b| [b.low(); 2]),
+        Pmovmskb => signs!(1),
+        Movmskps => signs!(4),
+        Movmskpd => signs!(8),
+        _ => return None,
+    })
+}
+
+/// Those that have no 256-bit form.
+pub(super) fn decode_narrow(mnemonic: Mnemonic, op: &Op) -> Option<Handler> {
+    use Mnemonic::*;
+    const HALVES: usize = 1;
+    let low: Handler = compute!(|_, b| Vector::from_low(b.low()));
+    Some(match mnemonic {
+        Movq => low,
+        Movss | Movsd if op.has_memory() => low,
+        Movlps | Movlpd if op.dst == MEMORY => low,
         Movhps | Movhpd if op.dst == MEMORY => compute!(|_, b| extract(b.qwords(), 1)),
-        Movq => compute!(|_, b| Vector::from_low(b.low())),
         Movss => compute!(|a, b| host!(movss, a, b)),
         Movsd | Movlps | Movlpd => compute!(|a, b| host!(movsd, a, b)),
         Movhps | Movhpd | Movlhps => compute!(|a, b| host!(movlhps, a, b)),
         Movhlps => compute!(|a, b| host!(movhlps, a, b)),
-        Pmovmskb => compute!(|_, b| byte_signs(b)),
-        Movmskps => compute!(|_, b| signs(b.dwords())),
-        Movmskpd => compute!(|_, b| signs(b.qwords())),
+        Pinsrw if is_mmx(op) => compute!(|a, b, imm| insert(a.words(), imm % 4, b.low() as u16)),
+        Pextrw if is_mmx(op) => compute!(|_, b, imm| extract(b.words(), imm % 4)),
         Pinsrb => compute!(|a, b, imm| insert(a.bytes(), imm, b.low() as u8)),
         Pinsrw => compute!(|a, b, imm| insert(a.words(), imm, b.low() as u16)),
         Pinsrd => compute!(|a, b, imm| insert(a.dwords(), imm, b.low() as u32)),
@@ -56,48 +70,11 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
         Pextrq => compute!(|_, b, imm| extract(b.qwords(), imm)),
         Insertps if op.src == MEMORY => compute!(|a, b, imm| insertps(a, b.dwords()[0], imm)),
         Insertps => compute!(|a, b, imm| insertps(a, b.dwords()[imm >> 6], imm)),
-        Maskmovq | Maskmovdqu => {
-            op.src = instruction.op1_register().number() as u8;
-            op.imm = instruction.op2_register().number() as u64;
-            masked_store
-        }
         _ => return None,
     })
-}
-
-/// [`signs`] of bytes, which string functions lean on, in one instruction.
-fn byte_signs(vector: Vector) -> Vector {
-    // SAFETY: SSE2 is part of x86-64.
-    Vector::from_low(unsafe { std::arch::x86_64::_mm_movemask_epi8(vector.0) } as u64)
 }
 
 fn insertps(into: Vector, value: u32, imm: usize) -> [u32; 4] {
     let lanes = insert(into.dwords(), imm >> 4, value);
     std::array::from_fn(|i| if imm >> i & 1 == 0 { lanes[i] } else { 0 })
-}
-
-/// The mask's register number is in `imm`. The whole operand must be writable, whatever the mask.
-fn masked_store(core: &mut Core, op: &Op) -> Result {
-    let (_, data) = operand::read(core, op)?;
-    let mask = operand::register(core, operand::places(op)[1], op.imm as u8);
-    let size = if is_mmx(op) { size_of::<u64>() } else { size_of::<Vector>() };
-    let linear = core.address(op, size, true)?;
-    core.probe_write(linear, size)?;
-    let selected = byte_signs(mask).low();
-    for i in (0..size).filter(|i| selected >> i & 1 != 0) {
-        let at = linear + i as u64;
-        core.write(
-            if core.arch.bitness() == 64 { at } else { at.wrapped_to_32_bits() },
-            data.bytes()[i],
-        )?;
-    }
-    if selected == 0 {
-        // It counts as a store all the same.
-        let physical = core.data_address(linear, true, core.arch.privilege())?;
-        core.trace_access(linear, physical, AccessKind::Store);
-    }
-    if is_mmx(op) {
-        operand::enter_mmx(core);
-    }
-    Ok(())
 }

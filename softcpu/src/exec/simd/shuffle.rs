@@ -1,23 +1,29 @@
-//! Rearrangements that an immediate controls. The host's instructions cannot take it at run time.
+//! Rearrangements within 128 bits. The host's instructions cannot take an immediate at run time.
 
 use std::array::from_fn;
 
 use iced_x86::Mnemonic;
 
-use super::operand::is_mmx;
+use super::form::is_mmx;
 use super::vector::Vector;
-use crate::op::{Handler, Op};
+use crate::op::{Handler, IMMEDIATE, Op};
 
-pub(super) fn decode(mnemonic: Mnemonic, op: &Op) -> Option<Handler> {
+pub(super) fn decode<const HALVES: usize>(mnemonic: Mnemonic, op: &Op) -> Option<Handler> {
     use Mnemonic::*;
+    let by_vector = op.third() != IMMEDIATE;
     Some(match mnemonic {
-        Pshufd => compute!(|_, b, imm| shufps(b, b, imm)),
+        Vpermilps if by_vector => compute!(|a, b| b.dwords().map(|i| a.dwords()[i as usize % 4])),
+        Vpermilpd if by_vector => {
+            compute!(|a, b| b.qwords().map(|i| a.qwords()[i as usize / 2 % 2]))
+        }
+        Pshufd | Vpermilps => compute!(|_, b, imm| shufps(b, b, imm)),
+        Vpermilpd => compute!(|_, b, imm| shufpd(b, b, imm)),
         Shufps => compute!(|a, b, imm| shufps(a, b, imm)),
-        Shufpd => compute!(|a, b, imm| [a.qwords()[imm & 1], b.qwords()[imm >> 1 & 1]]),
+        Shufpd => compute!(|a, b, imm| shufpd(a, b, imm)),
         Pshufw | Pshuflw => compute!(|_, b, imm| shuffle_words(b, 0, imm)),
         Pshufhw => compute!(|_, b, imm| shuffle_words(b, 1, imm)),
         Pblendw => compute!(|a, b, imm| blend(a.words(), b.words(), imm)),
-        Blendps => compute!(|a, b, imm| blend(a.dwords(), b.dwords(), imm)),
+        Blendps | Vpblendd => compute!(|a, b, imm| blend(a.dwords(), b.dwords(), imm)),
         Blendpd => compute!(|a, b, imm| blend(a.qwords(), b.qwords(), imm)),
         Pslldq => compute!(|a, _, imm| a.bits().unbounded_shl(8 * imm as u32)),
         Psrldq => compute!(|a, _, imm| drop_bytes(a, imm)),
@@ -29,7 +35,7 @@ pub(super) fn decode(mnemonic: Mnemonic, op: &Op) -> Option<Handler> {
 }
 
 /// The two bits of `imm` that choose what lane `i` gets.
-fn selector(imm: usize, i: usize) -> usize {
+pub(super) fn selector(imm: usize, i: usize) -> usize {
     imm >> (2 * i) & 3
 }
 
@@ -37,9 +43,13 @@ fn shufps(a: Vector, b: Vector, imm: usize) -> [u32; 4] {
     from_fn(|i| if i < 2 { a } else { b }.dwords()[selector(imm, i)])
 }
 
-/// Shuffles the four words of one half, and copies the other half.
-fn shuffle_words(vector: Vector, half: usize, imm: usize) -> [u16; 8] {
-    from_fn(|i| vector.words()[if i / 4 == half { 4 * half + selector(imm, i % 4) } else { i }])
+fn shufpd(a: Vector, b: Vector, imm: usize) -> [u64; 2] {
+    [a.qwords()[imm & 1], b.qwords()[imm >> 1 & 1]]
+}
+
+/// Shuffles the four words of one quadword, and copies the other.
+fn shuffle_words(vector: Vector, qword: usize, imm: usize) -> [u16; 8] {
+    from_fn(|i| vector.words()[if i / 4 == qword { 4 * qword + selector(imm, i % 4) } else { i }])
 }
 
 /// Lanes of `b` where `imm` has a bit set, and of `a` elsewhere.

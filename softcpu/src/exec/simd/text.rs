@@ -6,7 +6,7 @@ use std::array::from_fn;
 use iced_x86::Mnemonic;
 use x86::Gpr::{RAX, RCX, RDX};
 
-use super::operand;
+use super::operand::{self, Inputs};
 use super::vector::Vector;
 use crate::core::Core;
 use crate::fault::Result;
@@ -41,7 +41,7 @@ fn elements(imm: u8) -> u32 {
 }
 
 fn to_index(core: &mut Core, op: &Op, compare: Compare) -> Result {
-    let (a, b) = operand::read(core, op)?;
+    let [Inputs { a, b, .. }] = operand::read(core, op)?;
     let imm = op.imm as u8;
     let index = match compare(core, a, b, imm) {
         0 => elements(imm),
@@ -53,12 +53,13 @@ fn to_index(core: &mut Core, op: &Op, compare: Compare) -> Result {
 }
 
 fn to_mask(core: &mut Core, op: &Op, compare: Compare) -> Result {
-    let (a, b) = operand::read(core, op)?;
+    let [Inputs { a, b, .. }] = operand::read(core, op)?;
     let imm = op.imm as u8;
     let matches = compare(core, a, b, imm);
     let byte = |i: usize| if matches >> (i >> (imm & WORDS)) & 1 == 0 { 0 } else { u8::MAX };
     let expanded = || u128::from_le_bytes(from_fn(byte));
-    core.arch.fpu.ymm[0][0] = if imm & OUTPUT_SELECTION == 0 { matches.into() } else { expanded() };
+    let mask = if imm & OUTPUT_SELECTION == 0 { matches.into() } else { expanded() };
+    operand::set_xmm(core, op, 0, mask.into());
     Ok(())
 }
 
