@@ -7,6 +7,7 @@ use x86::Sreg;
 use crate::case::Case;
 use crate::layout::*;
 use crate::values::Values;
+use crate::xsave;
 
 pub const NON_CANONICAL: u64 = 0x8000_0000_0000_0000;
 
@@ -86,9 +87,13 @@ fn is_operand(case: &Case, access: &UsedMemory) -> bool {
 }
 
 fn linear(case: &Case, access: &UsedMemory) -> u64 {
-    let value = |register: Register, _, _| match register.is_segment_register() {
-        true => Some(case.segment_base(Sreg::ALL[register.number()])),
-        false => Some(case.context.get(register)),
+    let value = |register: Register, _, _| match register {
+        _ if register.is_segment_register() => {
+            Some(case.segment_base(Sreg::ALL[register.number()]))
+        }
+        // A gather's indexes are chosen later, as distances from this address.
+        _ if register.is_vector_register() => Some(0),
+        _ => Some(case.context.get(register)),
     };
     let linear = access.virtual_address(0, value).expect("every register has a value");
     if case.bitness == 64 { linear } else { linear & 0xFFFF_FFFF }
@@ -106,7 +111,13 @@ fn offset(case: &Case, aligned: bool, values: &mut Values) -> u64 {
         _ => values.rng.u64(DATA.start..READ_ONLY),
     };
     let aligned = aligned || is_locked(case) || values.rng.u32(..8) < if size < 16 { 2 } else { 7 };
-    if aligned { offset & !15 } else { offset }
+    let alignment = match size {
+        _ if xsave::is_member(case.instruction.code()) => values.pick(&[64, 64, 64, 64, 64, 16]),
+        _ if !aligned => 1,
+        32 => values.pick(&[32, 32, 32, 16]),
+        _ => 16,
+    };
+    offset & !(alignment - 1)
 }
 
 fn is_locked(case: &Case) -> bool {

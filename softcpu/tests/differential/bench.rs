@@ -8,7 +8,8 @@ use crate::soft::{Report, Soft};
 use crate::undefined;
 
 pub struct Bench<'a> {
-    host: &'a mut Host,
+    /// None if it lacks the instructions.
+    host: Option<&'a mut Host>,
     /// The reference, which is compared with the host.
     interpreter: Soft,
     /// Other ways of running softcpu. Nothing is excused between them and the reference.
@@ -16,7 +17,7 @@ pub struct Bench<'a> {
 }
 
 impl<'a> Bench<'a> {
-    pub fn new(host: &'a mut Host) -> Self {
+    pub fn new(host: Option<&'a mut Host>) -> Self {
         let soft = |translation, traced| {
             let mut soft = Soft::new(true);
             soft.cpu.set_translation(translation).unwrap();
@@ -40,11 +41,13 @@ impl<'a> Bench<'a> {
     pub fn compare(&mut self, case: &Case) -> Result<(), String> {
         let run = |soft: &mut Soft| soft.run(case).map_err(|exit| format!("  ! {exit:x?}\n"));
         let reference = run(&mut self.interpreter)?;
-        let mut expected = self.host.run(case)?;
-        undefined::reconcile(case, &mut expected, &reference.outcome);
-        if expected != reference.outcome {
-            let differences = expected.differences(&reference.outcome);
-            return Err(format!("  the host against the interpreter:\n{differences}"));
+        if let Some(host) = &mut self.host {
+            let mut expected = host.run(case)?;
+            undefined::reconcile(case, &mut expected, &reference.outcome);
+            if expected != reference.outcome {
+                let differences = expected.differences(&reference.outcome);
+                return Err(format!("  the host against the interpreter:\n{differences}"));
+            }
         }
         for (name, variant) in &mut self.variants {
             let report = run(variant)?;

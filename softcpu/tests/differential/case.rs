@@ -143,9 +143,11 @@ impl fmt::Display for Case {
         writeln!(out, "  {rflags:?}, selectors {selectors:x?}, gpr {gpr:x?}")?;
         let Fpu { control, status, tags, mxcsr, .. } = fpu;
         writeln!(out, "  fcw {control:#x}, fsw {status:#x}, tags {tags:#x}, mxcsr {mxcsr:#x}")?;
-        for register in (0..self.instruction.op_count()).map(|i| self.instruction.op_register(i)) {
-            if register.is_xmm() {
-                writeln!(out, "  {register:?} {:032x}", fpu.ymm[register.number()][0])?;
+        let named = (0..self.instruction.op_count()).map(|i| self.instruction.op_register(i));
+        for register in named.chain([self.instruction.memory_index()]) {
+            if register.is_vector_register() {
+                let [low, high] = fpu.ymm[register.number()];
+                writeln!(out, "  {register:?} {high:032x} {low:032x}")?;
             }
         }
         if family(self.instruction.code()) == Family::X87
@@ -205,7 +207,7 @@ impl Outcome {
         fields!(fpu.last_opcode, fpu.last_ip, fpu.last_dp);
         for i in 0..16 {
             compare(&format!("gpr {i}"), &a.gpr[i], &b.gpr[i]);
-            compare(&format!("XMM{i}"), &a.fpu.ymm[i][0], &b.fpu.ymm[i][0]);
+            compare(&format!("YMM{i}"), &a.fpu.ymm[i], &b.fpu.ymm[i]);
         }
         for i in 0..8 {
             compare(&format!("R{i}"), &a.fpu.registers[i], &b.fpu.registers[i]);

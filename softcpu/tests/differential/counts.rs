@@ -77,9 +77,33 @@ const TABLE: &[(&str, &[u8], u8)] = &[
     ("maskmovdqu xmm0, xmm1", &[0x66, 0x0F, 0xF7, 0xC1], STORE),
 ];
 
+/// Likewise. The masks select nothing.
+const EXTENSIONS: &[(&str, &[u8], u8)] = &[
+    ("andn eax, ecx, [rbx]", &[0xC4, 0xE2, 0x70, 0xF2, 0x03], LOAD),
+    ("movbe [rbx], eax", &[0x0F, 0x38, 0xF1, 0x03], STORE),
+    ("clflushopt [rbx]", &[0x66, 0x0F, 0xAE, 0x3B], 0),
+    ("clwb [rbx]", &[0x66, 0x0F, 0xAE, 0x33], 0),
+    ("vzeroupper", &[0xC5, 0xF8, 0x77], 0),
+    ("vaddps ymm0, ymm0, [rbx]", &[0xC5, 0xFC, 0x58, 0x03], LOAD),
+    ("vmovups [rbx], ymm0", &[0xC5, 0xFC, 0x11, 0x03], STORE),
+    ("vextracti128 [rbx], ymm0, 1", &[0xC4, 0xE3, 0x7D, 0x39, 0x03, 1], STORE),
+    ("vpmaskmovd ymm0, ymm2, [rbx]", &[0xC4, 0xE2, 0x6D, 0x8C, 0x03], LOAD),
+    ("vpmaskmovd [rbx], ymm2, ymm0", &[0xC4, 0xE2, 0x6D, 0x8E, 0x03], STORE),
+    ("vpgatherdd ymm0, [rbx + 4 * ymm1], ymm2", &[0xC4, 0xE2, 0x6D, 0x90, 0x04, 0x8B], LOAD),
+    ("aesenc xmm0, [rbx]", &[0x66, 0x0F, 0x38, 0xDC, 0x03], LOAD),
+];
+
 pub fn each_kind_of_instruction_counts_as_described() {
+    check(TABLE);
+}
+
+pub fn each_kind_of_extension_counts_as_described() {
+    check(EXTENSIONS);
+}
+
+fn check(table: &[(&str, &[u8], u8)]) {
     let mut soft = Soft::new(true);
-    for &(name, bytes, kinds) in TABLE {
+    for &(name, bytes, kinds) in table {
         let mut case = Case::of_bytes(&[bytes, UD2].concat());
         case.context.gpr[RCX] = 3;
         let user = soft.run(&case).unwrap().retired.rings[1];

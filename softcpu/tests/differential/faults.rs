@@ -8,16 +8,19 @@ use crate::case::{Case, Outcome};
 use crate::layout::{DATA, PAGE, window_offset};
 use crate::undefined::{shift_count, take};
 
+pub fn is_of_memory(vector: Vector) -> bool {
+    matches!(vector, Vector::SS | Vector::GP | Vector::PF | Vector::AC)
+}
+
 /// Copies from `soft` to `host` whatever a processor may choose.
 pub fn reconcile(case: &Case, host: &mut Outcome, soft: &Outcome) {
     let vectors = [host.exception.vector, soft.exception.vector];
-    let of_memory = |vector| matches!(vector, Vector::SS | Vector::GP | Vector::PF | Vector::AC);
-    if has_optional_access(case) && vectors.into_iter().any(of_memory) {
+    if has_optional_access(case) && vectors.into_iter().any(is_of_memory) {
         *host = soft.clone();
     }
     if releases_far(case) {
         host.context.gpr[RSP] = soft.context.gpr[RSP];
-        if host.faulted(case) && of_memory(vectors[0]) {
+        if host.faulted(case) && is_of_memory(vectors[0]) {
             *host = soft.clone();
         }
     }
@@ -31,11 +34,11 @@ pub fn reconcile(case: &Case, host: &mut Outcome, soft: &Outcome) {
         return;
     }
     // Faults in executing one instruction have no fixed priority.
-    let pending = vectors.contains(&Vector::MF) && vectors.into_iter().any(of_memory);
-    let both_of_memory = vectors.into_iter().all(of_memory);
+    let pending = vectors.contains(&Vector::MF) && vectors.into_iter().any(is_of_memory);
+    let both_of_memory = vectors.into_iter().all(is_of_memory);
     // Intel's BOUND tests the lower bound before it reads the upper, and a selector may likewise
     // be refused before the rest of its far pointer is read.
-    let read_in_part = has_several_parts(case) && straddles(case) && of_memory(vectors[1]);
+    let read_in_part = has_several_parts(case) && straddles(case) && is_of_memory(vectors[1]);
     if pending || read_in_part || is_far(case) || both_of_memory && may_fault_twice(case, vectors) {
         host.exception = soft.exception;
     }
@@ -63,7 +66,7 @@ pub fn reconcile(case: &Case, host: &mut Outcome, soft: &Outcome) {
 fn has_optional_access(case: &Case) -> bool {
     let instruction = &case.instruction;
     match instruction.mnemonic() {
-        M::Maskmovq | M::Maskmovdqu | M::Arpl => true,
+        M::Maskmovq | M::Maskmovdqu | M::Vmaskmovdqu | M::Arpl => true,
         M::Movsxd => instruction.code() == Code::Movsxd_r16_rm16,
         M::Rol | M::Ror | M::Shl | M::Sal | M::Shr | M::Sar | M::Shld | M::Shrd => {
             shift_count(case) == 0

@@ -8,11 +8,11 @@ use x86::{Fpu, Rflags, Sreg};
 
 use crate::aim::Aim;
 use crate::case::{Case, Context};
-use crate::encode::{decode, encode};
-use crate::forms::{Family, family};
+use crate::encode::{decode, encode, is_valid};
+use crate::forms::{Family, family, is_vex};
 use crate::layout::*;
 use crate::values::Values;
-use crate::{simd, transfer, x87};
+use crate::{simd, transfer, x87, xsave};
 
 static NOISE: LazyLock<Data> = LazyLock::new(|| {
     let mut bytes = vec![0; Data::SIZE];
@@ -41,6 +41,7 @@ fn attempt(code: Code, bitness: u32, values: &mut Values) -> Option<Case> {
     transfer::choose_memory(&mut case, addresses.first().copied(), values);
     choose_traps(&mut case, values);
     match family(code) {
+        Family::Integer if xsave::is_member(code) => xsave::prepare(&mut case, values),
         Family::Integer => {}
         Family::X87 => x87::prepare(&mut case, values),
         Family::Vector => simd::prepare(&mut case, values),
@@ -67,7 +68,9 @@ fn place(bytes: Vec<u8>, bitness: u32, values: &mut Values) -> Case {
     }
     // An invalid instruction that is also cut short may raise either fault.
     let plain = decode(&bytes, bitness, 0).0;
-    let valid = !plain.has_lock_prefix() && plain.flow_control() != FlowControl::Exception;
+    let valid = !plain.has_lock_prefix()
+        && plain.flow_control() != FlowControl::Exception
+        && (!is_vex(plain.code()) || is_valid(&bytes, bitness));
     let within = values.rng.u64(1..=bytes.len() as u64);
     let offset = match values.rng.u32(..64) {
         0 if valid => CODE.end - within,
@@ -86,7 +89,8 @@ fn place(bytes: Vec<u8>, bitness: u32, values: &mut Values) -> Case {
     }
     let free = Rflags::STATUS | Rflags::DF | Rflags::ID;
     let rflags = Rflags(values.rng.u64(..)) & free | Rflags::FIXED | Rflags::IF;
-    let fpu = Fpu { ymm: [0; 16].map(|_| [values.rng.u128(..), 0]), ..Fpu::default() };
+    let ymm = [0; 16].map(|_| values.rng.u128(..)).map(|low| [low, low.reverse_bits()]);
+    let fpu = Fpu { ymm, ..Fpu::default() };
     let instruction = decode(&bytes, bitness, rip).0;
     let context = Context { gpr, rip, rflags, selectors, fpu };
     Case { bitness, bytes, instruction, context, data: NOISE.clone(), operand: None }
@@ -123,6 +127,7 @@ fn choose_registers(case: &mut Case, aim: &mut Aim, values: &mut Values) {
             let count = values.pick(&[0, 1, 2, 1 << 16, 1 << 16 | 1, 1 << 32, 1 << 32 | 1]);
             case.context.gpr[RCX] = if case.bitness == 64 { count } else { count & 0xFFFF_FFFF };
         }
+        _ if xsave::is_member(instruction.code()) => xsave::choose_registers(case, aim, values),
         _ => {}
     }
     if let Some(counter) = case.repeat_counter() {
@@ -160,6 +165,10 @@ fn choose_traps(case: &mut Case, values: &mut Values) {
     let instruction = case.instruction;
     let defers_trap = instruction.op0_register() == Register::SS
         || instruction.flow_control() == FlowControl::Interrupt;
+    // A gather that faults half way may trap instead.
+    if instruction.is_vsib() {
+        return;
+    }
     if !defers_trap && values.one_in(32) {
         case.context.rflags |= Rflags::TF;
     }
@@ -169,7 +178,8 @@ fn choose_traps(case: &mut Case, values: &mut Values) {
             size,
             MemorySize::SegPtr16 | MemorySize::Bound16_WordWord | MemorySize::Bound32_DwordDword
         )
-        && instruction.mnemonic() != M::Maskmovq;
+        && !matches!(instruction.mnemonic(), M::Maskmovq | M::Vcvtph2ps | M::Vcvtps2ph)
+        && !xsave::is_member(instruction.code());
     if scalar && values.one_in(32) {
         case.context.rflags |= Rflags::AC;
     }

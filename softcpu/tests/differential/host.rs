@@ -5,10 +5,12 @@ use std::io;
 use std::mem::offset_of;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::ptr::{null_mut, without_provenance_mut};
+use std::sync::LazyLock;
 use std::sync::atomic::AtomicU64;
 
 use libc::{PROT_EXEC, PROT_NONE, PROT_READ, PROT_WRITE, c_int};
-use x86::{Fpu, Gpr, Rflags, Segment, Sreg, Vector};
+use x86::xsave::{HEADER, YMM_HI128};
+use x86::{Feature, Features, Fpu, Gpr, Rflags, Segment, Sreg, Vector, Xcr0};
 
 use crate::case::{Case, Context, Exception, Outcome};
 use crate::layout::*;
@@ -21,10 +23,21 @@ const ARCH_SET_GS: u32 = 0x1001;
 const ARCH_SET_FS: u32 = 0x1002;
 const ARCH_GET_FS: u32 = 0x1003;
 
+/// What the host's processor has, less AVX if its kernel has not enabled that.
+pub static FEATURES: LazyLock<Features> = LazyLock::new(|| {
+    let features = Features::from_cpuid(|leaf, subleaf| {
+        let answer = std::arch::x86_64::__cpuid_count(leaf.0, subleaf);
+        [answer.eax, answer.ebx, answer.ecx, answer.edx]
+    });
+    features.without(Features::default().with_if(!is_x86_feature_detected!("avx"), &[Feature::AVX]))
+});
+
 /// What [`enter`] loads, and [`leave`] needs.
 #[repr(C, align(16))]
 struct Launch {
     fxsave: [u8; 512],
+    upper_halves: [u128; 16],
+    has_avx: bool,
     gpr: [u64; 16],
     /// RIP, CS, RFLAGS, RSP and SS.
     frame: [u64; 5],
@@ -53,7 +66,11 @@ unsafe extern "C" fn enter() -> *const libc::ucontext_t {
         "cmp dword ptr [rbx + {selectors} + 8], 0; je 2f",
         "mov fs, [rbx + {selectors} + 8]; mov gs, [rbx + {selectors} + 10]",
         "2: fxrstor64 [rbx]",
-        "lea rsp, [rbx + {gpr}]",
+        "cmp byte ptr [rbx + {has_avx}], 0; je 3f",
+        ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
+        r"vinsertf128 ymm\n, ymm\n, [rbx + {upper_halves} + 16 * \n], 1",
+        ".endr",
+        "3: lea rsp, [rbx + {gpr}]",
         "pop rax; pop rcx; pop rdx; pop rbx; pop rbp; pop rbp; pop rsi; pop rdi",
         "pop r8; pop r9; pop r10; pop r11; pop r12; pop r13; pop r14; pop r15",
         "iretq",
@@ -68,6 +85,8 @@ unsafe extern "C" fn enter() -> *const libc::ucontext_t {
         own_fs_base = const offset_of!(Launch, own_fs_base),
         selectors = const offset_of!(Launch, selectors),
         gpr = const offset_of!(Launch, gpr),
+        has_avx = const offset_of!(Launch, has_avx),
+        upper_halves = const offset_of!(Launch, upper_halves),
     )
 }
 
@@ -164,17 +183,36 @@ impl Host {
             ss_flags: 0,
             ss_size: SIGNAL_STACK_SIZE,
         };
+        let (upper_halves, has_avx) = (fpu.ymm.map(|[_, upper]| upper), FEATURES.has(Feature::AVX));
         let watchdog = Watchdog::start();
         // SAFETY: `new` mapped the launch page. A case reaches only the windows, or addresses that
         // fault, and whatever it does next raises a signal. That leaves its context, which points
-        // to an FXSAVE image, on our signal stack.
-        let (registers, fxsave, Launch { mut selectors, signal, .. }) = unsafe {
+        // to an FXSAVE image, on our signal stack. With AVX, that is the start of an XSAVE area.
+        let (registers, area, Launch { mut selectors, signal, .. }) = unsafe {
             check(libc::sigaltstack(&stack, null_mut()));
-            let fxsave = fpu.to_fxsave();
-            launch.write(Launch { fxsave, gpr, frame, selectors, own_fs_base: 0, signal: 0 });
+            launch.write(Launch {
+                fxsave: fpu.to_fxsave(),
+                upper_halves,
+                has_avx,
+                gpr,
+                frame,
+                selectors,
+                own_fs_base: 0,
+                signal: 0,
+            });
             let context = &(*enter()).uc_mcontext;
-            (context.gregs, context.fpregs.cast::<[u8; 512]>().read(), launch.read())
+            let size = if has_avx { YMM_HI128.end } else { HEADER.start };
+            let area = std::slice::from_raw_parts(context.fpregs.cast::<u8>(), size);
+            (context.gregs, area, launch.read())
         };
+        let mut fpu = Fpu::from_fxsave(area.first_chunk().unwrap());
+        for (i, [_, upper]) in fpu.ymm.iter_mut().enumerate() {
+            if !has_avx {
+                *upper = upper_halves[i];
+            } else if Xcr0(area[HEADER.start].into()).has(Xcr0::AVX) {
+                *upper = u128::from_le_bytes(area[YMM_HI128].as_chunks().0[i]);
+            }
+        }
         drop(watchdog);
         use libc::*;
         let get = |index: c_int| registers[index as usize] as u64;
@@ -184,7 +222,6 @@ impl Host {
             REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, REG_RBP, REG_RSI, REG_RDI, REG_R8, REG_R9,
             REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15,
         ];
-        let fpu = Fpu::from_fxsave(&fxsave);
         let vector = Vector(get(REG_TRAPNO) as u8);
         let address = if vector == Vector::PF { get(REG_CR2) } else { 0 };
         let (rip, rflags) = (get(REG_RIP), get(REG_EFL));

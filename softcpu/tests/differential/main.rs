@@ -1,12 +1,13 @@
 //! Runs every user instruction form on the host's processor and on softcpu, with seeded operands,
 //! and compares registers, memory and faults.
 //!
-//! Every host gets the same cases. [`forms`] names the forms that cannot be compared, and
-//! [`undefined`] and [`faults`] hold what a processor may choose.
+//! Every host gets the same cases, and skips those of an extension that it lacks. [`forms`]
+//! names the forms that cannot be compared, and [`undefined`] and [`faults`] hold what a processor may choose.
 //!
 //! `DIFFERENTIAL_SEED` picks other cases, and `DIFFERENTIAL_SCALE` multiplies their number.
 
 mod aim;
+mod avx;
 mod bench;
 mod case;
 mod counts;
@@ -17,6 +18,7 @@ mod generate;
 mod host;
 mod layout;
 mod manual;
+mod masked;
 mod simd;
 mod soft;
 mod transfer;
@@ -24,12 +26,15 @@ mod undefined;
 mod values;
 mod watchdog;
 mod x87;
+mod xsave;
 
+use std::collections::BTreeMap;
 use std::process::ExitCode;
 use std::sync::{LazyLock, Mutex, PoisonError};
 
 use iced_x86::{Code, MemorySize};
-use libtest_mimic::{Arguments, Failed, Trial};
+use libtest_mimic::{Arguments, Completion, Failed, Trial};
+use x86::Features;
 
 use crate::bench::Bench;
 use crate::case::Case;
@@ -39,17 +44,27 @@ use crate::values::Values;
 
 static HOST: LazyLock<Mutex<Host>> = LazyLock::new(|| Mutex::new(Host::new()));
 
+/// Tests that need softcpu to offer the features, if any are given.
 macro_rules! trials {
-    ($($test:path),*) => {
-        vec![$(Trial::test(stringify!($test), || {
-            $test();
-            Ok(())
+    ($needs:expr; $($test:path),*) => {
+        vec![$(Trial::ignorable_test(stringify!($test), || {
+            Ok(skip_without($needs, soft::features()).unwrap_or_else(|| {
+                $test();
+                Completion::Completed
+            }))
         })),*]
     };
 }
 
+fn skip_without(needed: Features, present: Features) -> Option<Completion> {
+    let missing = needed.without(present).iter().next().is_some();
+    let lacking = needed.without(*host::FEATURES);
+    missing
+        .then(|| Completion::ignored_with(format!("missing hardware: the host lacks {lacking:?}")))
+}
+
 fn main() -> ExitCode {
-    let mut trials = trials![
+    let mut trials = trials![Features::default();
         counts::each_kind_of_instruction_counts_as_described,
         counts::an_instruction_that_faults_counts_as_nothing,
         manual::forms_that_are_not_compared_run_or_need_privilege,
@@ -68,10 +83,26 @@ fn main() -> ExitCode {
         manual::vector_forms_obey_cr0_and_cr4,
         manual::an_unmasked_exception_is_ud_without_osxmmexcpt
     ];
-    for family in [Family::Integer, Family::X87, Family::Vector] {
-        for bitness in [64, 32, 16] {
-            let name = format!("{family:?}_forms_match_the_host_in_{bitness}_bit_code");
-            trials.push(Trial::test(name.to_lowercase(), move || compare_forms(family, bitness)));
+    trials.extend(trials![Features::V3;
+        counts::each_kind_of_extension_counts_as_described,
+        avx::vex_forms_obey_cr0_cr4_and_xcr0,
+        avx::a_gather_goes_on_from_its_fault_and_counts_once,
+        avx::only_selected_elements_fault_and_none_for_alignment,
+        avx::only_selected_elements_hit_watchpoints,
+        avx::a_watchpoint_in_a_gather_traps_before_a_later_fault,
+        avx::sha_needs_an_aligned_operand,
+        avx::a_narrowing_whose_store_faults_raises_no_flag,
+        avx::a_denormal_that_underflows_to_half_precision_is_inexact
+    ]);
+    for bitness in [64, 32, 16] {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for code in forms::implemented(bitness).filter(|&code| forms::is_comparable(code, bitness))
+        {
+            groups.entry(forms::group(code)).or_default().push(code);
+        }
+        for (group, forms) in groups {
+            let name = format!("{group}_forms_match_the_host_in_{bitness}_bit_code");
+            trials.push(Trial::ignorable_test(name, move || compare_forms(&forms, bitness)));
         }
     }
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
@@ -95,19 +126,27 @@ fn cases(code: Code, bitness: u32) -> u64 {
     let floating = forms::family(code) == Family::X87
         || matches!(element, MemorySize::Float32 | MemorySize::Float64);
     let cases = if bitness == 64 { 400 } else { 80 } * if floating { 3 } else { 1 };
+    // These share their operations with the SSE forms, or with one another.
+    let shared = forms::is_vex(code) && forms::family(code) == Family::Vector;
+    let cases = if shared { cases / 2 } else { cases };
     cases * setting("DIFFERENTIAL_SCALE").unwrap_or(1)
 }
 
-/// Reports the first case that fails for each form.
-fn compare_forms(family: Family, bitness: u32) -> Result<(), Failed> {
+/// Reports the first case that fails for each form. They all need the same features. If the host
+/// lacks those and softcpu does not, its ways of running are still compared with one another.
+fn compare_forms(forms: &[Code], bitness: u32) -> Result<Completion, Failed> {
+    let needed = forms::extensions(forms[0]);
+    if needed.without(soft::features()) != Features::default() {
+        return Ok(skip_without(Features::V3, soft::features()).expect("it offers all or none"));
+    }
+    let skipped = skip_without(needed, *host::FEATURES);
     let mut host = HOST.lock().unwrap_or_else(PoisonError::into_inner);
-    let mut bench = Bench::new(&mut host);
+    let mut bench = Bench::new(skipped.is_none().then_some(&mut host));
     let seed = setting("DIFFERENTIAL_SEED").unwrap_or(0);
-    let forms = forms::advertised(bitness)
-        .filter(|&code| forms::family(code) == family && forms::is_comparable(code, bitness));
     let (mut compared, mut translated) = (0, 0);
     let failures: Vec<_> = forms
-        .filter_map(|code| {
+        .iter()
+        .filter_map(|&code| {
             let mut values = Values::new(seed << 32 | u64::from(bitness) << 16 | code as u64);
             let before = bench.translated();
             let failure = (0..cases(code, bitness)).find_map(|_| {
@@ -122,10 +161,10 @@ fn compare_forms(family: Family, bitness: u32) -> Result<(), Failed> {
         })
         .collect();
     match failures.len() {
-        0 if bitness == 64 && translated < compared * 3 / 4 => {
+        0 if bitness == 64 && skipped.is_none() && translated < compared * 3 / 4 => {
             Err(format!("only {translated} of {compared} forms ran in translated code").into())
         }
-        0 => Ok(()),
+        0 => Ok(skipped.unwrap_or(Completion::Completed)),
         count => Err(format!("{count} forms fail\n{}", failures.concat()).into()),
     }
 }

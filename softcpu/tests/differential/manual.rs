@@ -1,10 +1,11 @@
 //! What the host cannot show, checked against the manual instead.
 
-use iced_x86::{Code, Decoder, DecoderOptions, Mnemonic};
-use x86::{Cr0, Cr4, Gpr, Rflags, Sreg, Vector};
+use iced_x86::{Code, Mnemonic};
+use x86::{Cr0, Cr4, Features, Gpr, Rflags, Sreg, Vector};
 
 use crate::aim::NON_CANONICAL;
 use crate::case::Case;
+use crate::encode::is_valid;
 use crate::forms::{self, Family};
 use crate::generate::generate;
 use crate::layout::{CODE, DATA, FLAT_CODE_32, LOW_WINDOW, USER_CODE, USER_DATA};
@@ -13,12 +14,9 @@ use crate::values::Values;
 
 /// A case that is fetched whole with no invalid prefix or register.
 pub fn valid_case(code: Code, bitness: u32) -> Case {
-    let is_valid = |case: &Case| {
-        !Decoder::new(bitness, &case.bytes, DecoderOptions::NONE).decode().is_invalid()
-    };
     let mut values = Values::new(code as u64);
     std::iter::from_fn(|| generate(code, bitness, &mut values))
-        .find(|case| is_valid(case) && case.code_offset() < CODE.end - 16)
+        .find(|case| is_valid(&case.bytes, bitness) && case.code_offset() < CODE.end - 16)
         .unwrap_or_else(|| panic!("no bytes decode to {code:?}"))
 }
 
@@ -131,6 +129,7 @@ pub fn a_missing_extension_is_reported_by_name() {
 
 pub fn lzcnt_is_noticed_though_it_runs_as_bsr() {
     let mut soft = Soft::new(true);
+    soft.cpu.set_features(Features::V2);
     let (bsr, tzcnt, lzcnt) =
         ([0x0F, 0xBD, 0xC3], [0xF3, 0x0F, 0xBC, 0xC3], [0xF3, 0x0F, 0xBD, 0xC3]);
     for (bytes, noticed) in [(&bsr[..], false), (&tzcnt, false), (&lzcnt, true)] {
@@ -142,7 +141,8 @@ pub fn lzcnt_is_noticed_though_it_runs_as_bsr() {
 pub fn vector_forms_obey_cr0_and_cr4() {
     let mut soft = Soft::new(true);
     let usual = soft.system.clone();
-    for code in forms::advertised(64).filter(|&code| forms::family(code) == Family::Vector) {
+    let is_legacy = |&code: &_| forms::family(code) == Family::Vector && !forms::is_vex(code);
+    for code in forms::advertised(64).filter(is_legacy) {
         let case = valid_case(code, 64);
         let mut vector_with = |cr0_set, cr4_clear: Cr4| {
             (soft.system.cr0, soft.system.cr4) = (usual.cr0 | cr0_set, usual.cr4 & !cr4_clear);

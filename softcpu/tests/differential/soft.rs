@@ -3,12 +3,13 @@
 use softcpu::{Cpu, Exit, Limits, Reply, Retired, Trace};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use x86::{
-    Attributes, Cr0, Cr4, DescriptorTable, Efer, Gpr, PageEntry, Physical, Rflags, Segment, Sreg,
-    State, System, Vector,
+    Attributes, Cr0, Cr4, DescriptorTable, Efer, Features, Gpr, PageEntry, Physical, Rflags,
+    Segment, Sreg, State, System, Vector,
 };
 
 use crate::case::{Case, Context, Exception, Outcome};
 use crate::layout::*;
+use crate::{host, xsave};
 
 /// Where ring 0 sees physical memory.
 const KERNEL: u64 = 0xFFFF_9000_0000_0000;
@@ -34,6 +35,12 @@ const TSS_SIZE: u32 = 104;
 /// The physical page of an offset in the window. No two are neighbours.
 fn frame(offset: u64) -> u64 {
     FRAMES + 2 * offset
+}
+
+/// As in vmm, the extensions need an x86-64-v3 host.
+pub fn features() -> Features {
+    let is_v3 = Features::V3.without(Features::V2).iter().all(|one| host::FEATURES.has(one));
+    if is_v3 { softcpu::IMPLEMENTED } else { Features::V2 }
 }
 
 /// All that a run shows.
@@ -70,11 +77,13 @@ impl Soft {
             idtr: DescriptorTable { base: KERNEL + IDT_AT, limit: 0xFFF },
             cr0: Cr0::PE | Cr0::MP | Cr0::ET | Cr0::NE | Cr0::WP | Cr0::AM | Cr0::PG,
             cr3: PML4,
-            cr4: Cr4::PAE | Cr4::OSFXSR | Cr4::OSXMMEXCPT,
+            cr4: Cr4::PAE | Cr4::OSFXSR | Cr4::OSXMMEXCPT | Cr4::OSXSAVE | Cr4::FSGSBASE,
+            xcr0: xsave::COMPONENTS,
             efer: Efer::LME | Efer::LMA | Efer::NXE,
             ..State::reset().system
         };
-        let (cpu, limits) = (Cpu::new(memory.clone(), 1), Limits::cycles(1 << 20));
+        let (mut cpu, limits) = (Cpu::new(memory.clone(), 1), Limits::cycles(1 << 20));
+        cpu.set_features(features());
         let mut soft = Self { cpu, limits, system, memory, next_table: PML4 + PAGE };
         soft.build_descriptor_tables();
         soft.build_page_tables();

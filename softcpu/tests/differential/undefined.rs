@@ -9,7 +9,7 @@ use x86::{Rflags, Sreg, Vector};
 use crate::case::{Case, Outcome};
 use crate::forms::{Family, family};
 use crate::layout::DATA_16;
-use crate::{faults, simd, x87};
+use crate::{faults, simd, x87, xsave};
 
 const UPPER_HALF: u64 = !0xFFFF_FFFF;
 
@@ -26,6 +26,9 @@ pub fn reconcile(case: &Case, host: &mut Outcome, soft: &Outcome) {
     delivery(case, host, soft);
     faults::reconcile(case, host, soft);
     match family(case.instruction.code()) {
+        Family::Integer if xsave::is_member(case.instruction.code()) => {
+            xsave::reconcile(case, host, soft);
+        }
         Family::Integer => integer(case, host, soft),
         Family::X87 => x87::reconcile(case, host, soft),
         Family::Vector => simd::reconcile(case, host, soft),

@@ -103,6 +103,7 @@ impl Values {
             _ => self.pick(&[8, 16, 32, 64]),
         };
         let mut lane = || match element {
+            MemorySize::Float16 => self.float(5, 10),
             MemorySize::Float32 => self.float(8, 23),
             MemorySize::Float64 => self.float(11, 52),
             _ => self.source().lane(bits),
@@ -114,6 +115,17 @@ impl Values {
         } else {
             vector
         }
+    }
+
+    /// Four singles around the range of half precision, many of which it holds exactly.
+    pub fn narrowable(&mut self) -> u128 {
+        let mut lane = || {
+            let exponent = 127 + self.pick(&[-25, -19, -14, 0, 15]) + self.rng.i64(-2..=2);
+            let dropped = self.pick(&[0, 12, 13, 13, 18, 23]);
+            let kept = 1 << 31 | ((1 << 23) - (1 << dropped));
+            u128::from(self.float(8, 23) & kept | (exponent as u64) << 23)
+        };
+        (0..4).map(|i| lane() << (32 * i)).sum()
     }
 
     /// A string of bytes or words from a small alphabet, which may end early.
