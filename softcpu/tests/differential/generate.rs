@@ -178,7 +178,9 @@ fn choose_traps(case: &mut Case, values: &mut Values) {
             size,
             MemorySize::SegPtr16 | MemorySize::Bound16_WordWord | MemorySize::Bound32_DwordDword
         )
-        && !matches!(instruction.mnemonic(), M::Maskmovq | M::Vcvtph2ps | M::Vcvtps2ph)
+        && instruction.mnemonic() != M::Maskmovq
+        // Intel's manual gives these no #AC.
+        && !matches!(instruction.mnemonic(), M::Vcvtph2ps | M::Vcvtps2ph)
         && !xsave::is_member(instruction.code());
     if scalar && values.one_in(32) {
         case.context.rflags |= Rflags::AC;

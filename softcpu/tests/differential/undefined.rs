@@ -25,6 +25,7 @@ where
 pub fn reconcile(case: &Case, host: &mut Outcome, soft: &Outcome) {
     delivery(case, host, soft);
     faults::reconcile(case, host, soft);
+    unnamed_vectors(case, host, soft);
     match family(case.instruction.code()) {
         Family::Integer if xsave::is_member(case.instruction.code()) => {
             xsave::reconcile(case, host, soft);
@@ -65,6 +66,17 @@ fn delivery(case: &Case, host: &mut Outcome, soft: &Outcome) {
     if host.exception.vector == Vector::PF {
         // Linux maps pages lazily, so it cannot say whether one was present.
         take(&mut host.exception.error_code, soft.exception.error_code, 1);
+    }
+}
+
+/// Outside 64-bit mode, a component is in its initial configuration once its first eight registers
+/// are zero (SDM 1, 13.6), so the host's kernel may be told that the others are too.
+fn unnamed_vectors(case: &Case, host: &mut Outcome, soft: &Outcome) {
+    let clears = matches!(case.instruction.mnemonic(), M::Vzeroupper | M::Vzeroall | M::Xrstor);
+    if case.bitness != 64 && clears {
+        let theirs = host.context.fpu.ymm[8..].as_flattened_mut();
+        let pairs = theirs.iter_mut().zip(soft.context.fpu.ymm[8..].as_flattened());
+        pairs.filter(|(theirs, _)| **theirs == 0).for_each(|(theirs, &ours)| *theirs = ours);
     }
 }
 
