@@ -7,6 +7,7 @@
 #[path = "../../softcpu/tests/random_code"]
 mod random_code {
     pub mod debugger;
+    pub mod forms;
     pub mod machine;
     pub mod program;
     pub mod regions;
@@ -23,7 +24,7 @@ use libfuzzer_sys::fuzz_target;
 use random_code::debugger::{self, Debugger};
 use random_code::machine::{self, Mode};
 use random_code::transcript::{self, Transcript};
-use random_code::{program, regions, system};
+use random_code::{forms, program, regions, system};
 use softcpu::Translation;
 
 /// Making an image takes longer than running it, so there are few.

@@ -18,7 +18,7 @@ pub(super) enum Part {
 const BOUNDS: [usize; 4] = [0, 26 << 20, 46 << 20, 48 << 20];
 const SIZE: usize = BOUNDS[3];
 /// More than the largest region needs in any part.
-const MARGIN: usize = 64 << 10;
+const MARGIN: usize = 128 << 10;
 /// The writable view gives its pages back in steps of this, so that they are resident only once.
 const RELEASE_STEP: usize = 1 << 20;
 const ALIGNMENT: usize = 16;

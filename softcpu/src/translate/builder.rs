@@ -1,9 +1,10 @@
 //! The state of a region under construction, and the loop over its instructions.
 
-use iced_x86::Instruction;
+use iced_x86::{Instruction, InstructionInfoFactory};
 use x86::PAGE_SIZE;
 
 use super::Constant;
+use super::copies::Vectors;
 use super::exits::Cold;
 use super::flags::Flags;
 use super::flow::Edge;
@@ -13,7 +14,6 @@ use super::memory::Checked;
 use super::plan::{Item, Plan};
 use super::routines::Routines;
 use super::section::{Condition, Section, Site};
-use super::vector::Vectors;
 use crate::blocks::Variant;
 use crate::retired::Counts;
 
@@ -32,24 +32,34 @@ pub(super) struct Point {
     pub progress: Progress,
 }
 
+/// The start of a region that may come back there with its vector registers still in the host's.
+#[derive(Clone, Copy)]
+pub(super) struct Loop {
+    pub offset: u64,
+    pub code: usize,
+    pub vectors: Vectors,
+}
+
 pub(super) struct Builder {
     /// The main path and its side exits.
     pub code: Section,
     /// The cold code. It changes places with `code` while it is emitted.
     pub other_code: Section,
     gate: Gate,
+    pub info: InstructionInfoFactory,
     /// Something has failed a check, so the code so far must never run.
     refused: bool,
     pub routines: Routines,
     pub variant: Variant,
     pub flags: Flags,
     pub vectors: Vectors,
+    pub own_loop: Option<Loop>,
     pub progress: Progress,
     /// Just before the current instruction.
     pub start: Point,
     pub side_exits: Vec<(Site, Edge)>,
-    /// Each with the jumps that lead to it, repeated if they are fewer.
-    pub cold: Vec<([Site; 3], Cold)>,
+    /// Each with the jumps that lead to it, repeated if they are fewer, and the copies there.
+    pub cold: Vec<([Site; 3], Cold, Vectors)>,
     /// For [`Region::link`] to place and aim at.
     pub constants: Vec<(Site, Constant)>,
 }
@@ -73,11 +83,13 @@ impl Builder {
             code: Section::new(),
             other_code: Section::new(),
             gate: Gate::new(),
+ info: InstructionInfoFactory::new(),
             refused: false,
             routines,
             variant: Variant::default(),
             flags: Flags::default(),
             vectors: Vectors::default(),
+ own_loop: None,
             progress: Progress::default(),
             start: Point::default(),
             side_exits: Vec::new(),
@@ -100,6 +112,9 @@ impl Builder {
         self.constants.clear();
         (self.variant, self.refused) = (variant, false);
         (self.flags, self.vectors, self.progress) = Default::default();
+        let offset = plan.items.first().map_or(0, |item| item.instruction.ip());
+        self.start = Point { offset, progress: self.progress };
+        self.own_loop = self.begin_loop(&plan.items);
         let mut rest = &plan.items[..];
         let mut current = 0;
         while let (false, [item, following @ ..]) = (self.refused, rest) {
@@ -131,8 +146,8 @@ impl Builder {
         if let Some(count) = self.stack(items) {
             return count;
         }
-        let item = &items[0];
-        if !(self.integer(item, &items[1..]) || self.vector(item) || self.system(item)) {
+        let (item, following) = (&items[0], &items[1..]);
+        if !(self.integer(item, following) || self.vector(item, following) || self.system(item)) {
             self.interpret(item);
         }
         1
@@ -155,6 +170,7 @@ impl Builder {
     /// Calls the interpreter's handler.
     fn interpret(&mut self, item: &Item) {
         self.clobber_flags();
+        self.release_vectors();
         // The handler's accesses go after those that the region has recorded so far.
         let access_records = std::mem::take(&mut self.progress.access_records);
         self.keep_records(Progress { access_records, ..Progress::default() });
@@ -168,7 +184,6 @@ impl Builder {
         self.refer_to(Constant::Op(item.op));
         self.code.call_to(self.routines.interpret);
         self.bail_if(Condition::NE);
-        self.vectors = Vectors::default();
     }
 
     /// Appends an instruction whose operands are the host's, if it passes the gate.

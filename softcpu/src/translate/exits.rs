@@ -2,8 +2,8 @@
 
 use x86::{PAGE_OFFSET, PAGE_SIZE};
 
-use super::builder::{Builder, Point, Progress};
-use super::layout::{MISS_SIZE, NEXT_ACCESS, NEXT_BRANCH, PAGE, SHADOW_BASE, TSC, TlbPlace};
+use super::builder::{Builder, Loop, Point, Progress};
+use super::layout::{MISS_IS_WIDE, MISS_SIZE, NEXT_ACCESS, NEXT_BRANCH, PAGE, SHADOW_BASE, TSC, TlbPlace};
 use super::links::{self, NO_PAGE};
 use super::plan::End;
 use super::routines::stop;
@@ -22,7 +22,7 @@ pub(super) enum Cold {
         resume: usize,
         start: Point,
     },
-    /// Makes SSE ready, and goes back or bails out.
+    /// Makes SSE and AVX ready, and goes back or bails out.
     Vectors {
         resume: usize,
         start: Point,
@@ -60,13 +60,13 @@ impl Builder {
 
     pub fn branch_to_cold(&mut self, condition: Condition, cold: Cold) {
         let site = self.code.jump(condition);
-        self.cold.push(([site; 3], cold));
+        self.cold.push(([site; 3], cold, self.vectors));
     }
 
     /// A branch to cold code that may come back to just after it, or bail out.
     pub fn detour(&mut self, condition: Condition, cold: impl FnOnce(usize, Point) -> Cold) {
         let site = self.code.jump(condition);
-        self.cold.push(([site; 3], cold(site.0, self.start)));
+        self.cold.push(([site; 3], cold(site.0, self.start), self.vectors));
     }
 
     /// Leaves the current instruction to the interpreter. It must have changed nothing so far.
@@ -75,6 +75,7 @@ impl Builder {
     }
 
     fn bail(&mut self, Point { offset, progress }: Point) {
+        self.release_vectors();
         self.keep_records(progress);
         self.stop(self.routines.bail, offset, pack(progress.counts));
     }
@@ -103,16 +104,29 @@ impl Builder {
         }
     }
 
+    /// What every exit does. It leaves ZF set if the slice has cycles left.
+    pub fn settle(&mut self) {
+        self.release_vectors();
+        self.charge();
+    }
+
     /// Moves the progress to the tally, and leaves ZF set if the slice has cycles left.
-    pub fn charge(&mut self) {
+    fn charge(&mut self) {
         let progress = std::mem::take(&mut self.progress);
         self.keep_records(progress);
         if self.variant.traces_branches() {
             emit!(self.code ; add QWORD [BYTE r15 + TSC], progress.counts.cycles as i32);
         }
-        emit!(self.code ; psubw xmm15, [rip + 0]);
-        self.refer_to(Constant::Tally(pack(progress.counts)));
-        emit!(self.code ; pmovmskb eax, xmm15 ; test al, 2);
+        let counts = Constant::Tally(pack(progress.counts));
+        if self.vectors.wide {
+            emit!(self.code ; vpsubw xmm15, xmm15, [rip + 0]);
+            self.refer_to(counts);
+            emit!(self.code ; vmovd eax, xmm15 ; test eax, 1 << 15);
+        } else {
+            emit!(self.code ; psubw xmm15, [rip + 0]);
+            self.refer_to(counts);
+            emit!(self.code ; pmovmskb eax, xmm15 ; test al, 2);
+        }
     }
 
     fn transfer(&mut self, transfer: Transfer) -> Site {
@@ -127,25 +141,40 @@ impl Builder {
         if offset >= PAGE_SIZE {
             return self.leave_page(offset, transfer);
         }
+        if let Some(own) = self.own_loop
+            && (offset, transfer) == (own.offset, Transfer::Jump)
+            && self.vectors.are_as_ready_as(&own.vectors)
+        {
+            return self.go_round(own);
+        }
         let (link, spent) = if self.progress.counts.cycles == 0 {
             let link = self.transfer(transfer);
             (link, link)
         } else if transfer == Transfer::Jump {
-            self.charge();
+            self.settle();
             (self.code.jump(Condition::E), self.code.jump(Condition::ALWAYS))
         } else {
-            self.charge();
+            self.settle();
             let spent = self.code.jump(Condition::NE);
             (self.code.call(), spent)
         };
-        self.cold.push(([link, spent, spent], Cold::Unlinked { offset, site: link.0 }));
+        self.cold.push(([link, spent, spent], Cold::Unlinked { offset, site: link.0 }, self.vectors));
+    }
+
+    fn go_round(&mut self, own: Loop) {
+        self.rearrange_vectors(&own.vectors);
+        self.charge();
+        self.code.jump_to(Condition::E, own.code);
+        self.release_vectors();
+        self.address_in_page(own.offset);
+        self.code.jump_to(Condition::ALWAYS, self.routines.stop_at);
     }
 
     /// A link to another page holds while the code TLB has that page at the expected frame.
     fn leave_page(&mut self, offset: u64, transfer: Transfer) {
         let tlb = TlbPlace::code(self.variant.is_user());
         self.address_in_page(offset & !PAGE_OFFSET);
-        self.charge();
+        self.settle();
         let spent = self.code.jump(Condition::NE);
         emit!(self.code
             ; mov eax, r11d
@@ -163,12 +192,12 @@ impl Builder {
         let Site(site) = self.transfer(transfer);
         assert_eq!(site - frame.0, links::FRAME_TO_JUMP);
         let offset = offset & PAGE_OFFSET;
-        self.cold.push(([spent, absent, other], Cold::UnlinkedAcross { offset, site }));
+        self.cold.push(([spent, absent, other], Cold::UnlinkedAcross { offset, site }, self.vectors));
     }
 
     /// Goes on at the linear address in R11.
     pub fn leave_to_r11(&mut self, transfer: Transfer) {
-        self.charge();
+        self.settle();
         self.code.jump_to(Condition::NE, self.routines.stop_at);
         self.routines.find_target(&mut self.code, self.variant);
         match transfer {
@@ -184,7 +213,8 @@ impl Builder {
             self.leave_by(edge);
         }
         std::mem::swap(&mut self.code, &mut self.other_code);
-        while let Some((sites, cold)) = self.cold.pop() {
+        while let Some((sites, cold, vectors)) = self.cold.pop() {
+ self.vectors = vectors;
             sites.into_iter().for_each(|site| self.other_code.aim(site, self.code.here()));
             self.emit_cold(cold);
         }
@@ -196,10 +226,18 @@ impl Builder {
             Cold::Bail(start) => self.bail(start),
             Cold::Miss { routine, size, resume, start } => {
                 emit!(self.code ; mov BYTE [BYTE r15 + MISS_SIZE], size as i8);
-                self.resume_or_bail(routine, resume, start);
+                if self.vectors.wide {
+                    emit!(self.code ; mov BYTE [BYTE r15 + MISS_IS_WIDE], 1);
+                }
+                self.code.call_to(routine);
+                if self.vectors.wide {
+                    emit!(self.code ; mov BYTE [BYTE r15 + MISS_IS_WIDE], 0);
+                }
+                self.resume_or_bail(resume, start);
             }
             Cold::Vectors { resume, start } => {
-                self.resume_or_bail(self.routines.ready_vectors, resume, start);
+                self.code.call_to(self.routines.ready_vectors);
+self.resume_or_bail(resume, start);
             }
             Cold::Return { resume, start } => {
                 self.test_canonical();
@@ -220,8 +258,7 @@ impl Builder {
         }
     }
 
-    fn resume_or_bail(&mut self, routine: usize, resume: usize, start: Point) {
-        self.code.call_to(routine);
+    fn resume_or_bail(&mut self, resume: usize, start: Point) {
         self.code.jump_to(Condition::E, resume);
         self.bail(start);
     }

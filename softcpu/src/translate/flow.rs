@@ -11,6 +11,7 @@ use iced_x86::{Code, Instruction};
 use x86::PAGE_SIZE;
 
 use super::builder::{Builder, Progress};
+use super::copies::Vectors;
 use super::exits::{Cold, Transfer};
 use super::flags::Flags;
 use super::layout::{GUEST_RSP, NEXT_BRANCH, PAGE, RAX, SCRATCH, SHADOW_LIMIT, TSC};
@@ -28,6 +29,7 @@ pub(super) struct Edge {
     length: u8,
     taken: bool,
     flags: Flags,
+    vectors: Vectors,
     progress: Progress,
 }
 
@@ -68,6 +70,7 @@ impl Builder {
             length: op.length,
             taken: true,
             flags,
+ vectors: self.vectors,
             progress,
         };
         let not_taken = Edge { to: Some(instruction.next_ip()), taken: false, ..taken };
@@ -134,7 +137,6 @@ impl Builder {
     /// What follows a host call: the guest has returned to `offset`, whose address is in R11.
     fn come_back(&mut self, offset: u64, goes_on: bool) {
         emit!(self.code ; sub r11, offset as i32 ; mov [BYTE r15 + PAGE], r11);
-        self.vectors = Default::default();
         if !goes_on {
             self.leave_to(offset, Transfer::Jump);
         }
@@ -167,7 +169,7 @@ impl Builder {
 
     /// Goes on within the region.
     fn follow(&mut self, edge: Edge) {
-        (self.flags, self.progress) = (edge.flags, edge.progress);
+        (self.flags, self.vectors, self.progress) = (edge.flags, edge.vectors, edge.progress);
         if self.variant.traces_branches() {
             self.record_branch(&edge);
         }
@@ -181,7 +183,7 @@ impl Builder {
         match edge.to {
             Some(offset) => self.leave_to(offset, transfer),
             None if edge.kind == BranchKind::Return => {
-                self.charge();
+                self.settle();
                 self.code.jump_to(Condition::NE, self.routines.stop_at);
                 emit!(self.code ; ret 8);
             }

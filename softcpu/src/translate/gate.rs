@@ -121,8 +121,7 @@ impl Gate {
         let encoded = self.encoder.encode(instruction, 0).is_ok();
         code.ops = self.encoder.take_buffer();
         require(encoded, Refusal::Encoding)?;
-        let on_host = |&feature| host_has(feature) == Some(true);
-        require(instruction.cpuid_features().iter().all(on_host), Refusal::HostLacksIt)
+        require(host_has_all_of(instruction), Refusal::HostLacksIt)
     }
 
     fn check(&mut self, instruction: &Instruction, grant: Grant) -> Result<(), Refusal> {
@@ -172,6 +171,11 @@ impl Gate {
     }
 }
 
+/// Whether the gate knows the features that `instruction` needs, and the host has them.
+pub(super) fn host_has_all_of(instruction: &Instruction) -> bool {
+    instruction.cpuid_features().iter().all(|&feature| host_has(feature) == Some(true))
+}
+
 /// Whether the host has a feature, if it is one that the gate knows.
 fn host_has(feature: CpuidFeature) -> Option<bool> {
     use CpuidFeature::*;
@@ -186,6 +190,14 @@ fn host_has(feature: CpuidFeature) -> Option<bool> {
         AVX2 => is_x86_feature_detected!("avx2"),
         BMI1 => is_x86_feature_detected!("bmi1"),
         BMI2 => is_x86_feature_detected!("bmi2"),
+        FMA => is_x86_feature_detected!("fma"),
+        F16C => is_x86_feature_detected!("f16c"),
+        LZCNT => is_x86_feature_detected!("lzcnt"),
+        MOVBE => is_x86_feature_detected!("movbe"),
+        ADX => is_x86_feature_detected!("adx"),
+        AES => is_x86_feature_detected!("aes"),
+        PCLMULQDQ => is_x86_feature_detected!("pclmulqdq"),
+        SHA => is_x86_feature_detected!("sha"),
         _ => return None,
     })
 }
@@ -193,20 +205,23 @@ fn host_has(feature: CpuidFeature) -> Option<bool> {
 /// Whether it changes nothing but its operands and the status flags, reads no state of the host's,
 /// and can fault only on its memory operand or by an unmasked SIMD exception.
 fn is_known(instruction: &Instruction, has_vectors: bool) -> bool {
-    use CpuidFeature::{AVX, AVX2, BMI1, BMI2, SSE, SSE2, SSE3, SSE4_1, SSE4_2, SSSE3};
+    use CpuidFeature::{AES, AVX, AVX2, BMI1, BMI2, F16C, FMA, PCLMULQDQ, SHA};
+    use CpuidFeature::{SSE, SSE2, SSE3, SSE4_1, SSE4_2, SSSE3};
     use Mnemonic::*;
-    let &[feature] = instruction.cpuid_features() else { return false };
+    let (&[feature] | &[feature, AVX]) = instruction.cpuid_features() else { return false };
     let listed = match instruction.mnemonic() {
         Mov | Movnti | Movzx | Movsx | Lea | Xchg | Xadd | Cmpxchg | Bswap => true,
         Add | Adc | Sub | Sbb | Inc | Dec | Neg | Cmp | Mul | Imul | Popcnt | Crc32 => true,
         And | Or | Xor | Not | Test | Bt | Bts | Btr | Btc | Clc | Stc | Cmc => true,
         Rol | Ror | Shl | Sal | Shr | Sar | Shld | Shrd => true,
+        Movbe | Lzcnt | Adcx | Adox => true,
         Cbw | Cwde | Cdqe | Cwd | Cdq | Cqo => true,
         // Vendors differ on how much the 16-bit form reads.
         Movsxd => instruction.code() != Code::Movsxd_r16_rm16,
         _ => match feature {
             // Those with no vector operand, such as LDMXCSR, act on the host's own state.
             SSE | SSE2 | SSE3 | SSSE3 | SSE4_1 | SSE4_2 | AVX | AVX2 => has_vectors,
+            FMA | F16C | AES | PCLMULQDQ | SHA => has_vectors,
             BMI1 | BMI2 => true,
             // CMOVcc and SETcc.
             _ => {

@@ -4,7 +4,7 @@ use iced_x86::{Code, Mnemonic, OpKind, Register};
 
 use super::builder::Builder;
 use super::flags;
-use super::gate::Registers;
+use super::gate::{self, Registers};
 use super::layout::{GUEST_RAX, HOST_REGISTERS, R11, RAX, SCRATCH, STATUS};
 use super::operands::{Usage, host_register, only_general_registers, rename};
 use super::plan::Item;
@@ -51,7 +51,7 @@ impl Builder {
         if is_hint(instruction) || matches!(instruction.mnemonic(), Lfence | Mfence | Sfence) {
             return true;
         }
-        if !only_general_registers(instruction) {
+        if !only_general_registers(instruction) || !gate::host_has_all_of(instruction) {
             return false;
         }
         let mut usage = match instruction.mnemonic() {
@@ -60,6 +60,10 @@ impl Builder {
             Mov if has_absolute_address(instruction.code()) => return false,
             Mov | Movnti | Movzx | Movsx | Movsxd | Popcnt => Usage::REPLACE,
             Add | Adc | Sub | Sbb | And | Or | Xor | Inc | Dec | Neg | Not | Crc32 => Usage::UPDATE,
+            Movbe | Lzcnt | Tzcnt | Andn | Bextr | Blsi | Blsmsk | Blsr => Usage::REPLACE,
+            Bzhi | Pdep | Pext | Rorx | Sarx | Shlx | Shrx => Usage::REPLACE,
+            Mulx => Usage { writes_second: true, ..Usage::REPLACE },
+            Adcx | Adox => Usage::UPDATE,
             Cmp | Test | Clc | Stc | Cmc => Usage::READ,
             Xchg if item.op.dst == MEMORY && operand_size(instruction, 0) > 1 => {
                 return self.exchange(item);
@@ -107,6 +111,7 @@ impl Builder {
         }
         let memory = self.host_address(item, item.op.traits);
         let new = self.read_register(item.op.src, RAX);
+        self.narrow_vectors();
         emit!(self.code ; movq xmm14, Rq(new));
         self.load(RAX, &memory, 0, size);
         self.write_register(item.op.src, RAX);

@@ -36,12 +36,21 @@ pub(crate) struct Frame {
     /// Where the running region's first record of each kind goes.
     next_branch: usize,
     next_access: usize,
-    /// SSE is usable with every exception masked, and the host's MXCSR is the guest's.
-    vector_ready: bool,
+    /// Bits of [`ready`]. With any, the host's MXCSR is the guest's and masks every exception.
+    vector_ready: u8,
     /// The size of the access that missed the TLB.
     pub(super) miss_size: u8,
+    /// The region that missed has upper halves in use.
+    miss_is_wide: bool,
     /// The most accesses that translated code may add to the trace unchecked.
     access_room: u32,
+}
+
+/// What the guest has enabled.
+pub(super) mod ready {
+    pub const SSE: u8 = 1 << 0;
+    /// Never without SSE.
+    pub const AVX: u8 = 1 << 1;
 }
 
 impl Core {
@@ -129,12 +138,14 @@ pub(super) const NEXT_BRANCH: i8 = near(offset_of!(Core, frame.next_branch));
 pub(super) const NEXT_ACCESS: i8 = near(offset_of!(Core, frame.next_access));
 pub(super) const VECTOR_READY: i8 = near(offset_of!(Core, frame.vector_ready));
 pub(super) const MISS_SIZE: i8 = near(offset_of!(Core, frame.miss_size));
+pub(super) const MISS_IS_WIDE: i8 = near(offset_of!(Core, frame.miss_is_wide));
 pub(super) const TSC_AT_SLICE_END: i32 = far(offset_of!(Core, frame.tsc_at_slice_end));
 pub(super) const GUEST_RIP: i32 = far(offset_of!(Core, arch.regs) + 8 * RIP);
 pub(super) const TSC: i8 = near(offset_of!(Core, frame.tsc));
 pub(super) const TALLY: i32 = far(offset_of!(Core, frame.tally));
 pub(super) const CR0: i32 = far(offset_of!(Core, arch.sys.cr0));
 pub(super) const CR4: i32 = far(offset_of!(Core, arch.sys.cr4));
+pub(super) const XCR0: i32 = far(offset_of!(Core, arch.sys.xcr0));
 pub(super) const TSC_AUX: i32 = far(offset_of!(Core, arch.sys.tsc_aux));
 pub(super) const MXCSR: i32 = far(offset_of!(Core, arch.fpu.0.mxcsr));
 pub(super) const INTERRUPT_WINDOW: i32 = far(offset_of!(Core, run.limits.interrupt_window));

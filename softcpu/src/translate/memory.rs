@@ -183,7 +183,11 @@ impl Builder {
         let (first, count) = (self.progress.access_records, count as i32);
         for word in 0..count {
             if word > 0 {
-                emit!(self.code ; paddq xmm14, [rip + 0]);
+                if self.vectors.wide {
+                    emit!(self.code ; vpaddq xmm14, xmm14, [rip + 0]);
+                } else {
+                    emit!(self.code ; paddq xmm14, [rip + 0]);
+                }
                 self.refer_to(Constant::WORD_IN_EACH_HALF);
             }
             match traits {
@@ -211,6 +215,7 @@ impl Builder {
         });
         self.finish_access(
             |code| emit!(code ; paddq xmm14, [BYTE r15 + STACK_PAGE]),
+            |code| emit!(code ; vpaddq xmm14, xmm14, [BYTE r15 + STACK_PAGE]),
             |code| emit!(code ; add r11, [BYTE r15 + STACK_HOST]),
         );
         Checked { size, writable: write, alignment: 1 }
@@ -230,6 +235,7 @@ impl Builder {
         self.branch_to_cold(Condition::A, Cold::Miss { routine, size, resume, start: self.start });
         self.finish_access(
             |code| emit!(code ; paddq xmm14, [r15 + rax + tlb.tag(false)]),
+            |code| emit!(code ; vpaddq xmm14, xmm14, [r15 + rax + tlb.tag(false)]),
             |code| emit!(code ; add r11, [r15 + rax + tlb.host()]),
         );
         self.record_accesses(traits);
@@ -237,10 +243,11 @@ impl Builder {
     }
 
     /// R11 is an offset in a page. `add_addresses` adds the page's linear and physical address to
-    /// the halves of XMM14, and `add_host` its host address to R11.
+    /// the halves of XMM14, as does its VEX form, and `add_host` its host address to R11.
     fn finish_access(
         &mut self,
         add_addresses: impl FnOnce(&mut Section),
+        add_addresses_by_vex: impl FnOnce(&mut Section),
         add_host: impl FnOnce(&mut Section),
     ) {
         const { assert!(TableLayout::PHYSICAL == TableLayout::TAG + 8) };
@@ -248,8 +255,13 @@ impl Builder {
         if !self.variant.traces_accesses() {
             return add_host(&mut self.code);
         }
-        emit!(self.code ; movq xmm14, r11 ; punpcklqdq xmm14, xmm14);
-        add_addresses(&mut self.code);
+        if self.vectors.wide {
+            emit!(self.code ; vmovq xmm14, r11 ; vpunpcklqdq xmm14, xmm14, xmm14);
+            add_addresses_by_vex(&mut self.code);
+        } else {
+            emit!(self.code ; movq xmm14, r11 ; punpcklqdq xmm14, xmm14);
+            add_addresses(&mut self.code);
+        }
         add_host(&mut self.code);
         emit!(self.code ; mov rax, [BYTE r15 + NEXT_ACCESS]);
     }
@@ -271,9 +283,11 @@ impl Builder {
         tail[offset_of!(Access, first) - TAIL] = true.into();
         let record = number * size_of::<Access>() as i32;
         self.progress.access_records += 1;
-        emit!(self.code
-            ; movdqu [rax + record], xmm14
-            ; mov DWORD [rax + record + TAIL as i32], i32::from_le_bytes(tail)
-        );
+        if self.vectors.wide {
+            emit!(self.code ; vmovdqu [rax + record], xmm14);
+        } else {
+            emit!(self.code ; movdqu [rax + record], xmm14);
+        }
+        emit!(self.code ; mov DWORD [rax + record + TAIL as i32], i32::from_le_bytes(tail));
     }
 }

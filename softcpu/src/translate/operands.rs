@@ -1,6 +1,7 @@
 //! Emitting a guest instruction as it is, with its operands renamed to the host's.
 
 use iced_x86::{Instruction, OpKind, Register};
+use x86::Gpr::{RBP, RBX, RDI, RSI};
 
 use super::builder::Builder;
 use super::gate::Registers;
@@ -37,7 +38,8 @@ impl Usage {
     }
 }
 
-/// A guest register that has no host register, or a high byte, held in a scratch register.
+/// A guest register that has no host register, or a high byte, held in a scratch register. When
+/// those run out, a guest register that the instruction does not use makes room.
 #[derive(Clone, Copy)]
 struct Loan {
     guest: u8,
@@ -46,12 +48,22 @@ struct Loan {
     written: bool,
 }
 
+impl Loan {
+    /// Where the guest register that has made room waits.
+    fn displaced(&self) -> Option<i8> {
+        SPARE.contains(&self.host).then(|| layout::register(self.host))
+    }
+}
+
+/// No translated instruction uses these unnamed. Each has the same number in the guest and the host.
+const SPARE: [u8; 4] = [RBX as u8, RBP as u8, RSI as u8, RDI as u8];
+
 /// An instruction with host operands, and the loans that it needs.
 pub(super) struct Renamed {
     pub instruction: Instruction,
     /// The scratch registers that it may use.
     pub lent: Registers,
-    loans: [Option<Loan>; 2],
+    loans: [Option<Loan>; 3],
     accumulator: bool,
 }
 
@@ -77,8 +89,8 @@ pub(super) fn host_register(number: u8, size: usize) -> Register {
     first + u32::from(number)
 }
 
-/// Renames the general registers and makes the memory operand `[r11]`, unless that takes more
-/// scratch registers than there are.
+/// Renames the general registers and makes the memory operand `[r11]`, unless a high byte is in
+/// the way.
 pub(super) fn rename(item: &Item, usage: Usage) -> Option<Renamed> {
     let mut instruction = item.instruction;
     let has_memory = item.has_memory();
@@ -87,9 +99,13 @@ pub(super) fn rename(item: &Item, usage: Usage) -> Option<Renamed> {
         && registers(&instruction).any(|(_, name)| register_number(name) & HIGH_BYTE != 0)
         && registers(&instruction).all(|(_, name)| name.full_register() != Register::RSP);
     let usage = if high_bytes_stay { usage.with_accumulator() } else { usage };
-    let mut scratch =
-        [(!usage.accumulator).then_some(RAX), (!has_memory).then_some(R11)].into_iter().flatten();
-    let mut loans = [None::<Loan>; 2];
+    let is_unnamed = |&spare: &u8| {
+        registers(&item.instruction)
+            .all(|(_, name)| !name.is_gpr() || register_number(name) & !HIGH_BYTE != spare)
+    };
+    let scratch = [(!usage.accumulator).then_some(RAX), (!has_memory).then_some(R11)];
+    let mut scratch = scratch.into_iter().flatten().chain(SPARE.into_iter().filter(is_unnamed));
+    let mut loans = [None::<Loan>; 3];
     for (operand, register) in registers(&item.instruction).filter(|(_, name)| name.is_gpr()) {
         let guest = register_number(register);
         if high_bytes_stay {
@@ -146,6 +162,8 @@ impl Builder {
     /// instruction itself changes any.
     pub fn emit_renamed(&mut self, renamed: &Renamed, memory: Option<Checked>) {
         let loans = || renamed.loans.iter().flatten();
+        let displaced = || loans().filter_map(|loan| Some((loan.host, loan.displaced()?)));
+        displaced().for_each(|(host, place)| emit!(self.code ; mov [BYTE r15 + place], Rq(host)));
         loans().filter(|loan| loan.read).for_each(|loan| self.lend(loan));
         if renamed.accumulator {
             emit!(self.code ; mov rax, Rq(GUEST_RAX));
@@ -155,6 +173,7 @@ impl Builder {
             emit!(self.code ; mov Rq(GUEST_RAX), rax);
         }
         loans().filter(|loan| loan.written).for_each(|loan| self.take_back(loan));
+        displaced().for_each(|(host, place)| emit!(self.code ; mov Rq(host), [BYTE r15 + place]));
     }
 
     /// The whole of an ordinary instruction: its memory operand, its flags and itself.

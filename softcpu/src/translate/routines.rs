@@ -1,8 +1,9 @@
 //! The host code that all regions share: the ways in and out, and the calls into Rust.
 
-use x86::{Cr0, Cr4, Linear, PAGE_OFFSET, PAGE_SIZE};
+use x86::{Cr0, Cr4, Linear, PAGE_OFFSET, PAGE_SIZE, Xcr0};
 
 use super::arena::Arena;
+use super::copies::COPIES;
 use super::layout::{self, *};
 use super::section::{Condition, Section};
 use super::targets::{MULTIPLIER, SLOT_BITS, Slot};
@@ -62,7 +63,7 @@ pub(super) struct Routines {
     pub stack_miss: [[usize; 2]; 2],
     /// Called with the address of an [`Op`] in R11.
     pub interpret: usize,
-    /// Called to set `Frame::vector_ready`.
+    /// Called to set `Frame::vector_ready`. It fails if that is set already.
     pub ready_vectors: usize,
 }
 
@@ -235,20 +236,37 @@ impl Routines {
         /// The guest's registers among those that a call may change, and the address.
         const SAVED: [u8; 8] = [1, 2, 6, 7, 8, 9, 10, R11];
         /// The copies of vector registers, then the guest's MXCSR and the default one.
-        const GUEST_MXCSR: i32 = 16 * SCRATCH_VECTOR as i32;
+        const GUEST_MXCSR: i32 = 32 * COPIES as i32;
         const VECTOR_ROOM: i32 = GUEST_MXCSR + 8;
-        let copies = || (0..SCRATCH_VECTOR).map(|number| (number, 16 * i32::from(number)));
+        let copies = || (0..COPIES).map(|number| (number, 32 * i32::from(number)));
         let if_vectors_are_ready = |code: &mut Section, body: &dyn Fn(&mut Section)| {
             emit!(code ; cmp BYTE [BYTE r15 + VECTOR_READY], 0);
             let unused = code.jump(Condition::E);
             body(code);
             code.land(unused);
         };
+        let wide_or_not =
+            |code: &mut Section, wide: &dyn Fn(&mut Section), narrow: &dyn Fn(&mut Section)| {
+                emit!(code ; cmp BYTE [BYTE r15 + MISS_IS_WIDE], 0);
+                let is_narrow = code.jump(Condition::E);
+                wide(code);
+                let done = code.jump(Condition::ALWAYS);
+                code.land(is_narrow);
+                narrow(code);
+                code.land(done);
+            };
         let common = code.here();
         SAVED.into_iter().for_each(|number| emit!(code ; push Rq(number)));
-        emit!(code ; sub rsp, VECTOR_ROOM ; movdqu [r15 + TALLY], xmm15);
+        emit!(code ; sub rsp, VECTOR_ROOM);
         if_vectors_are_ready(code, &|code| {
-            copies().for_each(|(number, at)| emit!(code ; movdqa [rsp + at], Rx(number)));
+            wide_or_not(
+                code,
+                &|code| {
+                    copies().for_each(|(number, at)| emit!(code ; vmovdqu [rsp + at], Ry(number)));
+                    emit!(code ; vzeroupper);
+                },
+                &|code| copies().for_each(|(number, at)| emit!(code ; movdqa [rsp + at], Rx(number))),
+            );
             emit!(code
                 ; stmxcsr [rsp + GUEST_MXCSR]
                 ; mov DWORD [rsp + GUEST_MXCSR + 4], DEFAULT_MXCSR
@@ -256,6 +274,7 @@ impl Routines {
             );
         });
         emit!(code
+            ; movdqu [r15 + TALLY], xmm15
             ; lea rdi, [r15 - BIAS]
             ; mov rsi, r11
             ; mov edx, eax
@@ -264,8 +283,12 @@ impl Routines {
             ; movdqu xmm15, [r15 + TALLY]
         );
         if_vectors_are_ready(code, &|code| {
-            copies().for_each(|(number, at)| emit!(code ; movdqa Rx(number), [rsp + at]));
             emit!(code ; ldmxcsr [rsp + GUEST_MXCSR]);
+            wide_or_not(
+                code,
+                &|code| copies().for_each(|(number, at)| emit!(code ; vmovdqu Ry(number), [rsp + at])),
+                &|code| copies().for_each(|(number, at)| emit!(code ; movdqa Rx(number), [rsp + at])),
+            );
         });
         forget_stack_page(code);
         emit!(code ; add rsp, VECTOR_ROOM);
@@ -314,9 +337,25 @@ impl Routines {
             ; not r11d
             ; and r11d, Cr4::OSFXSR.0 as i32
             ; or eax, r11d
+            ; or al, [BYTE r15 + VECTOR_READY]
+            ; test eax, eax
         );
         let unusable = code.jump(Condition::NE);
-        emit!(code ; ldmxcsr [r15 + MXCSR] ; mov BYTE [BYTE r15 + VECTOR_READY], 1);
+        emit!(code
+            ; ldmxcsr [r15 + MXCSR]
+            ; mov eax, [r15 + XCR0]
+            ; not eax
+            ; and eax, (Xcr0::SSE | Xcr0::AVX).0 as i32
+            ; mov r11d, [r15 + CR4]
+            ; not r11d
+            ; and r11d, Cr4::OSXSAVE.0 as i32
+            ; or eax, r11d
+            ; mov eax, ready::SSE.into()
+            ; mov r11d, (ready::SSE | ready::AVX).into()
+            ; cmovz eax, r11d
+            ; mov [BYTE r15 + VECTOR_READY], al
+            ; xor eax, eax
+        );
         code.land(unusable);
         emit!(code ; ret);
     }

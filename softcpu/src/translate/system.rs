@@ -44,6 +44,7 @@ impl Builder {
             }
             Rdtsc | Rdtscp => {
                 self.bail_if_set(CR4, if self.variant.is_user() { Cr4::TSD.0 as i8 } else { 0 });
+                self.narrow_vectors();
                 emit!(self.code
                     ; pextrw eax, xmm15, 0
                     ; mov rdx, [r15 + TSC_AT_SLICE_END]

@@ -1,130 +1,123 @@
-//! SSE on the host's own unit, under the guest's MXCSR, while that masks every exception.
-//!
-//! Results are written through to the core, so a copy in a host register never needs saving.
+//! SSE and AVX on the host's own unit, under the guest's MXCSR, while that masks every exception.
 
-use iced_x86::{CpuidFeature, Instruction, Mnemonic, Register};
+use iced_x86::{
+    CpuidFeature, EncodingKind, Instruction, InstructionInfoOptions, Mnemonic, OpAccess, Register,
+};
 
-use super::builder::Builder;
-use super::exits::Cold;
-use super::gate::Registers;
-use super::layout::{self, SCRATCH_VECTOR, VECTOR_READY};
+use super::builder::{Builder, Loop};
+use super::copies::{Part, vector_registers};
+use super::gate;
 use super::operands::{Usage, registers, rename};
 use super::plan::Item;
-use super::section::Condition;
+use crate::retired::BranchKind;
 
-/// The host registers for copies. Guest register `n` has number `n % COPIES`.
-const COPIES: u8 = SCRATCH_VECTOR;
-
-#[derive(Clone, Copy, Default)]
-pub(super) struct Vectors {
-    /// The region has seen to `Frame::vector_ready`.
-    ready: bool,
-    copies: [Option<u8>; COPIES as usize],
-}
-
-impl Vectors {
-    pub fn are_ready(&self) -> bool {
-        self.ready
-    }
-}
-
-/// Whether every host gives the interpreter's result, from the operands that are named.
+/// Whether this host gives the interpreter's result, from the operands that are named.
 fn host_can_run(instruction: &Instruction) -> bool {
+    use CpuidFeature::{AES, AVX, AVX2, F16C, FMA, PCLMULQDQ, SHA};
     use CpuidFeature::{SSE, SSE2, SSE3, SSE4_1, SSE4_2, SSSE3};
     use Mnemonic::*;
-    let varies = matches!(
-        instruction.mnemonic(),
-        Rcpps | Rcpss | Rsqrtps | Rsqrtss | Dpps | Dppd | Haddps | Haddpd | Hsubps | Hsubpd
-    );
-    let has_hidden_operands = matches!(
-        instruction.mnemonic(),
-        Maskmovdqu
-            | Cvtpi2ps
-            | Cvtpi2pd
-            | Pcmpistrm
-            | Pcmpestri
-            | Pcmpestri64
-            | Pcmpestrm
-            | Pcmpestrm64
-    );
-    matches!(instruction.cpuid_features(), [SSE | SSE2 | SSE3 | SSSE3 | SSE4_1 | SSE4_2])
-        && registers(instruction).all(|(operand, _)| operand < 2)
-        && registers(instruction).any(|(_, register)| register.is_xmm())
-        && registers(instruction).all(|(_, register)| register.is_xmm() || register.is_gpr())
-        && !varies
-        && !has_hidden_operands
+    let suits = match instruction.mnemonic() {
+        // Vendors choose the estimate, or which NaN a sum passes on.
+        Rcpps | Rcpss | Rsqrtps | Rsqrtss | Vrcpps | Vrcpss | Vrsqrtps | Vrsqrtss => false,
+        Dpps | Dppd | Haddps | Haddpd | Hsubps | Hsubpd => false,
+        Vdpps | Vdppd | Vhaddps | Vhaddpd | Vhsubps | Vhsubpd => false,
+        // The mask decides which bytes are reached, and so which pages become accessed or dirty.
+        Maskmovdqu | Vmaskmovdqu | Vmaskmovps | Vmaskmovpd | Vpmaskmovd | Vpmaskmovq => false,
+        // These have hidden operands.
+        Cvtpi2ps | Cvtpi2pd | Pcmpistrm | Vpcmpistrm => false,
+        Pcmpestri | Pcmpestri64 | Pcmpestrm | Pcmpestrm64 => false,
+        Vpcmpestri | Vpcmpestri64 | Vpcmpestrm | Vpcmpestrm64 => false,
+        _ => true,
+    };
+    let is_vector = |register: Register| register.is_xmm() || register.is_ymm();
+    matches!(
+        instruction.cpuid_features(),
+        [SSE | SSE2 | SSE3 | SSSE3 | SSE4_1 | SSE4_2 | AVX | AVX2 | FMA | F16C | SHA]
+            | [AES | PCLMULQDQ]
+            | [AES | PCLMULQDQ, AVX]
+    ) && suits
+        && registers(instruction).any(|(_, register)| is_vector(register))
+        && registers(instruction).all(|(_, register)| is_vector(register) || register.is_gpr())
+        && !instruction.is_vsib()
+        && gate::host_has_all_of(instruction)
 }
 
-fn usage(instruction: &Instruction) -> Usage {
-    use Mnemonic::*;
-    match instruction.mnemonic() {
-        Comiss | Comisd | Ucomiss | Ucomisd | Ptest | Pcmpistri => Usage::READ,
-        Movaps | Movapd | Movups | Movupd | Movdqa | Movdqu | Lddqu | Movd | Movq | Movddup
-        | Pshufd | Pshuflw | Pshufhw => Usage::REPLACE,
-        Movss | Movsd if instruction.op1_register() == Register::None => Usage::REPLACE,
-        _ if instruction.op0_register().is_gpr() => Usage::REPLACE,
-        _ => Usage::UPDATE,
-    }
+fn is_vex(item: &Item) -> bool {
+    item.instruction.encoding() == EncodingKind::VEX
 }
 
 impl Builder {
     /// Emits `item` and returns true, or emits nothing.
-    pub fn vector(&mut self, item: &Item) -> bool {
-        use Mnemonic::{Blendvpd, Blendvps, Pblendvb};
+    pub fn vector(&mut self, item: &Item, following: &[Item]) -> bool {
+        use Mnemonic::{Blendvpd, Blendvps, Pblendvb, Sha256rnds2, Vzeroupper};
         let instruction = &item.instruction;
-        let xmm = |register: Register| register.is_xmm().then(|| register.number() as u8);
-        let (first, second) = (xmm(instruction.op0_register()), xmm(instruction.op1_register()));
-        let uses_xmm0 = matches!(instruction.mnemonic(), Blendvps | Blendvpd | Pblendvb);
-        if !host_can_run(instruction) || uses_xmm0 && [first, second].contains(&Some(COPIES)) {
+        if instruction.mnemonic() == Vzeroupper && gate::host_has_all_of(instruction) {
+            self.zero_upper_halves();
+            return true;
+        }
+        if !host_can_run(instruction) {
             return false;
         }
-        let usage = usage(instruction);
-        let Some(mut renamed) = rename(item, usage) else { return false };
+        // A general register in first place is a result.
+        let Some(mut renamed) = rename(item, Usage::REPLACE) else { return false };
+        let options = InstructionInfoOptions::NO_MEMORY_USAGE | InstructionInfoOptions::NO_REGISTER_USAGE;
+        let first = self.info.info_options(instruction, options).op0_access();
 
-        self.ready_vectors();
+        self.ready_vectors(is_vex(item));
         let memory = self.memory_operand(item);
-        if uses_xmm0 {
-            self.copy_of(0);
+        if matches!(instruction.mnemonic(), Blendvps | Blendvpd | Pblendvb | Sha256rnds2) {
+            self.copy_of(0, Part::Lower, 0, following);
         }
-        if let Some(second) = second {
-            let host = if first.is_some_and(|first| first.abs_diff(second) == COPIES) {
-                emit!(self.code ; movdqa Rx(SCRATCH_VECTOR), [r15 + layout::xmm(second)]);
-                renamed.lent = renamed.lent.with(Registers::vector(SCRATCH_VECTOR));
-                SCRATCH_VECTOR
-            } else {
-                self.copy_of(second)
+        let (mut taken, mut result) = (0, None);
+        // A result that is also a source is loaded as that, so it comes last.
+        let sources = vector_registers(item).filter(|&(operand, _)| operand != 0);
+        for (operand, guest) in sources.chain(vector_registers(item).filter(|&(at, _)| at == 0)) {
+            let is_ymm = instruction.op_register(operand).is_ymm();
+            let read = match is_ymm {
+                _ if operand == 0 && first == OpAccess::Write => Part::None,
+                true => Part::Whole,
+                false => Part::Lower,
             };
-            renamed.instruction.set_op1_register(Register::XMM0 + u32::from(host));
+            let host = self.copy_of(guest, read, taken, following);
+            taken |= 1 << host;
+            self.vectors.wide |= is_ymm;
+            let file = if is_ymm { Register::YMM0 } else { Register::XMM0 };
+            renamed.instruction.set_op_register(operand, file + u32::from(host));
+            result = (operand == 0 && first != OpAccess::Read).then_some(host);
         }
-        if let Some(first) = first {
-            if usage.replaces_first {
-                self.vectors.copies[usize::from(first % COPIES)] = Some(first);
-            }
-            let host = self.copy_of(first);
-            renamed.instruction.set_op0_register(Register::XMM0 + u32::from(host));
+        self.vectors.wide |= instruction.memory_size().size() > 16 && item.has_memory();
+        if !is_vex(item) {
+            self.narrow_vectors();
         }
         self.emit_renamed(&renamed, memory);
         self.note_flags(instruction);
-        if let Some(first) = first.filter(|_| usage.writes_first) {
-            emit!(self.code ; movdqa [r15 + layout::xmm(first)], Rx(first % COPIES));
+        if let Some(host) = result {
+            // VEX clears what it does not write of a register, and legacy SSE keeps it.
+            self.vectors.note_written(host, if is_vex(item) { Part::Whole } else { Part::Lower });
         }
         true
     }
 
-    fn ready_vectors(&mut self) {
-        if !std::mem::replace(&mut self.vectors.ready, true) {
-            self.clobber_flags();
-            emit!(self.code ; cmp BYTE [BYTE r15 + VECTOR_READY], 0);
-            self.detour(Condition::E, |resume, start| Cold::Vectors { resume, start });
+    /// If the region comes back to its start, loads the vector registers that it needs on the way
+    /// just once, before the first lap.
+    pub fn begin_loop(&mut self, items: &[Item]) -> Option<Loop> {
+        use BranchKind::{Conditional, Jump};
+        let offset = items.first()?.instruction.ip();
+        let goes_back = |Item { instruction, op }: &Item| {
+            matches!(op.branch, None | Some(Conditional)) && instruction.next_ip() == offset
+                || matches!(op.branch, Some(Conditional | Jump))
+                    && instruction.near_branch_target() == offset
+        };
+        let is_local = |item: &&Item| matches!(item.op.branch, None | Some(Conditional | Jump));
+        let before_calls = &items[..items.iter().take_while(is_local).count()];
+        let lap = &items[..=before_calls.iter().rposition(goes_back)?];
+        let vectors = || lap.iter().filter(|item| host_can_run(&item.instruction));
+        let vex = is_vex(vectors().next()?);
+        if vectors().any(|item| is_vex(item) != vex) {
+            return None;
         }
-    }
-
-    /// The host register with a copy of this guest register.
-    fn copy_of(&mut self, guest: u8) -> u8 {
-        let host = guest % COPIES;
-        if self.vectors.copies[usize::from(host)].replace(guest) != Some(guest) {
-            emit!(self.code ; movdqa Rx(host), [r15 + layout::xmm(guest)]);
-        }
-        host
+        self.ready_vectors(vex);
+        self.preload_vectors(vectors(), if vex { Part::Whole } else { Part::Lower });
+        Some(Loop { offset, code: self.code.here(), vectors: self.vectors })
     }
 }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use x86::{Attributes, Cr0, Cr4, DescriptorTable, Dr7, Efer, Gpr, Rflags, Segment, Sreg, State};
+use x86::{Attributes, Cr0, Cr4, DescriptorTable, Dr7, Efer, Features, Gpr, Rflags, Segment, Sreg, State, Xcr0};
 
 use crate::program;
 
@@ -92,6 +92,23 @@ pub fn value(rng: &mut Rng) -> u64 {
         6 => rng.choice([0xC000_0080, 0xC000_0100, 0x174]).unwrap() + rng.u64(..5),
         _ => rng.u64(CODE.end..STACKS.start),
     }
+}
+
+/// All that the CPU has, if the host is able to run that.
+pub fn most_features() -> Features {
+    let able = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
+    if able { softcpu::IMPLEMENTED } else { Features::V2 }
+}
+
+/// Half a vector register: random bits, or numbers that are special in either precision.
+pub fn vector(rng: &mut Rng) -> u128 {
+    let quadword = |rng: &mut Rng| match rng.u8(..8) {
+        0 => value(rng),
+        1 => rng.u64(..) | 0x7FF0_0000_7F80_0000,
+        2 => f64::from(rng.i8(..)).to_bits(),
+        _ => rng.u64(..),
+    };
+    u128::from(quadword(rng)) << 64 | u128::from(quadword(rng))
 }
 
 /// `sound`, with one bit flipped now and then.
@@ -217,6 +234,7 @@ pub fn state(mode: Mode, rng: &mut Rng) -> State {
     state.gpr = state.gpr.map(|_| value(rng));
     state.gpr[Gpr::RSP] = rng.u64(STACKS);
     state.rip = rng.u64(CODE);
+    state.fpu.ymm = [0; 16].map(|_| [vector(rng), vector(rng)]);
     // Each bit one time in eight.
     let mut some = |bits: u64| bits & rng.u64(..) & rng.u64(..) & rng.u64(..);
     state.rflags |= Rflags(some(
@@ -231,6 +249,8 @@ pub fn state(mode: Mode, rng: &mut Rng) -> State {
         ^ Cr4(some(
             (Cr4::TSD | Cr4::DE | Cr4::PSE | Cr4::PGE | Cr4::PCE | Cr4::OSFXSR | Cr4::OSXMMEXCPT).0,
         ));
+    system.cr4 |= (Cr4::OSXSAVE | Cr4::FSGSBASE) & !Cr4(some(u64::MAX));
+    system.xcr0 = Xcr0::X87 | Xcr0::SSE | Xcr0::AVX & !Xcr0(some(u64::MAX));
     system.efer = (Efer::SCE | Efer::NXE) ^ Efer(some((Efer::SCE | Efer::NXE).0));
     system.dr7 |= Dr7(some(0xFF) & some(0xFF) | some(0xFFFF_0000));
     system.fmask = some(0xFFFF_FFFF);

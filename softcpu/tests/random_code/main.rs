@@ -6,6 +6,7 @@
 
 mod damage;
 mod debugger;
+mod forms;
 mod machine;
 mod program;
 mod regions;
@@ -115,4 +116,23 @@ fn long_programs_do_the_same_when_translated_or_debugged() {
     let enough = totals.iter().all(|&total| total > instructions / 8);
     assert!(seeds < 100 || enough, "{totals:?} of {instructions} were translated");
     assert!(seeds < 100 || stops.iter().all(|&stops| stops > seeds), "too few stops: {stops:?}");
+}
+
+/// Each form runs in a loop of several instances, which is translated from its first lap.
+#[test]
+fn every_form_does_the_same_when_translated() {
+    const ADDRESS_SIZE: u8 = 0x67;
+    let mut rng = Rng::with_seed(seeds().start);
+    let image = regions::image(&mut rng);
+    let mut translated = 0;
+    for &form in &*forms::ALL {
+        println!("{form:?}");
+        let instances = [(); 8].map(|()| [vec![ADDRESS_SIZE], forms::instance(form, &mut rng)]);
+        let (code, rng) = (instances.concat().concat(), rng.fork());
+        let [interpreted, other] = [Translation::Off, Translation::Eager]
+            .map(|way| regions::play(&image, &code, 2, rng.clone(), way, &mut Debugger::default()));
+        interpreted.assert_same(&other, "translated");
+        translated += usize::from(other.statistics.translated > 0);
+    }
+    assert!(translated > forms::ALL.len() * 9 / 10, "only {translated} forms were translated");
 }

@@ -1,7 +1,9 @@
 //! Random bytes, sifted so that most are instructions and short loops are common.
 
 use fastrand::Rng;
-use iced_x86::{CpuidFeature, Decoder, DecoderOptions, EncodingKind, FlowControl, Instruction};
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction};
+
+use super::forms;
 
 const PREFIXES: [u8; 11] = [0x26, 0x2E, 0x36, 0x3E, 0x64, 0x65, 0x66, 0x67, 0xF0, 0xF2, 0xF3];
 /// Descriptor tables, control and debug registers, MSRs and fast system calls, after 0F.
@@ -11,6 +13,9 @@ const JNE: u8 = 0x75;
 const LOOP: u8 = 0xE2;
 
 pub fn candidate(bitness: u32, rng: &mut Rng) -> Vec<u8> {
+    if rng.u8(..8) == 0 {
+        return forms::any(rng);
+    }
     let mut bytes = Vec::new();
     while rng.u8(..5) == 0 {
         bytes.extend(rng.choice(PREFIXES));
@@ -33,8 +38,8 @@ pub fn candidate(bitness: u32, rng: &mut Rng) -> Vec<u8> {
 
 /// One in this many candidates like `instruction` is kept.
 fn rarity(instruction: &Instruction) -> u8 {
-    let foreign = instruction.encoding() != EncodingKind::Legacy
-        || instruction.cpuid_features().contains(&CpuidFeature::VMX);
+    let is_offered = |&feature| softcpu::IMPLEMENTED.decodes(feature);
+    let foreign = !instruction.cpuid_features().iter().all(is_offered);
     match instruction.flow_control() {
         _ if foreign => 32,
         FlowControl::Exception => 32,

@@ -2,17 +2,18 @@
 //! through whole regions, their side exits and their links.
 
 use fastrand::Rng;
+use iced_x86::EncodingKind::{Legacy, VEX};
 use iced_x86::{
     CpuidFeature, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory,
     Mnemonic, OpAccess, Register,
 };
 use softcpu::{Cpu, Exit, Limits, Translation};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
-use x86::{Cr0, Cr4, Efer, Gpr, Physical, Rflags, Segment, Sreg, State};
+use x86::{Cr0, Cr4, Efer, Gpr, Physical, Rflags, Segment, Sreg, State, Xcr0};
 
 use crate::debugger::Debugger;
 use crate::transcript::{Step, Transcript};
-use crate::{machine, program};
+use crate::{forms, machine, program};
 
 const PAGE: u64 = 4096;
 const RAM_SIZE: usize = 16 * PAGE as usize;
@@ -40,20 +41,28 @@ fn is_tame(instruction: &Instruction, info: &mut InstructionInfoFactory) -> bool
             features,
             [INTEL8086 | INTEL186 | INTEL386 | INTEL486 | X64 | CMOV | POPCNT | TSC]
                 | [SSE | SSE2 | SSE3 | SSSE3 | SSE4_1 | SSE4_2]
+                | [AVX | AVX2 | FMA | F16C | AES | PCLMULQDQ | SHA, ..]
+                | [BMI1 | BMI2 | LZCNT | MOVBE | ADX]
         )
 }
 
 pub fn code(rng: &mut Rng) -> Vec<u8> {
     const ADDRESS_SIZE: u8 = 0x67;
+    const DEC_CL_TEST_7_JNZ: [u8; 7] = [0xFE, 0xC9, 0xF6, 0xC1, 7, 0x0F, 0x85];
+    const VZEROUPPER: [u8; 3] = [0xC5, 0xF8, 0x77];
     let mut info = InstructionInfoFactory::new();
     let mut pieces = Vec::<Vec<u8>>::new();
+    // Vector code is dense in some programs, so that it runs out of host registers.
+    let vectors_in_8 = rng.choice([0, 0, 3, 8]).unwrap();
+    let encodings = [&[Legacy][..], &[VEX], &[Legacy, VEX]][rng.usize(..3)];
     while pieces.iter().map(Vec::len).sum::<usize>() < CODE_SIZE {
-        let mut bytes = program::candidate(64, rng);
+        let is_vector = rng.u8(..8) < vectors_in_8;
+        let mut bytes = if is_vector { forms::any(rng) } else { program::candidate(64, rng) };
         if rng.u8(..4) != 0 {
             bytes.insert(0, ADDRESS_SIZE);
         }
         let instruction = Decoder::new(64, &bytes, DecoderOptions::NONE).decode();
-        if !is_tame(&instruction, &mut info) {
+        if !is_tame(&instruction, &mut info) || is_vector && !encodings.contains(&instruction.encoding()) {
             continue;
         }
         bytes.truncate(instruction.len());
@@ -68,6 +77,13 @@ pub fn code(rng: &mut Rng) -> Vec<u8> {
                 let call = (-i32::from(length) - 6).to_le_bytes();
                 [&[0xEB, length + 1], &bytes[..], &[0xC3, 0xE8], &call].concat()
             }
+            // A loop of up to 16 pieces, on CL.
+            7 => {
+                let lap: usize = pieces.iter().rev().take(rng.usize(..16)).map(Vec::len).sum();
+                let back = -(lap as i32) - i32::from(length) - 11;
+                [&bytes[..], &DEC_CL_TEST_7_JNZ, &back.to_le_bytes()].concat()
+            }
+            8 if encodings.contains(&VEX) && rng.u8(..4) == 0 => VZEROUPPER.into(),
             _ => bytes,
         });
     }
@@ -97,13 +113,15 @@ fn state(rng: &mut Rng) -> State {
     let system = &mut state.system;
     (system.cr0, system.cr3) = (Cr0::PE | Cr0::PG | Cr0::WP, 0);
     (system.cr4, system.efer) = (Cr4::PAE | Cr4::OSFXSR, Efer::LME | Efer::LMA);
+    system.cr4 |= Cr4::OSXSAVE | Cr4::FSGSBASE;
+    system.xcr0 = Xcr0::X87 | Xcr0::SSE | Xcr0::AVX;
     system.idtr.limit = 0;
     system.segments = [Segment::from_descriptor(0x10, 0xCF_9300_0000_FFFF | ring << 45); 6];
     system.segments[Sreg::CS] = Segment::from_descriptor(8, 0xAF_9B00_0000_FFFF | ring << 45);
     system.segments[Sreg::FS].base = rng.u32(..).into();
     state.gpr = [0; 16].map(|_| machine::value(rng));
     state.gpr[Gpr::RSP] = 0x4010_0000;
-    state.fpu.ymm = [0; 16].map(|_| [rng.u128(..), 0]);
+    state.fpu.ymm = [0; 16].map(|_| [machine::vector(rng), machine::vector(rng)]);
     state.rip = CODE;
     state
 }
@@ -125,6 +143,7 @@ pub fn play(
     image[(CODE_FRAME * PAGE + CODE % PAGE) as usize..][..code.len()].copy_from_slice(&code);
     memory.write_slice(&image, GuestAddress(0)).unwrap();
     let mut cpu = Cpu::new(memory.clone(), 1);
+    cpu.set_features(machine::most_features());
     cpu.set_translation(translation).unwrap();
     cpu.set_state(&state(rng));
     let (trace_branches, trace_accesses) = (rng.u8(..3) == 0, rng.u8(..3) == 0);
@@ -149,6 +168,7 @@ pub fn play(
             // New flags and operands end any loop that has got stuck.
             state.rflags ^= Rflags(rng.u64(..)) & Rflags::STATUS;
             state.gpr[rng.usize(5..16)] = machine::value(rng);
+            state.fpu.ymm[rng.usize(..16)] = [machine::vector(rng), machine::vector(rng)];
             state.rip = if rng.bool() { CODE } else { state.rip };
             done += 1;
         }

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use softcpu::{Cpu, Exit, Limits, Reply, Request, Translation};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
-use x86::{Linear, State};
+use x86::{Features, Linear, State};
 
 use crate::debugger::Debugger;
 use crate::machine;
@@ -66,6 +66,7 @@ pub fn play(
     let rng = &mut rng;
     let memory = GuestMemoryMmap::<()>::from_ranges(&[(GuestAddress(0), image.len())]).unwrap();
     let mut cpu = Cpu::new(memory.clone(), PROCESSORS);
+    cpu.set_features(if rng.u8(..4) == 0 { Features::V2 } else { machine::most_features() });
     cpu.set_translation(translation).unwrap();
     memory.write_slice(image, GuestAddress(0)).unwrap();
     for processor in 0..PROCESSORS {

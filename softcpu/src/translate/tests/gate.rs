@@ -121,6 +121,9 @@ fn whatever_the_gate_admits_is_harmless() {
     for expected in [Add, Cmovne, Setb, Lea, Shld, Pblendvb, Mulx, Andn, Vaddps, Vpblendvb] {
         assert!(admitted.contains(&expected), "{expected:?}");
     }
+    for expected in [Movbe, Lzcnt, Adox, Vfmadd231ps, Vcvtps2ph, Vaesenc, Pclmulqdq, Sha1msg1] {
+        assert!(admitted.contains(&expected), "{expected:?}");
+    }
     // What these do to the host is not among their operands.
     for unwanted in [
         Div,

@@ -16,14 +16,14 @@ mod regions;
 use iced_x86::{Decoder, DecoderOptions, Instruction};
 
 use super::plan::{Item, Plan};
-use crate::decode::{FEATURES, OpMaker, decoder};
+use crate::decode::{IMPLEMENTED, OpMaker, decoder};
 
 /// The plan of straight code at the start of a page.
 pub(super) fn plan(bytes: &[u8]) -> Plan {
-    let mut maker = OpMaker::new(FEATURES);
+    let mut maker = OpMaker::new(IMPLEMENTED);
     let item = |instruction| Item { op: maker.make(&instruction), instruction };
     Plan {
-        items: decoder(FEATURES, 64, bytes, 0).into_iter().map(item).collect(),
+        items: decoder(IMPLEMENTED, 64, bytes, 0).into_iter().map(item).collect(),
         ..Plan::default()
     }
 }

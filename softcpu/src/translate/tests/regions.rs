@@ -1,6 +1,6 @@
 //! Whole regions, fixed sequences included, read back from their bytes.
 
-use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
+use iced_x86::{EncodingKind, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 use x86::PAGE_SIZE;
 
 use super::{as_the_host_decodes, forms, plan};
@@ -53,7 +53,10 @@ fn audit(hot: &[u8], cold: &[u8]) -> usize {
             match used.register().full_register() {
                 Register::R11 => checked = 0,
                 Register::R15 => panic!("{one:?}"),
-                Register::ZMM15 => assert_eq!(one.mnemonic(), Mnemonic::Psubw),
+                Register::ZMM15 => assert!(
+                    matches!(one.mnemonic(), Mnemonic::Psubw | Mnemonic::Vpsubw | Mnemonic::Vzeroupper),
+                    "{one:?}"
+                ),
                 _ => {}
             }
         }
@@ -105,6 +108,52 @@ fn every_form_on_offer_passes_and_reaches_memory_only_through_a_check() {
         }
     }
     assert!(accesses > 3000, "only {accesses} accesses were translated");
+}
+
+/// Asserts that straight code never runs legacy SSE, or ends, with upper halves in use.
+fn assert_no_stall(code: &[u8]) {
+    let mut in_use = false;
+    for one in as_the_host_decodes(code) {
+        let named = || (0..one.op_count()).map(|operand| one.op_register(operand));
+        let is_legacy = one.encoding() == EncodingKind::Legacy && named().any(Register::is_xmm);
+        assert!(!(in_use && is_legacy), "{one:?}");
+        in_use &= one.mnemonic() != Mnemonic::Vzeroupper;
+        in_use |= named().any(Register::is_ymm);
+    }
+    assert!(!in_use);
+}
+
+#[test]
+fn legacy_code_never_meets_upper_halves_in_use() {
+    let wide = code!(; vaddps ymm1, ymm2, [rsi]);
+    for other in [
+        code!(; addps xmm1, xmm3),
+        code!(; vaddps xmm4, xmm1, xmm3 ; addps xmm4, [rdi]),
+        code!(; xchg [rdi], rcx),
+        code!(; rdtsc),
+        code!(; push rbx ; push rcx),
+        code!(; fld1),
+        code!(; vzeroupper ; addps xmm1, xmm3),
+    ] {
+        for variant in Variant::all_in_64_bit_mode() {
+            let plan = plan(&[&wide[..], &other, &wide].concat());
+            let mut builder = builder();
+            assert_no_stall(builder.build(variant, &plan, ORIGINS).unwrap().link(|_| 0)[0]);
+        }
+    }
+}
+
+#[test]
+fn a_loop_keeps_its_vector_registers_in_the_hosts() {
+    const JNZ: u8 = 0x75;
+    let lap = code!(; addps xmm15, xmm14 ; mulps xmm1, xmm15 ; dec ecx);
+    let plan = plan(&[&lap[..], &[JNZ, (lap.len() as u8 + 2).wrapping_neg()]].concat());
+    let mut builder = builder();
+    let [hot, _] = builder.build(Variant::default(), &plan, ORIGINS).unwrap().link(|_| 0);
+    let code = as_the_host_decodes(hot);
+    let first = code.iter().position(|one| one.mnemonic() == Mnemonic::Addps).unwrap();
+    let back = code.iter().position(|one| one.near_branch_target() == code[first].ip()).unwrap();
+    assert!(code[first..back].iter().all(|one| one.mnemonic() != Mnemonic::Movdqa));
 }
 
 #[test]
