@@ -105,6 +105,7 @@ struct Retirement {
     load: Option<Number>,
     store: Option<Number>,
     branch: Option<(u8, Number, bool)>,
+    float: Option<[u8; 3]>,
 }
 
 impl Retirement {
@@ -129,6 +130,17 @@ impl Retirement {
             load: self.load.map(address),
             store: self.store.map(address),
             branch,
+            float: self.float.map(|numbers| {
+                use vpmu::Operation::*;
+                use vpmu::Precision::*;
+                use vpmu::Width::*;
+                let [operation, width, precision] = numbers.map(usize::from);
+                (
+                    [Add, Multiply, Divide, MultiplyAdd, DotProduct, Other][operation % 6],
+                    [Scalar, Packed128, Packed256][width % 3],
+                    [Single, Double][precision % 2],
+                )
+            }),
         }
     }
 }

@@ -30,19 +30,26 @@ impl Variant {
     const USER: u64 = 1 << 0;
     const TRACES_BRANCHES: u64 = 1 << 1;
     const TRACES_ACCESSES: u64 = 1 << 2;
+    /// Apart from the others, so that their keys can be made by one LEA.
+    pub const COUNTS_ARITHMETIC: u64 = 1 << 55;
     /// Here is 64 less the bitness, so that the keys of 64-bit code are short.
     const BITNESS_SHIFT: u32 = 56;
 
     /// How many variants 64-bit code has.
-    pub const IN_64_BIT_MODE: usize = 1 << Key::PHYSICAL_SHIFT;
+    pub const IN_64_BIT_MODE: usize = 2 << Key::PHYSICAL_SHIFT;
 
     pub fn all_in_64_bit_mode() -> impl Iterator<Item = Self> {
-        (0..Self::IN_64_BIT_MODE as u64).map(Self)
+        (0..1 << Key::PHYSICAL_SHIFT).flat_map(|low| [low, low | Self::COUNTS_ARITHMETIC]).map(Self)
     }
 
-    /// Its place among those, which is also the low bits of its keys.
+    /// Its place among those.
     pub fn number(self) -> usize {
-        self.0 as usize
+        2 * usize::from(self.low_bits()) + usize::from(self.counts_arithmetic())
+    }
+
+    /// Those of its keys.
+    pub fn low_bits(self) -> u8 {
+        self.0 as u8
     }
 
     pub fn of(core: &Core) -> Self {
@@ -50,6 +57,7 @@ impl Variant {
             (u64::from(core.arch.privilege().is_user()) * Self::USER)
                 | (u64::from(core.run.limits.trace_branches) * Self::TRACES_BRANCHES)
                 | (u64::from(core.run.limits.trace_accesses) * Self::TRACES_ACCESSES)
+                | (u64::from(core.run.limits.count_arithmetic) * Self::COUNTS_ARITHMETIC)
                 | u64::from(64 - core.arch.bitness()) << Self::BITNESS_SHIFT,
         )
     }
@@ -64,6 +72,10 @@ impl Variant {
 
     pub fn traces_accesses(self) -> bool {
         self.0 & Self::TRACES_ACCESSES != 0
+    }
+
+    pub fn counts_arithmetic(self) -> bool {
+        self.0 & Self::COUNTS_ARITHMETIC != 0
     }
 
     pub fn is_traced(self) -> bool {

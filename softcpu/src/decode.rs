@@ -9,6 +9,7 @@ use iced_x86::{
 use x86::{Feature, Features, MAX_INSTRUCTION_LENGTH, Sreg};
 
 use crate::arch::{RIP, ZERO};
+use crate::arithmetic::Arithmetic;
 use crate::exec;
 use crate::op::{HIGH_BYTE, IMMEDIATE, MEMORY, Op};
 
@@ -81,6 +82,9 @@ impl OpMaker {
             op.traits |= Op::ALONE;
             exec::unimplemented
         });
+        if let Some(class) = Arithmetic::of(instruction) {
+            op.set_arithmetic(class);
+        }
         op
     }
 

@@ -18,6 +18,8 @@ pub struct Limits {
     pub trace_branches: bool,
     /// Record each data access in [`Trace::accesses`](crate::Trace::accesses).
     pub trace_accesses: bool,
+    /// Count floating-point instructions, for [`Cpu::arithmetic`](crate::Cpu::arithmetic).
+    pub count_arithmetic: bool,
     /// DEBUGCTL.BTF: RFLAGS.TF traps after taken branches only.
     pub branch_step: bool,
 }
@@ -32,6 +34,7 @@ impl Limits {
             yield_on_pause: false,
             trace_branches: false,
             trace_accesses: false,
+            count_arithmetic: false,
             branch_step: false,
         }
     }

@@ -7,6 +7,7 @@
 //! This crate is a part of vmm, and its interface is not meant for other programs.
 
 mod arch;
+mod arithmetic;
 mod blocks;
 mod core;
 mod cpu;
@@ -31,6 +32,7 @@ mod translate;
 mod traps;
 mod word;
 
+pub use arithmetic::{Arithmetic, Operation, Width};
 pub use cpu::{Cpu, Unmapped};
 pub use decode::missing::MissingInstruction;
 pub use decode::{FEATURES, IMPLEMENTED};

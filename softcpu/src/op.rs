@@ -2,6 +2,7 @@
 
 use x86::Sreg;
 
+use crate::arithmetic::Arithmetic;
 use crate::core::Core;
 use crate::fault::Result;
 use crate::retired::{BranchKind, Counts};
@@ -51,6 +52,8 @@ impl Op {
     /// The instruction may change the mode, unblock an event, read the time or need a reply, so
     /// it is a block of its own.
     pub const ALONE: u8 = 1 << 3;
+    /// The top byte of [`Self::imm`] is the number of its [`Arithmetic`].
+    const ARITHMETIC: u8 = 1 << 7;
 
     #[inline(always)]
     pub fn is(&self, traits: u8) -> bool {
@@ -67,6 +70,17 @@ impl Op {
     #[inline(always)]
     pub fn third(&self) -> u8 {
         (self.imm >> 8) as u8
+    }
+
+    pub fn set_arithmetic(&mut self, class: Arithmetic) {
+        self.traits |= Self::ARITHMETIC;
+        self.imm |= u64::from(class.number()) << 56;
+    }
+
+    /// The number of its [`Arithmetic`], if it has one.
+    #[inline(always)]
+    pub fn arithmetic(&self) -> Option<u8> {
+        self.is(Self::ARITHMETIC).then_some((self.imm >> 56) as u8)
     }
 
     /// For translated code, which keeps an `Op` among its constants.

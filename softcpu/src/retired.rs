@@ -2,6 +2,7 @@
 
 use x86::{Linear, Physical};
 
+use crate::arithmetic::Totals;
 use crate::decode::missing::MissingInstruction;
 
 /// Totals over retired instructions.
@@ -112,6 +113,7 @@ pub(crate) struct Records {
     /// The time-stamp counter, less the cycles in `retired`.
     pub tsc_base: u64,
     pub trace: Trace,
+    pub arithmetic: Totals,
     pub missing: Option<MissingInstruction>,
 }
 

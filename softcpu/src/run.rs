@@ -170,9 +170,11 @@ impl Cpu {
                 ops[..done]
                     .iter()
                     .for_each(|op| core.records.retired.rings[privilege] += op.counts());
+                core.count_arithmetic(&ops[..done], privilege);
                 return core.step(&ops[done]).exit();
             }
             core.records.retired.rings[privilege] += block.counts;
+            core.count_arithmetic(ops, privilege);
             if core.run.limits.trace_branches {
                 let last = &ops[ops.len() - 1];
                 let offset = block.length - u16::from(last.length);

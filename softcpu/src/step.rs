@@ -84,6 +84,7 @@ impl Core {
         }
         self.flight.replies.clear();
         self.records.retired.rings[privilege] += op.counts();
+        self.count_arithmetic(std::slice::from_ref(op), privilege);
         self.records.retired.last_ip = from.0;
         if self.run.limits.trace_branches {
             self.trace_branch(op, from, privilege);

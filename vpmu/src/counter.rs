@@ -6,6 +6,7 @@
 
 use std::fmt;
 
+use crate::arithmetic::{MOST_COUNTS, MOST_FLOPS};
 use crate::signal::{Signal, Signals, Tally};
 
 pub(crate) const MAX_GENERAL: usize = 8;
@@ -97,7 +98,8 @@ impl Program {
 
     /// Whether runs must be of one instruction, in every ring.
     pub fn needs_steps(&self) -> bool {
-        let several = self.signals.intersects(Signals::BURSTS) || self.loads_and_stores();
+        let several = self.signals.intersects(Signals::BURSTS.with(Signals::FROM_ARITHMETIC))
+            || self.loads_and_stores();
         self.filter.is_some_and(|filter| filter.edge || several)
     }
 
@@ -106,6 +108,8 @@ impl Program {
         match self.filter {
             None if self.signals.contains(Signal::Slot) => slots,
             None if self.loads_and_stores() => 2,
+            None if self.signals.intersects(Signals::FLOPS) => MOST_FLOPS,
+            None if self.signals.intersects(Signals::FROM_ARITHMETIC) => MOST_COUNTS,
             _ => 1,
         }
     }

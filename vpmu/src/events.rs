@@ -87,11 +87,22 @@ impl Catalogue {
         spec: Option<&OffcoreSpec>,
         offcore_response: [u64; 2],
     ) -> Option<Signals> {
-        let quantity = self.events().find(|event| event.code == code)?.quantity;
+        let Some(Event { quantity, .. }) = self.events().find(|event| event.code == code) else {
+            return self.arithmetic(code);
+        };
         match quantity.offcore_register {
             Some(register) => offcore(spec?, offcore_response[register]),
             None => Some(quantity.signals),
         }
+    }
+
+    /// Each bit of a floating-point event's unit mask adds its own kind of arithmetic, if it has one.
+    fn arithmetic(&self, code: Code) -> Option<Signals> {
+        let kinds = self.events().filter(|Event { code: kind, quantity, .. }| {
+            kind.event == code.event && quantity.signals.intersects(Signals::FROM_ARITHMETIC)
+        });
+        let chosen = kinds.filter(|kind| kind.code.umask & !code.umask == 0);
+        chosen.map(|kind| kind.quantity.signals).reduce(Signals::with)
     }
 
     /// The event's own name, or else its family's.

@@ -5,7 +5,8 @@
 //! passes it the guest's register accesses and drives it in a loop:
 //!
 //! 1. [`Pmu::demand`] says how far the CPU may run, and whether to trace branches or accesses.
-//! 2. The CPU runs. Traced records go to [`Pmu::branches`] and [`Pmu::accesses`].
+//! 2. The CPU runs. Traced records go to [`Pmu::branches`] and [`Pmu::accesses`], and its
+//!    floating-point instructions to [`Pmu::arithmetic`] if [`Pmu::counts_arithmetic`].
 //! 3. [`Pmu::retire`] takes the run's totals, and writes any records to guest memory.
 //! 4. [`Pmu::take_pmi`] says whether to raise the local APIC's LVTPC interrupt.
 //!
@@ -30,6 +31,7 @@
 #![deny(missing_docs)]
 
 mod activity;
+mod arithmetic;
 mod config;
 mod counter;
 mod cpu;
@@ -49,6 +51,7 @@ mod topdown;
 mod uarch;
 
 pub use activity::{Activity, Records};
+pub use arithmetic::{Arithmetic, Operation, Precision, Width};
 pub use config::{Config, ConfigError};
 pub use counter::CounterId;
 pub use cpu::{Access, AccessKind, Branch, BranchKind, Counts, Demand, Guest, Registers, Unmapped};

@@ -49,6 +49,8 @@ pub struct Pmu {
 
     active: Active,
     tallies: [Tally; 2],
+    /// Whether the CPU has ever reported its arithmetic.
+    sees_arithmetic: bool,
     bts: Bts,
     predictor: Option<Box<Predictor>>,
     fetch_side: Option<FetchSide>,
@@ -76,6 +78,7 @@ struct Active {
     branch_kinds: bool,
     misses: bool,
     fetches: bool,
+    arithmetic: bool,
     accesses: bool,
     /// Whether first-level hits, the data TLB or latencies matter, and not only cache misses.
     every_access: bool,
@@ -102,6 +105,7 @@ impl Pmu {
             lbr: Lbr::new(config.perfmon().map(|perfmon| &perfmon.lbr)),
             active: Active::default(),
             tallies: Default::default(),
+            sees_arithmetic: false,
             bts: Bts::default(),
             predictor: None,
             fetch_side: None,
@@ -232,6 +236,7 @@ impl Pmu {
         active.branches = records_branches || signals.intersects(Signals::FROM_BRANCHES);
         active.misses = signals.intersects(Signals::FROM_PREDICTOR);
         active.fetches = signals.intersects(Signals::FROM_FETCHES);
+        active.arithmetic = signals.intersects(Signals::FROM_ARITHMETIC);
         active.branch_kinds = signals.intersects(Signals::BRANCH_KINDS);
         active.every_access |= signals.intersects(Signals::BEYOND_CACHE_MISSES);
         active.accesses = active.every_access || signals.intersects(Signals::FROM_ACCESSES);

@@ -58,9 +58,21 @@ pub enum Signal {
     LoadWalk,
     StoreStlbHit,
     StoreWalk,
+    // From floating-point arithmetic, as Intel counts it.
+    ScalarDouble,
+    ScalarSingle,
+    Double128,
+    Single128,
+    Double256,
+    Single256,
+    // And as AMD does.
+    AddFlop,
+    MultiplyFlop,
+    DivideFlop,
+    MultiplyAddFlop,
 }
 
-const SIGNALS: usize = Signal::StoreWalk as usize + 1;
+const SIGNALS: usize = Signal::MultiplyAddFlop as usize + 1;
 
 /// A set of signals.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -75,6 +87,8 @@ impl Signals {
     pub const FROM_PREDICTOR: Self = Self::range(Signal::MissedTaken, Signal::MissedReturn);
     pub const FROM_FETCHES: Self = Self::range(Signal::FetchHit, Signal::FetchWalk);
     pub const FROM_ACCESSES: Self = Self::range(Signal::LoadL1, Signal::StoreWalk);
+    pub const FROM_ARITHMETIC: Self = Self::range(Signal::ScalarDouble, Signal::MultiplyAddFlop);
+    pub const FLOPS: Self = Self::range(Signal::AddFlop, Signal::MultiplyAddFlop);
     /// Those from accesses that can occur without a first-level cache miss.
     pub const BEYOND_CACHE_MISSES: Self =
         Self::range(Signal::LoadStlbHit, Signal::StoreWalk).with(Self::of(&[
@@ -138,6 +152,10 @@ impl Tally {
     #[inline]
     pub fn note(&mut self, signal: Signal) {
         self.0[signal as usize] += 1;
+    }
+
+    pub fn add(&mut self, signal: Signal, times: u64) {
+        self.0[signal as usize] += times;
     }
 
     /// Fills in the signals that follow from a run's totals, at `slots` issue slots a cycle.

@@ -9,7 +9,7 @@ use super::exits::Cold;
 use super::flags::Flags;
 use super::flow::Edge;
 use super::gate::{Gate, Grant, Registers};
-use super::layout::{GUEST_RIP, PAGE, TlbPlace};
+use super::layout::{self, GUEST_RIP, PAGE, TlbPlace};
 use super::memory::Checked;
 use super::plan::{Item, Plan};
 use super::routines::Routines;
@@ -83,13 +83,13 @@ impl Builder {
             code: Section::new(),
             other_code: Section::new(),
             gate: Gate::new(),
- info: InstructionInfoFactory::new(),
+            info: InstructionInfoFactory::new(),
             refused: false,
             routines,
             variant: Variant::default(),
             flags: Flags::default(),
             vectors: Vectors::default(),
- own_loop: None,
+            own_loop: None,
             progress: Progress::default(),
             start: Point::default(),
             side_exits: Vec::new(),
@@ -132,7 +132,7 @@ impl Builder {
             let within = following.iter().take_while(|item| item.overhang() == 0).count();
             let done;
             (done, rest) = rest.split_at(self.plain(&rest[..=within]));
-            done.iter().for_each(|item| self.progress.counts += item.op.counts());
+            done.iter().for_each(|item| self.retire(item));
             if let (Some(last), []) = (done.last(), rest) {
                 self.fall_out(last.instruction.next_ip(), plan.end);
             }
@@ -151,6 +151,15 @@ impl Builder {
             self.interpret(item);
         }
         1
+    }
+
+    /// Keeps the flags.
+    fn retire(&mut self, item: &Item) {
+        self.progress.counts += item.op.counts();
+        if let Some(class) = item.op.arithmetic().filter(|_| self.variant.counts_arithmetic()) {
+            let total = layout::arithmetic_total(self.variant.is_user(), class);
+            emit!(self.code ; mov rax, [r15 + total] ; lea rax, [rax + 1] ; mov [r15 + total], rax);
+        }
     }
 
     /// Bails out unless the next page can be fetched from, and starts with `bytes`.

@@ -61,9 +61,8 @@ impl Vectors {
 
     /// A host register with no copy in it, for this guest register.
     fn vacancy(&self, guest: u8, taken: u16) -> Option<u8> {
-        let is_vacant = |&host: &u8| {
-            self.held[usize::from(host)].valid == Part::None && taken >> host & 1 == 0
-        };
+        let is_vacant =
+            |&host: &u8| self.held[usize::from(host)].valid == Part::None && taken >> host & 1 == 0;
         if guest == 0 { Some(0) } else { (1..COPIES).find(is_vacant) }
     }
 
@@ -105,7 +104,10 @@ impl Builder {
                 let idleness = |&host: &u8| {
                     let held = self.vectors.held[usize::from(host)];
                     let uses = |item| vector_registers(item).any(|(_, used)| used == held.guest);
-                    (following.iter().position(uses).unwrap_or(usize::MAX), held.dirty == Part::None)
+                    (
+                        following.iter().position(uses).unwrap_or(usize::MAX),
+                        held.dirty == Part::None,
+                    )
                 };
                 let others = (1..COPIES).filter(|host| taken >> host & 1 == 0);
                 others.max_by_key(idleness).expect("an instruction has few operands")
@@ -127,7 +129,9 @@ impl Builder {
         let at = layout::xmm(held.guest);
         *wide |= part == Part::Whole;
         match (std::mem::replace(&mut held.valid, part), part) {
-            (Part::Lower, _) => emit!(self.code ; vinsertf128 Ry(host), Ry(host), [r15 + at + 16], 1),
+            (Part::Lower, _) => {
+                emit!(self.code ; vinsertf128 Ry(host), Ry(host), [r15 + at + 16], 1)
+            }
             (_, Part::Whole) => emit!(self.code ; vmovdqu Ry(host), [r15 + at]),
             _ if *wide => emit!(self.code ; vmovdqa Rx(host), [r15 + at]),
             _ => emit!(self.code ; movdqa Rx(host), [r15 + at]),
@@ -203,7 +207,8 @@ impl Builder {
                 self.write_back(host);
             }
             if !stays {
-                self.vectors.held[usize::from(host)] = Held { guest: wanted.guest, ..Held::default() };
+                self.vectors.held[usize::from(host)] =
+                    Held { guest: wanted.guest, ..Held::default() };
             }
         }
         (0..).zip(target.held).for_each(|(host, wanted)| self.fill(host, wanted.valid));

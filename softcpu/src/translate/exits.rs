@@ -3,7 +3,9 @@
 use x86::{PAGE_OFFSET, PAGE_SIZE};
 
 use super::builder::{Builder, Loop, Point, Progress};
-use super::layout::{MISS_IS_WIDE, MISS_SIZE, NEXT_ACCESS, NEXT_BRANCH, PAGE, SHADOW_BASE, TSC, TlbPlace};
+use super::layout::{
+    MISS_IS_WIDE, MISS_SIZE, NEXT_ACCESS, NEXT_BRANCH, PAGE, SHADOW_BASE, TSC, TlbPlace,
+};
 use super::links::{self, NO_PAGE};
 use super::plan::End;
 use super::routines::stop;
@@ -158,7 +160,11 @@ impl Builder {
             let spent = self.code.jump(Condition::NE);
             (self.code.call(), spent)
         };
-        self.cold.push(([link, spent, spent], Cold::Unlinked { offset, site: link.0 }, self.vectors));
+        self.cold.push((
+            [link, spent, spent],
+            Cold::Unlinked { offset, site: link.0 },
+            self.vectors,
+        ));
     }
 
     fn go_round(&mut self, own: Loop) {
@@ -192,7 +198,11 @@ impl Builder {
         let Site(site) = self.transfer(transfer);
         assert_eq!(site - frame.0, links::FRAME_TO_JUMP);
         let offset = offset & PAGE_OFFSET;
-        self.cold.push(([spent, absent, other], Cold::UnlinkedAcross { offset, site }, self.vectors));
+        self.cold.push((
+            [spent, absent, other],
+            Cold::UnlinkedAcross { offset, site },
+            self.vectors,
+        ));
     }
 
     /// Goes on at the linear address in R11.
@@ -214,7 +224,7 @@ impl Builder {
         }
         std::mem::swap(&mut self.code, &mut self.other_code);
         while let Some((sites, cold, vectors)) = self.cold.pop() {
- self.vectors = vectors;
+            self.vectors = vectors;
             sites.into_iter().for_each(|site| self.other_code.aim(site, self.code.here()));
             self.emit_cold(cold);
         }
@@ -237,7 +247,7 @@ impl Builder {
             }
             Cold::Vectors { resume, start } => {
                 self.code.call_to(self.routines.ready_vectors);
-self.resume_or_bail(resume, start);
+                self.resume_or_bail(resume, start);
             }
             Cold::Return { resume, start } => {
                 self.test_canonical();

@@ -70,7 +70,7 @@ impl Builder {
             length: op.length,
             taken: true,
             flags,
- vectors: self.vectors,
+            vectors: self.vectors,
             progress,
         };
         let not_taken = Edge { to: Some(instruction.next_ip()), taken: false, ..taken };

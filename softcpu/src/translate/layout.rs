@@ -6,6 +6,7 @@ use x86::{Linear, Segment, Sreg};
 
 use super::section::Section;
 use crate::arch::RIP;
+use crate::arithmetic::Totals;
 use crate::core::Core;
 use crate::memory::TableLayout;
 use crate::retired::{Access, Branch};
@@ -159,6 +160,10 @@ pub(super) const fn register(number: u8) -> i8 {
 
 pub(super) const fn xmm(number: u8) -> i32 {
     far(offset_of!(Core, arch.fpu.0.ymm) + 32 * number as usize)
+}
+
+pub(super) const fn arithmetic_total(user: bool, class: u8) -> i32 {
+    far(offset_of!(Core, records.arithmetic) + Totals::offset(user, class))
 }
 
 pub(super) const fn segment_base(register: Sreg) -> i32 {

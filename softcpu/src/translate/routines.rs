@@ -184,7 +184,13 @@ impl Routines {
             ; add r11, [r15 + rax + tlb.physical()]
             ; mov rax, [r15 + rax + tlb.tag(false)]
             ; mov [BYTE r15 + PAGE], rax
-            ; lea r11, [r11 * 8 + variant.number() as i32]
+            ; lea r11, [r11 * 8 + i32::from(variant.low_bits())]
+        );
+        if variant.counts_arithmetic() {
+            const { assert!(Variant::COUNTS_ARITHMETIC == 1 << 55) };
+            emit!(code ; bts r11, BYTE 55);
+        }
+        emit!(code
             ; imul eax, r11d, MULTIPLIER as i32
             ; shr eax, (32 - SLOT_BITS) as i8
             ; shl eax, size_of::<Slot>().ilog2() as i8
@@ -265,7 +271,9 @@ impl Routines {
                     copies().for_each(|(number, at)| emit!(code ; vmovdqu [rsp + at], Ry(number)));
                     emit!(code ; vzeroupper);
                 },
-                &|code| copies().for_each(|(number, at)| emit!(code ; movdqa [rsp + at], Rx(number))),
+                &|code| {
+                    copies().for_each(|(number, at)| emit!(code ; movdqa [rsp + at], Rx(number)))
+                },
             );
             emit!(code
                 ; stmxcsr [rsp + GUEST_MXCSR]
@@ -286,8 +294,12 @@ impl Routines {
             emit!(code ; ldmxcsr [rsp + GUEST_MXCSR]);
             wide_or_not(
                 code,
-                &|code| copies().for_each(|(number, at)| emit!(code ; vmovdqu Ry(number), [rsp + at])),
-                &|code| copies().for_each(|(number, at)| emit!(code ; movdqa Rx(number), [rsp + at])),
+                &|code| {
+                    copies().for_each(|(number, at)| emit!(code ; vmovdqu Ry(number), [rsp + at]))
+                },
+                &|code| {
+                    copies().for_each(|(number, at)| emit!(code ; movdqa Rx(number), [rsp + at]))
+                },
             );
         });
         forget_stack_page(code);

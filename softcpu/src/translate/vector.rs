@@ -60,7 +60,8 @@ impl Builder {
         }
         // A general register in first place is a result.
         let Some(mut renamed) = rename(item, Usage::REPLACE) else { return false };
-        let options = InstructionInfoOptions::NO_MEMORY_USAGE | InstructionInfoOptions::NO_REGISTER_USAGE;
+        let options =
+            InstructionInfoOptions::NO_MEMORY_USAGE | InstructionInfoOptions::NO_REGISTER_USAGE;
         let first = self.info.info_options(instruction, options).op0_access();
 
         self.ready_vectors(is_vex(item));

@@ -4,7 +4,10 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use x86::{Attributes, Cr0, Cr4, DescriptorTable, Dr7, Efer, Features, Gpr, Rflags, Segment, Sreg, State, Xcr0};
+use x86::{
+    Attributes, Cr0, Cr4, DescriptorTable, Dr7, Efer, Features, Gpr, Rflags, Segment, Sreg, State,
+    Xcr0,
+};
 
 use crate::program;
 

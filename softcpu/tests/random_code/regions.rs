@@ -62,7 +62,9 @@ pub fn code(rng: &mut Rng) -> Vec<u8> {
             bytes.insert(0, ADDRESS_SIZE);
         }
         let instruction = Decoder::new(64, &bytes, DecoderOptions::NONE).decode();
-        if !is_tame(&instruction, &mut info) || is_vector && !encodings.contains(&instruction.encoding()) {
+        if !is_tame(&instruction, &mut info)
+            || is_vector && !encodings.contains(&instruction.encoding())
+        {
             continue;
         }
         bytes.truncate(instruction.len());
@@ -147,10 +149,16 @@ pub fn play(
     cpu.set_translation(translation).unwrap();
     cpu.set_state(&state(rng));
     let (trace_branches, trace_accesses) = (rng.u8(..3) == 0, rng.u8(..3) == 0);
+    let count_arithmetic = rng.bool();
     let mut steps = Vec::new();
     let mut done = 0;
     while done < runs && steps.len() < 20 * runs {
-        let limits = Limits { trace_branches, trace_accesses, ..Limits::cycles(rng.u64(1..2000)) };
+        let limits = Limits {
+            trace_branches,
+            trace_accesses,
+            count_arithmetic,
+            ..Limits::cycles(rng.u64(1..2000))
+        };
         let step = Step::after(debugger.run(&mut cpu, &limits), &limits, &mut cpu);
         let mut state = step.state.clone();
         if step.exit == Exit::Shutdown {

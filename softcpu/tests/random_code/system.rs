@@ -25,6 +25,7 @@ fn limits(rng: &mut Rng) -> Limits {
         yield_on_pause: rarely(),
         trace_branches: rarely(),
         trace_accesses: rarely(),
+        count_arithmetic: rarely(),
         branch_step: rarely(),
     }
 }

@@ -1,7 +1,7 @@
 //! What an embedder can see of a guest, which must not depend on the translator, on what code
 //! is cached, or on a debugger.
 
-use softcpu::{Cpu, Exit, Limits, Retired, Statistics, Trace, Translation};
+use softcpu::{Arithmetic, Cpu, Exit, Limits, Retired, Statistics, Trace, Translation};
 use x86::State;
 
 use crate::debugger::Debugger;
@@ -12,6 +12,7 @@ pub struct Step {
     pub state: State,
     pub retired: Retired,
     trace: Trace,
+    arithmetic: Vec<(Arithmetic, bool, u64)>,
 }
 
 impl Step {
@@ -22,7 +23,9 @@ impl Step {
         if inner + outer < limits.cycles && inner < inner_limit && outer < outer_limit {
             retired.last_ip = 0;
         }
-        Self { exit, state: cpu.state(), retired, trace: std::mem::take(cpu.trace()) }
+        let arithmetic = cpu.arithmetic().collect();
+        cpu.clear_arithmetic();
+        Self { exit, state: cpu.state(), retired, trace: std::mem::take(cpu.trace()), arithmetic }
     }
 
     pub fn instructions(&self) -> u64 {

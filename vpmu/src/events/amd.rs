@@ -6,6 +6,11 @@ use super::{Catalogue, Event, event, families};
 pub const ZEN2: Catalogue = Catalogue { tables: &[ZEN2_ONLY], families: families::ZEN2 };
 
 const ZEN2_ONLY: &[Event] = &[
+    event(0x03, 0x01, "fp_ret_sse_avx_ops.add_sub_flops", ADD_FLOPS),
+    event(0x03, 0x02, "fp_ret_sse_avx_ops.mult_flops", MULTIPLY_FLOPS),
+    event(0x03, 0x04, "fp_ret_sse_avx_ops.div_flops", DIVIDE_FLOPS),
+    event(0x03, 0x08, "fp_ret_sse_avx_ops.mac_flops", MULTIPLY_ADD_FLOPS),
+    event(0x03, 0xFF, "fp_ret_sse_avx_ops.all", FLOPS),
     // rr refuses to record if this one moves.
     event(0x25, 0x08, "ls_locks.spec_lock_hi_spec", NEVER),
     event(0x29, 0x01, "ls_dispatch.ld_dispatch", speculative(LOADS)),

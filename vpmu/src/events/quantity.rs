@@ -65,6 +65,24 @@ pub const CALLS: Quantity = exact("near calls", &[Call, IndirectCall]);
 pub const RETURNS: Quantity = exact("near returns", &[Return]);
 pub const FAR: Quantity = exact("far branches", &[Far]);
 
+pub const SCALAR_DOUBLE: Quantity = exact("scalar double arithmetic", &[ScalarDouble]);
+pub const SCALAR_SINGLE: Quantity = exact("scalar single arithmetic", &[ScalarSingle]);
+pub const SCALAR: Quantity = exact("scalar arithmetic", &[ScalarDouble, ScalarSingle]);
+pub const DOUBLE_128: Quantity = exact("128-bit double arithmetic", &[Double128]);
+pub const SINGLE_128: Quantity = exact("128-bit single arithmetic", &[Single128]);
+pub const DOUBLE_256: Quantity = exact("256-bit double arithmetic", &[Double256]);
+pub const SINGLE_256: Quantity = exact("256-bit single arithmetic", &[Single256]);
+pub const FOUR_ELEMENTS: Quantity = exact("arithmetic on four elements", &[Single128, Double256]);
+pub const PACKED: Quantity =
+    exact("packed arithmetic", &[Double128, Single128, Double256, Single256]);
+pub const AVX_512: Quantity = exact("nothing: there is no AVX-512", &[]);
+pub const ADD_FLOPS: Quantity = exact("elements added or subtracted", &[AddFlop]);
+pub const MULTIPLY_FLOPS: Quantity = exact("elements multiplied", &[MultiplyFlop]);
+pub const DIVIDE_FLOPS: Quantity = exact("quotients and square roots of elements", &[DivideFlop]);
+pub const MULTIPLY_ADD_FLOPS: Quantity = exact("elements of FMAs, twice each", &[MultiplyAddFlop]);
+pub const FLOPS: Quantity =
+    Quantity { signals: Signals::FLOPS, ..exact("floating-point operations", &[]) };
+
 pub const MISSED: Quantity = both("mispredicted branches", MISSED_TAKEN, MISSED_NOT_TAKEN);
 pub const MISSED_CONDITIONAL: Quantity =
     modelled("mispredicted conditional branches", &[MissedTaken, MissedNotTaken]);

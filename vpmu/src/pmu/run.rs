@@ -2,6 +2,7 @@
 
 use super::{Active, Pmu, SLOTS_COUNTER, counters_in};
 use crate::activity::{Activity, Records};
+use crate::arithmetic::Arithmetic;
 use crate::counter::CounterId;
 use crate::cpu::{Access, Branch, BranchKind, Counts, Demand, Guest};
 use crate::ds::pebs::{MemoryInfo, Sample};
@@ -110,7 +111,35 @@ impl Pmu {
         }
     }
 
-    /// Ends a run, whose branches and accesses have been reported, with its totals for each ring.
+    /// Whether the next run must report to [`Self::arithmetic`]. Ask along with [`Self::demand`].
+    #[inline]
+    pub fn counts_arithmetic(&self) -> bool {
+        self.active.arithmetic
+    }
+
+    /// Reports floating-point instructions of the current run, in any order.
+    ///
+    /// Call it even if there were none: until the first call, the floating-point events are taken
+    /// to be unsupported.
+    #[inline]
+    pub fn arithmetic(&mut self, retired: impl Iterator<Item = Arithmetic>) {
+        self.sees_arithmetic = true;
+        if self.active.arithmetic {
+            retired.for_each(|some| some.add_to(&mut self.tallies[usize::from(some.user)]));
+        }
+    }
+
+    #[cold]
+    fn note_unseen_arithmetic(&mut self) {
+        let model = self.config.model();
+        for (counter, &select) in self.counters.iter().zip(&self.selects) {
+            if counter.program.signals.intersects(Signals::FROM_ARITHMETIC) {
+                self.notices.unsupported(model, model.code(select));
+            }
+        }
+    }
+
+    /// Ends a run, of which all else has been reported, with its totals for each ring.
     ///
     /// `last_ip` is the linear address of its last instruction. It is used only if the run
     /// reached a limit of its [`Demand`]. A run that went past one loses no count, but its PMI is
@@ -119,6 +148,9 @@ impl Pmu {
         let slots = self.config.model().spec().slots;
         for (tally, counts) in self.tallies.iter_mut().zip(rings) {
             tally.set_totals(counts, slots);
+        }
+        if self.active.arithmetic && !self.sees_arithmetic {
+            self.note_unseen_arithmetic();
         }
         if self.active.metrics {
             let counted = self.counters[SLOTS_COUNTER.index()].program.rings;
@@ -141,7 +173,7 @@ impl Pmu {
                 self.overflow(id, excess);
             }
         }
-        if self.active.branches || self.active.accesses {
+        if self.active.branches || self.active.accesses || self.active.arithmetic {
             self.tallies = Default::default();
         }
         if pmi || overflow_interrupts && self.skid.start(self.config.skid()) {

@@ -43,13 +43,17 @@ fn encodings(model: Model) -> Vec<(u64, Event)> {
     use Event::*;
     let intel = [(0x3C, Cycles), (0xC0, Instructions), (0xC4, Branches), (0x01A2, Unsupported)];
     let since_haswell = [(0x02C4, Calls), (0x10C4, NotTaken), (0x81D0, Loads)];
+    let since_skylake = [(0x15C7, FpArith(0x15)), (0xFFC7, FpArith(0xFF))];
     match model {
         Model::Zen2 => {
-            vec![(0x76, Cycles), (0xC0, Instructions), (0xC2, Branches), (0x40, LoadsAndStores)]
+            let basic =
+                [(0x76, Cycles), (0xC0, Instructions), (0xC2, Branches), (0x40, LoadsAndStores)];
+            [&basic[..], &[(0xFF03, Flops(0xFF)), (0x0503, Flops(0x05))]].concat()
         }
         Model::Core2 => [&intel[..], &[(0x01C0, Loads), (0x0143, LoadsAndStores)]].concat(),
         Model::Nehalem => [&intel[..], &[(0x010B, Loads), (0x0143, LoadsAndStores)]].concat(),
-        Model::Icelake => [&intel[..], &since_haswell, &[(0x01A4, Slots)]].concat(),
+        Model::Icelake => [&intel[..], &since_haswell, &since_skylake, &[(0x01A4, Slots)]].concat(),
+        Model::Skylake => [&intel[..], &since_haswell, &since_skylake].concat(),
         _ => [&intel[..], &since_haswell].concat(),
     }
 }

@@ -5,13 +5,14 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
-use vpmu::{BranchKind, Config, MSR_RANGES, Model};
+use vpmu::{BranchKind, Config, MSR_RANGES, Model, Operation, Precision, Width};
 
 use crate::pair::{Pair, Step};
 use crate::rig::*;
 
 fn instruction() -> impl Strategy<Value = Instruction> {
     use BranchKind::*;
+    use Operation::*;
     let address = || 0x1000_u64..0x10_0000;
     let transfer = (select(&[Conditional, Call, Return, Far][..]), address(), any::<[bool; 2]>())
         .prop_map(|(kind, to, [taken, to_user])| Transfer {
@@ -21,16 +22,21 @@ fn instruction() -> impl Strategy<Value = Instruction> {
         });
     let access = || proptest::option::weighted(0.4, address());
     let cycles = prop_oneof![3 => Just(1), 1 => 2_u64..12];
-    (address(), any::<bool>(), cycles, access(), access(), proptest::option::of(transfer)).prop_map(
-        |(ip, user, cycles, load, store, branch)| Instruction {
+    let float = proptest::option::of((
+        select(&[Add, Multiply, Divide, MultiplyAdd, DotProduct, Other][..]),
+        select(&[Width::Scalar, Width::Packed128, Width::Packed256][..]),
+        select(&[Precision::Single, Precision::Double][..]),
+    ));
+    (address(), any::<bool>(), cycles, access(), access(), proptest::option::of(transfer), float)
+        .prop_map(|(ip, user, cycles, load, store, branch, float)| Instruction {
             ip,
             user,
             cycles,
             load,
             store,
             branch,
-        },
-    )
+            float,
+        })
 }
 
 /// Mostly values that are about to overflow.

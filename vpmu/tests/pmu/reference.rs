@@ -1,7 +1,7 @@
 //! A naive PMU to compare with. It takes one cycle at a time and one event at a time, and has no
 //! notion of a run.
 
-use vpmu::{BranchKind, Model};
+use vpmu::{BranchKind, Model, Operation, Precision, Width};
 
 use crate::rig::{EDGE, EN, INT, INV, Instruction, LENGTH, OS, OVF_BUF, USR};
 
@@ -19,6 +19,9 @@ pub enum Event {
     NotTaken,
     Loads,
     LoadsAndStores,
+    /// FP_ARITH_INST_RETIRED and AMD's retired SSE/AVX FLOPs, each with its unit mask.
+    FpArith(u8),
+    Flops(u8),
     #[default]
     Unsupported,
 }
@@ -26,7 +29,7 @@ pub enum Event {
 impl Event {
     /// How often the event occurs in one cycle of `instruction`.
     fn occurrences(self, instruction: &Instruction, last_cycle: bool) -> u64 {
-        let Instruction { load, store, branch, .. } = instruction;
+        let Instruction { load, store, branch, float, .. } = instruction;
         match self {
             Self::Cycles => 1,
             Self::Slots => ICELAKE_SLOTS,
@@ -37,6 +40,28 @@ impl Event {
             Self::NotTaken => branch.is_some_and(|branch| branch.to.is_none()).into(),
             Self::Loads => load.is_some().into(),
             Self::LoadsAndStores => u64::from(load.is_some()) + u64::from(store.is_some()),
+            Self::FpArith(umask) => float.map_or(0, |(operation, width, precision)| {
+                let bit = 2 * width as u8 + u8::from(precision == Precision::Single);
+                let twice = matches!(operation, Operation::MultiplyAdd | Operation::DotProduct);
+                u64::from(umask >> bit & 1) << u8::from(twice)
+            }),
+            Self::Flops(umask) => float.map_or(0, |(operation, width, precision)| {
+                let bits: &[u8] = match operation {
+                    Operation::Add => &[0],
+                    Operation::Multiply => &[1],
+                    Operation::Divide => &[2],
+                    Operation::MultiplyAdd => &[3, 3],
+                    Operation::DotProduct => &[0, 1],
+                    _ => &[],
+                };
+                let element = if precision == Precision::Single { 32 } else { 64 };
+                let size = match width {
+                    Width::Packed128 => 128,
+                    Width::Packed256 => 256,
+                    _ => element,
+                };
+                bits.iter().map(|bit| u64::from(umask >> bit & 1) * size / element).sum()
+            }),
             Self::Unsupported => 0,
         }
     }

@@ -3,8 +3,8 @@
 use std::iter::once;
 
 use vpmu::{
-    Access, AccessKind, Branch, BranchKind, Config, Counts, Demand, Guest, Model, Pmu, Registers,
-    Unmapped,
+    Access, AccessKind, Arithmetic, Branch, BranchKind, Config, Counts, Demand, Guest, Model,
+    Operation, Pmu, Precision, Registers, Unmapped, Width,
 };
 
 pub const PMC0: u32 = 0xC1;
@@ -96,6 +96,7 @@ pub struct Instruction {
     pub load: Option<u64>,
     pub store: Option<u64>,
     pub branch: Option<Transfer>,
+    pub float: Option<(Operation, Width, Precision)>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -107,8 +108,15 @@ pub struct Transfer {
 }
 
 pub const LENGTH: u8 = 2;
-pub const NOP: Instruction =
-    Instruction { ip: 0x1000, user: true, cycles: 1, load: None, store: None, branch: None };
+pub const NOP: Instruction = Instruction {
+    ip: 0x1000,
+    user: true,
+    cycles: 1,
+    load: None,
+    store: None,
+    branch: None,
+    float: None,
+};
 
 pub fn nops(count: u64) -> impl Iterator<Item = Instruction> {
     (0..count).map(|n| Instruction { ip: NOP.ip + n, ..NOP })
@@ -120,6 +128,10 @@ pub fn load(address: u64) -> Instruction {
 
 pub fn store(address: u64) -> Instruction {
     Instruction { store: Some(address), ..NOP }
+}
+
+pub fn float(operation: Operation, width: Width, precision: Precision) -> Instruction {
+    Instruction { float: Some((operation, width, precision)), ..NOP }
 }
 
 /// Addresses in the upper half are the kernel's.
@@ -210,7 +222,7 @@ impl Rig {
     }
 
     fn execute(&mut self, instruction: &Instruction, demand: &Demand, counts: &mut Counts) {
-        let Instruction { ip, user, cycles, load, store, branch } = *instruction;
+        let Instruction { ip, user, cycles, load, store, branch, float } = *instruction;
         let next = ip.wrapping_add(LENGTH.into());
         let to = branch.and_then(|branch| branch.to).unwrap_or(next);
         let kind = branch.map(|branch| branch.kind);
@@ -224,6 +236,11 @@ impl Rig {
             counts.conditional_branches += u64::from(kind == Some(BranchKind::Conditional));
             counts.loads += u64::from(load.is_some());
             counts.stores += u64::from(store.is_some());
+        }
+        if self.pmu.counts_arithmetic() {
+            self.pmu.arithmetic(float.into_iter().map(|(operation, width, precision)| {
+                Arithmetic { operation, width, precision, user, instructions: 1 }
+            }));
         }
         for (address, kind) in [(load, AccessKind::Load), (store, AccessKind::Store)] {
             if let (Some(linear), true) = (address, demand.accesses) {

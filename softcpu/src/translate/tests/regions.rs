@@ -1,6 +1,8 @@
 //! Whole regions, fixed sequences included, read back from their bytes.
 
-use iced_x86::{EncodingKind, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
+use iced_x86::{
+    EncodingKind, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
+};
 use x86::PAGE_SIZE;
 
 use super::{as_the_host_decodes, forms, plan};
@@ -54,7 +56,10 @@ fn audit(hot: &[u8], cold: &[u8]) -> usize {
                 Register::R11 => checked = 0,
                 Register::R15 => panic!("{one:?}"),
                 Register::ZMM15 => assert!(
-                    matches!(one.mnemonic(), Mnemonic::Psubw | Mnemonic::Vpsubw | Mnemonic::Vzeroupper),
+                    matches!(
+                        one.mnemonic(),
+                        Mnemonic::Psubw | Mnemonic::Vpsubw | Mnemonic::Vzeroupper
+                    ),
                     "{one:?}"
                 ),
                 _ => {}

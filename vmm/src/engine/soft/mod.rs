@@ -256,6 +256,7 @@ impl Soft {
             ring_cycles: demand.ring_cycles,
             trace_branches: demand.branches,
             trace_accesses: demand.accesses,
+            count_arithmetic: processor.pmu.counts_arithmetic(),
             branch_step: demand.branch_step,
             ..limits
         });

@@ -16,7 +16,7 @@ impl Soft {
             let retired = self.cpu.retired();
             let [kernel, user] = &retired.rings;
             let tsc = processor.tsc(self.now.saturating_add(kernel.cycles + user.cycles));
-            report::pass_trace(self.cpu.trace(), &mut pmu);
+            report::pass_records(&mut self.cpu, &mut pmu);
             let mut onlooker = Onlooker { view: View { cpu: &mut self.cpu, tsc }, number };
             pmu.retire(&retired.rings.map(report::counts), retired.last_ip, &mut onlooker);
         }

@@ -1,6 +1,6 @@
 //! Telling the PMU what the software CPU did. The two crates do not know each other's types.
 
-use softcpu::{Cpu, Retired, Trace};
+use softcpu::{Cpu, Retired};
 use vpmu::{Guest, Pmu, Registers, Unmapped};
 use x86::{Attributes, Efer, Linear, Physical, Sreg};
 
@@ -11,10 +11,11 @@ pub struct View<'a> {
 }
 
 impl View<'_> {
-    /// Gives the PMU the run's trace, and then its totals.
+    /// Gives the PMU the run's records, and then its totals.
     pub fn report(mut self, retired: &Retired, pmu: &mut Pmu) {
+        pass_records(self.cpu, pmu);
+        self.cpu.clear_arithmetic();
         let trace = self.cpu.trace();
-        pass_trace(trace, pmu);
         trace.branches.clear();
         trace.accesses.clear();
         pmu.retire(&retired.rings.map(counts), retired.last_ip, &mut self);
@@ -45,7 +46,9 @@ impl Guest for View<'_> {
 }
 
 #[inline]
-pub fn pass_trace(trace: &Trace, pmu: &mut Pmu) {
+pub fn pass_records(cpu: &mut Cpu, pmu: &mut Pmu) {
+    pmu.arithmetic(cpu.arithmetic().map(arithmetic));
+    let trace = cpu.trace();
     pmu.branches(trace.branches.iter().map(branch));
     pmu.accesses(trace.accesses.iter().map(access));
 }
@@ -54,6 +57,25 @@ pub fn counts(counts: softcpu::Counts) -> vpmu::Counts {
     let softcpu::Counts { cycles, instructions, branches, conditional_branches, loads, stores } =
         counts;
     vpmu::Counts { cycles, instructions, branches, conditional_branches, loads, stores }
+}
+
+fn arithmetic((class, user, instructions): (softcpu::Arithmetic, bool, u64)) -> vpmu::Arithmetic {
+    use softcpu::{Operation, Width};
+    let operation = match class.operation {
+        Operation::Add => vpmu::Operation::Add,
+        Operation::Multiply => vpmu::Operation::Multiply,
+        Operation::Divide => vpmu::Operation::Divide,
+        Operation::MultiplyAdd => vpmu::Operation::MultiplyAdd,
+        Operation::DotProduct => vpmu::Operation::DotProduct,
+        Operation::Other => vpmu::Operation::Other,
+    };
+    let width = match class.width {
+        Width::Scalar => vpmu::Width::Scalar,
+        Width::Packed128 => vpmu::Width::Packed128,
+        Width::Packed256 => vpmu::Width::Packed256,
+    };
+    let precision = if class.double { vpmu::Precision::Double } else { vpmu::Precision::Single };
+    vpmu::Arithmetic { operation, width, precision, user, instructions }
 }
 
 fn branch(branch: &softcpu::Branch) -> vpmu::Branch {
