@@ -107,7 +107,7 @@ fn rdpmc_with_an_interrupt_waiting() {
     with_timer_handler(cpu::wait_for_interrupt);
 }
 
-/// No host records branches for a guest. The nap is longer than the machine stays away.
+/// No host counter can stand in for the LBR. The nap is longer than the machine stays away.
 fn there_and_back() {
     const MARK: u64 = 0x1234_5678_9ABC;
     cpu::write_msr(IA32_KERNEL_GS_BASE, MARK);

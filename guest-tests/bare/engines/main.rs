@@ -40,7 +40,7 @@ fn nap(ticks: u64) {
     with_timer(ticks, cpu::wait_for_interrupt);
 }
 
-/// No host can record branches for a guest, so this moves any machine off KVM.
+/// No host counter can stand in for the LBR, so this moves any machine off KVM.
 fn on_the_software_cpu<T>(body: impl FnOnce() -> T) -> T {
     write_msr(IA32_DEBUGCTL, DEBUGCTL_LBR);
     let result = body();
