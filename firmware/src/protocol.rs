@@ -131,6 +131,8 @@ codes! {
         Close,
         /// (mode, time), and a name, a NUL and a target.
         Symlink,
+        /// The reply has (1 if the kernel has printed anything since the last of these).
+        Heard,
         /// (exit status, bytes of input that the command left unread).
         Exit,
     }

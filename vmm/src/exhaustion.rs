@@ -9,8 +9,7 @@ use std::{fmt, panic, ptr};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use rustix::process::{Resource, getrlimit};
 
-use crate::host::{self, Output};
-use crate::outcome::FAILED;
+use crate::host;
 
 /// More than the main thread's stack grows to.
 const STACK: usize = 512 << 10;
@@ -122,13 +121,10 @@ fn granted(block: *mut u8) -> *mut u8 {
 #[cold]
 fn end() -> ! {
     const START: &str = "vmm: the host has no more memory for vmm";
-    host::restore_terminal();
     let mut line = io::Cursor::new([0; 256]);
     let _ = match LIMIT.get() {
         Some(limit) => writeln!(line, "{START}; {limit}"),
         None => writeln!(line, "{START}; free some, or lower --memory"),
     };
-    let _ = Output::stderr().write_all(&line.get_ref()[..line.position() as usize]);
-    // SAFETY: `_exit` has no preconditions.
-    unsafe { libc::_exit(FAILED.into()) }
+    host::end_at_once(&line.get_ref()[..line.position() as usize])
 }

@@ -9,6 +9,7 @@
 #[path = "../builtins.rs"]
 mod builtins;
 mod collect;
+mod kernel_log;
 mod linux;
 mod mailbox;
 mod plan;
@@ -23,6 +24,7 @@ mod stream_links;
 mod text;
 mod upload;
 
+use kernel_log::KernelLog;
 use mailbox::Mailbox;
 use plan::Plan;
 use protocol::{Request, Step};
@@ -56,6 +58,7 @@ extern "C" fn main() -> ! {
 }
 
 fn run(mailbox: &mut Mailbox) -> Result<(), Failure> {
+    let log = KernelLog::open();
     let boot_steps = linux::watch_children().and_then(|()| Plan::boot(mailbox));
     // A run from a saved machine starts here, so every command pays for what follows.
     mailbox.open();
@@ -75,6 +78,7 @@ fn run(mailbox: &mut Mailbox) -> Result<(), Failure> {
         linux::sync();
     }
     collect::run(&plan, began, mailbox).to("read the --out folder")?;
+    log.drain(mailbox);
     mailbox.send(Request::Exit, &[ending.status.into(), ending.unread.into()], &[]);
     Ok(())
 }

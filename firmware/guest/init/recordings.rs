@@ -21,7 +21,7 @@ fn is_new(status: &Status, began: i64) -> bool {
     status.kind() == S_IFREG && time >= began && time != i64::from(FILE_TIME) * 1_000_000_000
 }
 
-/// Tells vmm of each new perf.data in the guest's memory that the command has made no use of.
+/// Tells vmm of each new recording in the guest's memory that the command has made no use of.
 pub fn report_leftovers(plan: &Plan, began: i64, mailbox: &mut Mailbox) {
     let Ok(Status { device, .. }) = Fd::CWD.status(c"/") else { return };
     for path in plan.all(Step::Search) {
@@ -49,8 +49,10 @@ impl Search<'_> {
         let end = length + 1 + name.count_bytes();
         self.mailbox.data()[length] = b'/';
         self.mailbox.data()[length + 1..end].copy_from_slice(name.to_bytes());
-        if name == c"perf.data" && is_new(&status, self.began) && !status.was_read_since_written() {
-            self.mailbox.call(Request::Leftover, &[], end);
+        if is_new(&status, self.began) && !status.was_read_since_written() {
+            if name == c"perf.data" || is_recording(&folder.open_in(name)?) {
+                self.mailbox.call(Request::Leftover, &[], end);
+            }
         } else if status.kind() == S_IFDIR && status.device == self.device && levels > 0 {
             let inner = folder.open_in(name)?;
             inner.for_each_name(&mut |name| {

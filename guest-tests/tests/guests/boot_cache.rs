@@ -35,6 +35,7 @@ pub fn register(suite: &mut Suite) {
     suite.test("boot_cache/sixteen_runs_share_an_empty_one", sixteen_runs_share_an_empty_one);
     suite.test("boot_cache/a_run_killed_while_saving", a_run_killed_while_saving);
     suite.test("boot_cache/a_guest_cannot_change_it", a_guest_cannot_change_it);
+    suite.test("boot_cache/it_is_no_input", it_is_no_input);
     suite.test("boot_cache/an_unwritable_folder_costs_only_time", an_unwritable_folder);
 }
 
@@ -161,7 +162,7 @@ fn a_guest_cannot_change_it() -> Result {
     const SCRIPT: &str = r#"
         entry=$(echo "$1"/*.boot)
         ! echo x >>"$entry" && ! chmod 600 "$entry" || exit 1
-        cat "$entry" >"$1/copy" && chmod 1600 "$1/copy" && mv "$1/copy" "$entry""#;
+        cat "$entry" >"$1/copy" && chmod 1400 "$1/copy" && mv "$1/copy" "$entry""#;
     let cache = files::new_folder()?;
     let vmm = with_cache(&cache)?;
     let forger = vmm.clone().file("--modules", Kernel::V6_12.modules()?).file("--share", &cache);
@@ -170,6 +171,15 @@ fn a_guest_cannot_change_it() -> Result {
     for is_warm in [false, true] {
         assert_eq!(was_warm(&vmm.clone().options("-- true").run()?.success()?)?, is_warm);
     }
+    Ok(())
+}
+
+fn it_is_no_input() -> Result {
+    let checkout = files::new_folder()?;
+    let vmm = with_cache(&checkout.join("cache"))?.file("--with", &checkout);
+    let vmm = vmm.file("--", Program::busybox()?.0).options("find").args([&checkout]);
+    let [cold, warm] = [vmm.run()?.success()?, vmm.run()?.success()?];
+    assert!(was_warm(&warm)? && cold.stdout() == warm.stdout(), "{cold}{warm}");
     Ok(())
 }
 

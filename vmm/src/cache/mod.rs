@@ -8,9 +8,10 @@ mod key;
 #[cfg(test)]
 mod tests;
 
-use std::ffi::{CStr, CString};
+use std::ffi::{CString, OsStr};
 use std::fs::{DirBuilder, File};
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -20,6 +21,8 @@ use rustix::process::geteuid;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::fuse::SEALED;
+use crate::host;
 use crate::layout::GIB;
 use crate::memory::Ram;
 pub use entry::Entry;
@@ -34,8 +37,8 @@ const ABANDONED: Duration = Duration::from_secs(24 * 60 * 60);
 
 const WHOLE: &str = "boot";
 const PARTIAL: &str = "partial";
-/// Marks a file as vmm's own. No share lets a guest set it, or change a file that has it.
-const SEAL: Mode = Mode::SVTX;
+/// What a run may still have to open after its reservation.
+const SPARE_DESCRIPTORS: usize = 16;
 
 pub struct Cache {
     folder: PathBuf,
@@ -43,8 +46,11 @@ pub struct Cache {
 }
 
 impl Cache {
+    /// Makes the folder now, so that a guest that is shown it finds it on the first run too. What
+    /// keeps it from being made will come up again when there is something to save.
     pub fn new(folder: PathBuf) -> Self {
-        Self { folder, size_limit: SIZE_LIMIT }
+        _ = make(&folder);
+        Self { folder: folder.canonicalize().unwrap_or(folder), size_limit: SIZE_LIMIT }
     }
 
     pub fn folder(&self) -> &Path {
@@ -57,22 +63,25 @@ impl Cache {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
         let metadata = file.metadata()?;
-        let is_sealed = Mode::from_raw_mode(metadata.mode()).contains(SEAL);
+        let is_sealed = Mode::from_raw_mode(metadata.mode()) == SEALED;
         if !(metadata.is_file() && is_sealed && metadata.uid() == geteuid().as_raw()) {
             return Err(io::Error::other("this user's vmm did not write it"));
         }
         // Its time orders it for eviction. The folder may be read-only.
         _ = file.set_modified(SystemTime::now());
+        explain_bus_errors();
         Entry::read(file, key)
     }
 
     /// Opens all that saving will need, which the sandbox would not allow later.
     pub fn reserve(&self, key: Key) -> io::Result<Reservation> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+        make(&self.folder)?;
+        let _spare =
+            (0..SPARE_DESCRIPTORS / 2).map(|_| io::pipe()).collect::<io::Result<Vec<_>>>()?;
         let folder = Dir::new(File::open(&self.folder)?)?;
         let name = CString::new(format!("{key}.{:016x}.{PARTIAL}", fastrand::u64(..)))?;
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let file = openat(folder.fd()?, &name, flags, Mode::RUSR | Mode::WUSR | SEAL)?.into();
+        let file = openat(folder.fd()?, &name, flags, SEALED)?.into();
         Ok(Reservation { folder, name, file, key, size_limit: self.size_limit })
     }
 }
@@ -97,7 +106,7 @@ impl Reservation {
 
     fn evict(&mut self) -> io::Result<()> {
         let names = self.folder.by_ref().flatten().map(|entry| entry.file_name().to_owned());
-        let names: Vec<_> = names.filter(|name| kind_of(name).is_some()).collect();
+        let names: Vec<_> = names.filter(|name| kind_of(name.to_bytes()).is_some()).collect();
         let folder = self.folder.fd()?;
         let describe = |name: CString| {
             let status = statat(folder, &name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
@@ -110,9 +119,8 @@ impl Reservation {
         let mut kept = 0;
         for (used, size, name) in files.into_iter().rev() {
             let is_abandoned =
-                kind_of(&name) == Some(PARTIAL) && now.saturating_sub(used) > ABANDONED;
+                kind_of(name.to_bytes()) == Some(PARTIAL) && now.saturating_sub(used) > ABANDONED;
             if is_abandoned || size > self.size_limit - kept {
-                log::debug!("evicting {name:?}");
                 // Another run may have been first.
                 _ = unlinkat(folder, &name, AtFlags::empty());
             } else {
@@ -129,9 +137,29 @@ impl Drop for Reservation {
     }
 }
 
-/// `None` for a file that is not the cache's, since the user may name any folder.
-fn kind_of(name: &CStr) -> Option<&'static str> {
-    let (key, rest) = name.to_str().ok()?.split_once('.')?;
+fn make(folder: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+/// Guest RAM is a mapping of the entry, and its pages go if someone cuts the file short.
+fn explain_bus_errors() {
+    extern "C" fn on_bus_error(_: libc::c_int) {
+        host::end_at_once(
+            b"vmm: the saved boot that this run started from has been overwritten, or cannot be read; \
+              --boot-cache off does without one\n",
+        )
+    }
+    // SAFETY: the handler only makes system calls, and does not return.
+    unsafe { libc::signal(libc::SIGBUS, on_bus_error as *const () as usize) };
+}
+
+/// Whether a file of this name is the cache's own. The user may name any folder.
+pub fn owns(name: &OsStr) -> bool {
+    kind_of(name.as_bytes()).is_some()
+}
+
+fn kind_of(name: &[u8]) -> Option<&'static str> {
+    let (key, rest) = str::from_utf8(name).ok()?.split_once('.')?;
     blake3::Hash::from_hex(key).ok()?;
     [WHOLE, PARTIAL].into_iter().find(|kind| rest.ends_with(kind))
 }

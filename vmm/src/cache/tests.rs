@@ -47,16 +47,21 @@ fn ram_comes_back_and_a_guests_writes_stay_its_own() {
 fn a_cut_changed_foreign_or_unsealed_entry_is_a_miss() {
     let folder = TempDir::new().unwrap();
     let cache = Cache::new(folder.path().into());
-    let open = |path: &Path| File::options().write(true).open(path).unwrap();
+    let open = |path: &Path| {
+        fs::set_permissions(path, Permissions::from_mode(0o600)).unwrap();
+        let file = File::options().write(true).open(path).unwrap();
+        rustix::fs::fchmod(&file, SEALED).unwrap();
+        file
+    };
     let harms: [&dyn Fn(&Path); 6] = [
         &|path| open(path).set_len(0).unwrap(),
         &|path| open(path).set_len(fs::metadata(path).unwrap().len() - 1).unwrap(),
         &|path| open(path).write_all_at(b"!", 5000).unwrap(),
         &|path| fs::rename(save(&cache, "b"), path).unwrap(),
-        &|path| fs::set_permissions(path, Permissions::from_mode(0o600)).unwrap(),
+        &|path| fs::set_permissions(path, Permissions::from_mode(0o400)).unwrap(),
         &|path| {
             fs::remove_file(path).unwrap();
-            rustix::fs::mkfifoat(rustix::fs::CWD, path, Mode::RWXU | SEAL).unwrap();
+            rustix::fs::mkfifoat(rustix::fs::CWD, path, SEALED).unwrap();
         },
     ];
     for (number, harm) in harms.into_iter().enumerate() {

@@ -5,12 +5,14 @@ mod outputs;
 mod pmu;
 mod values;
 
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use clap::builder::{OsStringValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, CommandFactory, Parser, Subcommand};
+use rustix::process::geteuid;
 use vpmu::{Config, ConfigError, Model};
 
 use crate::command;
@@ -174,12 +176,16 @@ pub enum StatsFormat {
 }
 
 impl Options {
-    /// The folder of the boot cache, unless it is off or the user has no home.
+    /// The folder of the boot cache, unless it is off or the user has no home. Under `sudo -E` the
+    /// home is another's, who could no longer write to the folders that vmm made there.
     pub fn boot_cache(&self) -> Option<PathBuf> {
         match &self.boot_cache {
             Some(word) if word.as_os_str().eq_ignore_ascii_case("off") => None,
             Some(folder) => Some(folder.clone()),
-            None => Some(kernel::user_cache()?.join("boot")),
+            None => Some(kernel::user_cache()?.join("boot")).filter(|folder| {
+                let nearest = folder.ancestors().find_map(|folder| folder.metadata().ok());
+                !geteuid().is_root() || nearest.is_some_and(|it| it.uid() == 0)
+            }),
         }
     }
 

@@ -75,7 +75,7 @@ pub struct KernelLog {
     panicked: bool,
     halted: bool,
     /// Programs write through our init, so that all this is the kernel's own.
-    pub has_init: bool,
+    has_init: bool,
     /// The kernel is to start our init, which has not started the command yet.
     pub awaits_init: bool,
 }

@@ -74,11 +74,6 @@ impl Witness {
 }
 
 impl Session {
-    /// Whether the guest runs vmm's init, and so whether its console will ever be ready.
-    pub fn has_init(&self) -> bool {
-        self.witness.0.lock().unwrap().has_init
-    }
-
     pub fn prepare(
         options: &Options,
         is_linux: bool,
@@ -87,7 +82,7 @@ impl Session {
         control: &Control,
     ) -> Result<Self, Error> {
         let is_console = options.command.is_empty();
-        let has_init = is_linux && !(is_console && initrd.is_some());
+        let has_init = options.has_init(is_linux, initrd.is_some());
         if let Some(option) = options.first_needing_init().filter(|_| !has_init) {
             return Err(if is_linux { Error::NoCommand(option) } else { Error::NotLinux(option) });
         }

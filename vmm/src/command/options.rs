@@ -63,6 +63,10 @@ pub struct Options {
     /// Files that vmm itself will write over during the run, and so must copy before it.
     #[arg(skip)]
     pub overwritten: Vec<PathBuf>,
+
+    /// The folder of the boot cache, with no link in its path.
+    #[arg(skip)]
+    pub cache_folder: Option<PathBuf>,
 }
 
 impl Options {
@@ -76,6 +80,11 @@ impl Options {
     pub(super) fn may_load_modules(&self) -> bool {
         let names_modprobe = |word: &OsString| word.to_string_lossy().contains("modprobe");
         self.modules.is_some() || self.disks > 0 || self.command.iter().any(names_modprobe)
+    }
+
+    /// Whether the guest runs vmm's init.
+    pub fn has_init(&self, is_linux: bool, has_initrd: bool) -> bool {
+        is_linux && !(self.command.is_empty() && has_initrd)
     }
 
     /// The first of the given options that only works through our init.

@@ -10,10 +10,10 @@ use std::io::{self, Cursor, Read};
 use std::path::{Path, PathBuf};
 
 use rustix::process::{Resource, getrlimit};
-use vm_memory::ReadVolatile;
+use vm_memory::bitmap::BitmapSlice;
+use vm_memory::{ReadVolatile, VolatileSlice};
 
 use super::error::{Context, Error};
-use crate::dma::Slice;
 
 const MOST_OPEN_FILES: u64 = 256;
 const LEAST_OPEN_SIZE: u64 = 64 << 10;
@@ -72,7 +72,7 @@ impl Upload {
     }
 
     /// Fills some of `space`, or none at the end.
-    pub fn read(&mut self, mut space: Slice) -> Result<usize, Error> {
+    pub fn read(&mut self, mut space: VolatileSlice<impl BitmapSlice>) -> Result<usize, Error> {
         while let Some(part) = self.0.front_mut() {
             let count = match part {
                 Part::Bytes(bytes) => bytes.read_volatile(&mut space).expect("both are memory"),

@@ -27,6 +27,7 @@ use zerocopy::{Immutable, IntoBytes};
 
 use crate::layout::PAGE_SIZE;
 pub use clock::Clock;
+pub use modes::SEALED;
 use nodes::Nodes;
 use protocol::{Arguments, InHeader, InitIn, InitOut, OutHeader, Rename2In, init, opcode};
 

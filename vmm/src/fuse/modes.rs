@@ -1,7 +1,7 @@
 //! The bits of a mode that the guest may not give to the host's files.
 //!
-//! A regular file with the sticky bit is sealed: the guest can neither make one nor alter one. Linux
-//! has no other use for that bit on a file, so vmm can trust the contents of its own that have it.
+//! A regular file of mode 1400 is sealed: the guest can neither make one nor alter one. Linux has no
+//! use for the sticky bit on a file, so vmm can trust the contents of its own that have that mode.
 
 use rustix::fs::{self, FileType, Mode};
 use rustix::io::{Errno, Result};
@@ -9,10 +9,11 @@ use rustix::io::{Errno, Result};
 use super::nodes::Found;
 
 const SET_ID: Mode = Mode::SUID.union(Mode::SGID);
-const SEAL: Mode = Mode::SVTX;
+pub const SEALED: Mode = Mode::SVTX.union(Mode::RUSR);
 
 pub fn refuse_sealed(file: &Found) -> Result<()> {
-    if has_any(file, SEAL) { Err(Errno::PERM) } else { Ok(()) }
+    let is_sealed = Mode::from_raw_mode(file.stat.st_mode) == SEALED;
+    if is_sealed && file.kind() == FileType::RegularFile { Err(Errno::PERM) } else { Ok(()) }
 }
 
 /// Comes before each change to a file's contents. The host's kernel would leave the set-ID bits if
@@ -27,7 +28,7 @@ pub fn prepare_to_write(file: &Found) -> Result<()> {
 
 /// On a folder the set-group-ID bit only chooses the group of new files.
 pub fn permissions(mode: u32, kind: FileType) -> Mode {
-    let denied = if kind == FileType::Directory { Mode::SUID } else { SET_ID | SEAL };
+    let denied = if kind == FileType::Directory { Mode::SUID } else { SET_ID | Mode::SVTX };
     Mode::from_raw_mode(mode & 0o7777) - denied
 }
 

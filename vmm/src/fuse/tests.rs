@@ -214,7 +214,9 @@ fn the_guest_can_neither_seal_a_file_nor_change_a_sealed_one() {
 
     let fh = guest.open(node, OFlags::WRONLY).unwrap();
     fs::write(guest.at("share/new"), "sealed").unwrap();
-    fs::set_permissions(guest.at("share/new"), fs::Permissions::from_mode(0o1644)).unwrap();
+    fs::set_permissions(guest.at("share/new"), fs::Permissions::from_mode(0o1777)).unwrap();
+    guest.open(node, OFlags::WRONLY).unwrap();
+    fs::set_permissions(guest.at("share/new"), fs::Permissions::from_mode(0o1400)).unwrap();
     let write = TransferIn { fh, size: 1, ..TransferIn::default() };
     let set = |valid| SetattrIn { valid, fh, ..SetattrIn::default() };
     for (opcode, node, arguments) in [

@@ -9,12 +9,23 @@ mod signals;
 mod stdio;
 mod terminal;
 
+use std::io::Write;
+
+use crate::outcome::FAILED;
 pub use control::Control;
 pub use events::{ENGINE_GRACE, Error, start};
 pub use stdio::{Input, Output};
 pub use terminal::{
     CookedMode, ERASE_LINE, RawMode, restore as restore_terminal, tell, window_size,
 };
+
+/// Ends vmm as having failed, from anywhere: it allocates nothing, and takes no lock.
+pub fn end_at_once(message: &[u8]) -> ! {
+    restore_terminal();
+    _ = Output::stderr().write_all(message);
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(FAILED.into()) }
+}
 
 /// The far end of the guest's serial port.
 pub trait Console: Send {

@@ -9,6 +9,7 @@ mod storage;
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::path::PathBuf;
 
 use crate::boot::{self, Entropy, Kernel, Parameters};
 use crate::cache::{self, Cache, Reservation};
@@ -46,6 +47,7 @@ pub fn run(mut options: Options) -> Result<Report, Error> {
     let kernel = options.kernel.as_deref().map_or_else(|| Ok(Kernel::self_test()), Kernel::open)?;
     let is_linux = kernel.is_linux();
     let initrd = options.initrd.as_deref().map(boot::read_initrd).transpose()?;
+    let has_init = options.command.has_init(is_linux, initrd.is_some());
     if options.gdb.is_some() && options.engine() == Choice::Kvm {
         return Err(gdb::Error::Kvm.into());
     }
@@ -56,14 +58,15 @@ pub fn run(mut options: Options) -> Result<Report, Error> {
     choose_pace(&options, &engine, &control);
     let dates = Dates::new(&options, &engine);
     options.command.date = dates.for_init.map(|date| (date, clock_hz));
+    let cache = boot_cache(&options, &engine).filter(|_| has_init).map(Cache::new);
+    options.command.cache_folder = cache.as_ref().map(|cache| cache.folder().into());
     let options = &options;
     let disks =
         options.disk.iter().enumerate().map(storage::disk).collect::<Result<Vec<_>, _>>()?;
 
     let ram = Ram::new(options.memory)?;
-    let session = Session::prepare(&options.command, is_linux, initrd, ram.dma(), &control)?;
-    let has_init = session.has_init();
-    let Session { initrd, kernel_arguments, shares, console, witness } = session;
+    let Session { initrd, kernel_arguments, shares, console, witness } =
+        Session::prepare(&options.command, is_linux, initrd, ram.dma(), &control)?;
     if shares.len() + disks.len() > MAX_PCI_DEVICES {
         return Err(Error::TooManyDevices);
     }
@@ -81,7 +84,6 @@ pub fn run(mut options: Options) -> Result<Report, Error> {
     };
     let boot =
         Boot { config, parameters, memory: options.memory, is_traced: options.pmu_trace.is_some() };
-    let cache = boot_cache(options, &engine).filter(|_| has_init);
     let start = Start::prepare(&ram, kernel, &boot, cache.as_ref())?;
     if is_linux {
         boot::warn_of_hangs(parameters.append);
@@ -189,10 +191,10 @@ impl Driver {
 }
 
 /// Only a repeatable boot can stand for another, and a debugger wants to see it.
-fn boot_cache(options: &Options, engine: &Engine) -> Option<Cache> {
+fn boot_cache(options: &Options, engine: &Engine) -> Option<PathBuf> {
     let serves =
         engine.is_repeatable() && options.gdb.is_none() && options.memory <= cache::MOST_RAM;
-    options.boot_cache().filter(|_| serves).map(Cache::new)
+    options.boot_cache().filter(|_| serves)
 }
 
 /// `None` for a run that takes its randomness from the host.

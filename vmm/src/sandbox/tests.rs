@@ -15,6 +15,7 @@ const NONE: Needs = Needs {
     out: false,
     disks: false,
     gdb: false,
+    boot_cache: false,
     narrowing: false,
 };
 const ALL: Needs = Needs {
@@ -24,6 +25,7 @@ const ALL: Needs = Needs {
     out: true,
     disks: true,
     gdb: true,
+    boot_cache: true,
     narrowing: true,
 };
 
@@ -85,10 +87,11 @@ fn a_call_is_allowed_only_to_the_runs_that_need_it() {
         (open("truncating", O_TRUNC), reading, out),
         (("open", SYS_open, [NULL, O_RDWR.into(), 0]), out, ALL),
         (("unlinkat", SYS_unlinkat, [BAD, NULL, 0]), reading, out),
+        (("renameat", SYS_renameat, [BAD, NULL, BAD]), NONE, Needs { boot_cache: true, ..NONE }),
         (("accept4", SYS_accept4, [BAD, NULL, NULL]), out, ALL),
         (("fdatasync", SYS_fdatasync, [BAD, 0, 0]), out, ALL),
         (("setxattr", SYS_setxattr, [NULL; 3]), out, ALL),
-        (("fchmod", SYS_fchmod, [BAD, 0, 0]), out, ALL),
+        (("fchmod", SYS_fchmod, [BAD, 0, 0]), reading, out),
         (("KVM_RUN", SYS_ioctl, [BAD, KVM_RUN, 0]), not_kvm, ALL),
         (("its own counter", SYS_perf_event_open, [NULL, 0, BAD]), not_kvm, ALL),
     ] {

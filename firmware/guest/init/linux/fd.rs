@@ -175,6 +175,11 @@ impl Fd {
         syscall!(PREAD, self.0, buffer.as_mut_ptr(), buffer.len(), offset)
     }
 
+    pub fn seek_to_end(&self) -> Result<()> {
+        const SEEK_END: usize = 2;
+        syscall!(LSEEK, self.0, 0, SEEK_END).map(drop)
+    }
+
     pub fn write(&self, bytes: &[u8]) -> Result<usize> {
         syscall!(WRITE, self.0, bytes.as_ptr(), bytes.len())
     }

@@ -64,7 +64,10 @@ impl Console for Channel {
             (None, signal::OPEN) => self.open(),
             (None, signal::NO_PROC) => self.lacks("CONFIG_PROC_FS"),
             (None, signal::NO_PAGEMAP) => self.lacks("CONFIG_PROC_PAGE_MONITOR"),
-            _ => self.log.lock().unwrap().push(byte),
+            _ => {
+                self.server.has_heard = true;
+                self.log.lock().unwrap().push(byte);
+            }
         }
     }
 

@@ -45,6 +45,8 @@ pub struct Server {
     called: bool,
     /// Init has yet to hear of a storm of PMIs.
     pub has_storm: bool,
+    /// The kernel has printed something since init last asked.
+    pub has_heard: bool,
     tail: Vec<u8>,
     told_of_leftover: bool,
     /// How many entries of `--out` could not be saved.
@@ -74,6 +76,7 @@ impl Server {
             awaits_input: false,
             called: false,
             has_storm: false,
+            has_heard: false,
             tail: Vec::new(),
             told_of_leftover: false,
             lost: 0,
@@ -123,6 +126,9 @@ impl Server {
             Request::Poll => return self.poll(first != 0, mailbox),
             Request::Output => return self.output(first, &data).into(),
             Request::Leftover => self.leftover(OsStr::from_bytes(&data).as_ref()),
+            Request::Heard => {
+                return Answer::new(Reply::Done, &[mem::take(&mut self.has_heard).into()]);
+            }
             Request::Exit => self.exit(first as u8, second as u32),
             Request::Collect
             | Request::Enter

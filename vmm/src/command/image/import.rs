@@ -12,11 +12,14 @@ use super::environment::Environment;
 use super::loader::Loader;
 use super::script::{self, BASIC_TOOLS};
 use super::tree::{Area, Node, Tree, Walk, sorted_entries};
+use crate::cache;
 use crate::command::error::{Context, Error};
 
 pub struct Importer<'a> {
     tree: &'a mut Tree,
     folder: &'a Path,
+    /// Its entries are no input, and would make a warm run differ from a cold one.
+    boot_cache: Option<&'a Path>,
     search_path: Vec<PathBuf>,
     loader: Loader,
     examined: HashSet<PathBuf>,
@@ -31,10 +34,15 @@ enum Origin {
 
 impl<'a> Importer<'a> {
     /// `folder` is the working directory.
-    pub fn new(tree: &'a mut Tree, folder: &'a Path, environment: &Environment) -> Self {
+    pub fn new(
+        tree: &'a mut Tree,
+        folder: &'a Path,
+        environment: &Environment,
+        boot_cache: Option<&'a Path>,
+    ) -> Self {
         let search_path = std::env::split_paths(&environment.get("PATH")).collect();
         let loader = Loader::new(environment.get("LD_LIBRARY_PATH"));
-        Self { tree, folder, search_path, loader, examined: HashSet::new() }
+        Self { tree, folder, boot_cache, search_path, loader, examined: HashSet::new() }
     }
 
     /// Brings what `--with` names. A bare name may be both a file and a program on PATH.
@@ -158,6 +166,9 @@ impl<'a> Importer<'a> {
     /// Copies a file or a folder over whatever the guest has there. Links inside stay links, and
     /// do not bring their targets: a folder gives the guest nothing from outside itself.
     fn copy(&mut self, path: &Path, origin: Origin) -> Result<(), Error> {
+        if path.parent() == self.boot_cache && path.file_name().is_some_and(cache::owns) {
+            return Ok(());
+        }
         let node = Node::of(path).to("copy", path)?;
         let existing = self.tree.existing(path);
         let is_live = self.tree.is_live(path);

@@ -89,7 +89,8 @@ pub fn build(
     let real_folder = add_working_folders(&mut tree, &folder, &environment, &out.on_host)?;
 
     let words = command_words(options, streams);
-    let mut importer = Importer::new(&mut tree, &folder, &environment);
+    let mut importer =
+        Importer::new(&mut tree, &folder, &environment, options.cache_folder.as_deref());
     options.with.iter().try_for_each(|name| importer.with(name))?;
     let program = importer.command(&words)?;
     if modules.is_some() {
@@ -107,6 +108,10 @@ pub fn build(
     if !shares.is_empty() || options.disks > 0 {
         // A boot that is to serve every command has none of these devices.
         setup.step(Step::Write, &[&"/sys/bus/pci/rescan", &"1"]);
+    }
+    if options.strict {
+        // The command may turn the console down, as `dmesg -n 1` does.
+        setup.step(Step::Write, &[&"/sys/module/printk/parameters/ignore_loglevel", &"1"]);
     }
     setup.extend(drivers);
     let optional = options.modules.is_none().then_some(modules::TAG);
