@@ -51,6 +51,16 @@ static void watch_the_clocks(void)
     last_tsc = tsc;
 }
 
+/* Built for AVX, this keeps its sums in the upper halves too. */
+static void mix_vectors(int seed)
+{
+    typedef double Four __attribute__((vector_size(32)));
+    Four sums = {seed, 1, 2, 3};
+    for (int step = 1; step <= STEPS; step++)
+        sums += (sums + (double)step) / 777;
+    mix(&sums, sizeof sums);
+}
+
 static uint64_t one_round(void)
 {
     static const int modes[] = {FE_UPWARD, FE_DOWNWARD, FE_TOWARDZERO, FE_TONEAREST};
@@ -66,6 +76,7 @@ static uint64_t one_round(void)
             sse += sqrt(sse + step) / 7;
             x87 += sqrtl(x87 + step) / 7;
         }
+        mix_vectors(page);
         uint8_t *place = pages + page * PAGE + page * 16;
         memcpy(place, &sse, sizeof sse);
         mprotect(pages + page * PAGE, PAGE, PROT_READ);

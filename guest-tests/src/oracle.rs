@@ -23,7 +23,7 @@ const USER32_CS: u64 = 0x23;
 
 /// Every instruction that a program retired, the system call that ended it included.
 pub struct Trace {
-    /// Their addresses, in order. A whole REP string instruction appears once.
+    /// Their addresses, in order. A whole REP string instruction or gather appears once.
     pub instructions: Vec<u64>,
     pub exit_status: i32,
     decoded: HashMap<u64, Instruction>,
@@ -68,9 +68,9 @@ impl Trace {
                 Entry::Occupied(known) => *known.get(),
                 Entry::Vacant(new) => *new.insert(decode(&memory, &registers)?),
             };
-            // Stepping stops after each iteration of a REP.
-            if !(instruction.is_string_instruction() && instructions.last() == Some(&registers.rip))
-            {
+            // Stepping stops after each iteration of a REP, and where a gather meets a page fault.
+            let has_parts = instruction.is_string_instruction() || instruction.is_vsib();
+            if !(has_parts && instructions.last() == Some(&registers.rip)) {
                 instructions.push(registers.rip);
             }
             ptrace(libc::PTRACE_SINGLESTEP, pid, std::ptr::null_mut())?;

@@ -8,10 +8,10 @@ use std::hash::{BuildHasherDefault, Hasher};
 use std::ops::Range;
 
 use iced_x86::{DecoderError, Instruction};
-use x86::{MAX_INSTRUCTION_LENGTH, PHYSICAL_BITS, Physical};
+use x86::{Features, MAX_INSTRUCTION_LENGTH, PHYSICAL_BITS, Physical};
 
 use crate::core::Core;
-use crate::decode::{FEATURES, OpMaker, decoder};
+use crate::decode::{OpMaker, decoder};
 use crate::memory::Ram;
 use crate::op::Op;
 use crate::retired::Counts;
@@ -170,7 +170,7 @@ impl Blocks {
             by_key: AddressMap::default(),
             by_page: AddressMap::default(),
             recent: Box::new([0; RECENT_SLOTS]),
-            maker: OpMaker::new(FEATURES),
+            maker: OpMaker::new(Features::V2),
             breakpoint_offsets: Vec::new(),
         }
     }

@@ -3,7 +3,6 @@
 use x86::{Features, Linear, State};
 
 use crate::arch::Arch;
-use crate::decode::FEATURES;
 use crate::exit::{Reply, Request};
 use crate::fault::{Fault, GP, Result, require};
 use crate::memory::{Ram, Tlb};
@@ -60,7 +59,7 @@ impl Core {
             frame: Frame::default(),
             arch: Arch::new(&State::reset()),
             run: Run::default(),
-            features: FEATURES,
+            features: Features::V2,
             offers_cpuid_faulting: false,
             flight: Flight::default(),
             records: Records::default(),

@@ -36,7 +36,7 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    /// Every processor starts in [`State::reset`], and number 0 is selected.
+    /// Every processor starts in [`State::reset`] with [`Features::V2`], and number 0 is selected.
     pub fn new(memory: GuestMemoryMmap, processors: usize) -> Self {
         let mut core = Core::new();
         core.ram = Ram::new(memory);

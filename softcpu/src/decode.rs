@@ -13,15 +13,12 @@ use crate::arithmetic::Arithmetic;
 use crate::exec;
 use crate::op::{HIGH_BYTE, IMMEDIATE, MEMORY, Op};
 
-/// What this CPU offers until [`Cpu::set_features`](crate::Cpu::set_features).
-pub const FEATURES: Features = Features::V2;
-
-/// The most that it can offer.
+/// The most that this CPU can offer.
 pub const IMPLEMENTED: Features = {
     use Feature::*;
     Features::V3
         .with(&[AESNI, PCLMULQDQ, SHA, ADX, RDRAND, RDSEED, FSGSBASE, RDPID])
-        .with(&[XSAVEOPT, XSAVEC, CLFLUSHOPT, CLWB])
+        .with(&[XSAVEOPT, XSAVEC, CLFLUSHOPT, CLWB, PREFETCHW])
 };
 
 /// A decoder of code that starts at `offset` in its page.

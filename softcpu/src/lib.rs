@@ -1,6 +1,6 @@
 //! An x86-64 system CPU in software that stops on an exact instruction.
 //!
-//! It implements x86-64-v2 with x87 and MMX, in real, protected, compatibility and 64-bit mode.
+//! It implements x86-64-v3 and some more, in real, protected, compatibility and 64-bit mode.
 //! It knows nothing of devices, CPUID's answers or performance counters: [`Cpu::run`] returns
 //! when it needs one, and reports what has retired.
 //!
@@ -34,8 +34,8 @@ mod word;
 
 pub use arithmetic::{Arithmetic, Operation, Width};
 pub use cpu::{Cpu, Unmapped};
+pub use decode::IMPLEMENTED;
 pub use decode::missing::MissingInstruction;
-pub use decode::{FEATURES, IMPLEMENTED};
 pub use exit::{Exit, Limits, Reply, Request};
 pub use inspect::InvalidState;
 pub use retired::{Access, AccessKind, Branch, BranchKind, Counts, Retired, Trace};

@@ -2,6 +2,8 @@
 
 use fastrand::Rng;
 
+use crate::devices::MAX_CPUS;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Seed(pub u64);
 
@@ -14,6 +16,8 @@ pub enum Stream {
     Turns,
     /// The skids of one processor's PMU.
     Skid(usize),
+    /// RDRAND and RDSEED.
+    Instructions,
 }
 
 impl Seed {
@@ -22,6 +26,7 @@ impl Seed {
             Stream::Entropy => 0,
             Stream::Turns => 1,
             Stream::Skid(cpu) => 2 + cpu,
+            Stream::Instructions => 2 + MAX_CPUS,
         };
         let mut root = Rng::with_seed(self.0);
         std::iter::repeat_with(|| root.fork()).nth(number).expect("it has no end")

@@ -15,6 +15,7 @@ impl Leaf {
     pub const PERFORMANCE_MONITORING: Self = Self(0xA);
     pub const TOPOLOGY: Self = Self(0xB);
     pub const EXTENDED_STATE: Self = Self(0xD);
+    pub const FREQUENCIES: Self = Self(0x16);
     pub const HYPERVISOR: Self = Self(0x4000_0000);
     /// The last extended leaf.
     pub const EXTENDED: Self = Self(0x8000_0000);

@@ -1,5 +1,6 @@
 //! State that has to go with the machine when it moves.
 
+use core::arch::x86_64::{__cpuid, __cpuid_count};
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bare::apic::{self, DELIVER_NMI};
@@ -15,6 +16,8 @@ use crate::{
 
 bare::tests![
     fpu_registers,
+    upper_halves,
+    cpuid_faulting,
     system_registers,
     a_blocked_nmi,
     a_waiting_interrupt,
@@ -66,6 +69,75 @@ fn fpu_registers() {
     expect("MXCSR", word(before, MXCSR, 32), word(after, MXCSR, 32));
     let changed = (STACK..END).step_by(8).filter(|&at| word(before, at, 64) != word(after, at, 64));
     expect("changed words of x87 and XMM registers", 0, changed.count() as u64);
+}
+
+/// The state goes from KVM to the software CPU, where XMM1's halves change places, and back.
+fn upper_halves() {
+    const CR4_OSXSAVE: u64 = 1 << 18;
+    const ALL_COMPONENTS: u64 = 7;
+    const AVX: u32 = 1 << 28;
+    if __cpuid(1).ecx & AVX == 0 {
+        return bare::skip("the processor has no AVX");
+    }
+    let [before, after] = [(); 2].map(|()| memory::allocate(1));
+    (0..64).for_each(|word| memory::write(before + 8 * word, !word));
+    let cr4 = cpu::cr4();
+    cpu::set_cr4(cr4 | CR4_OSXSAVE);
+    snippet!("xsetbv").with(|r| r.rax = ALL_COMPONENTS).finish();
+    let mut trip = snippet!(
+        r".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
+        r"vmovdqa ymm\n, [rsi + 32 * \n]",
+        ".endr",
+        "wrmsr",
+        "vperm2f128 ymm1, ymm1, ymm1, 1",
+        "xor eax, eax",
+        "wrmsr",
+        "sti",
+        "hlt",
+        "cli",
+        r".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
+        r"vmovdqa [rdi + 32 * \n], ymm\n",
+        ".endr",
+        "vzeroupper",
+    );
+    (trip.rsi, trip.rdi) = (before, after);
+    trip.set_wrmsr_operands(IA32_DEBUGCTL, DEBUGCTL_LBR);
+    with_timer(LONG_NAP, || trip.finish());
+    for word in 0..64 {
+        let expected = !if word / 4 == 1 { word ^ 2 } else { word };
+        expect(format_args!("word {word}"), Hex(expected), Hex(memory::read(after + 8 * word)));
+    }
+
+    let area_size = || u64::from(__cpuid_count(0xD, 0).ebx);
+    expect("the size of an XSAVE area", 832, area_size());
+    on_the_software_cpu(|| {
+        expect("and after a move", 832, area_size());
+        snippet!("xsetbv").with(|r| r.rax = 1).finish();
+    });
+    return_to_kvm();
+    expect("XCR0 as the software CPU set it", 1, snippet!("xgetbv").finish().rax);
+    expect("the size for that", 576, area_size());
+    cpu::set_cr4(cr4);
+}
+
+fn cpuid_faulting() {
+    const MSR_PLATFORM_INFO: u32 = 0xCE;
+    const MSR_MISC_FEATURES_ENABLES: u32 = 0x140;
+    if read_msr(MSR_PLATFORM_INFO) & 1 << 31 == 0 {
+        return bare::skip("the processor has no CPUID faulting");
+    }
+    let faults = || snippet!("cpuid").mode(Mode::User).run().vector == 13;
+    write_msr(MSR_MISC_FEATURES_ENABLES, 1);
+    on_the_software_cpu(|| {
+        expect("a fault after a move", true, faults());
+        write_msr(MSR_MISC_FEATURES_ENABLES, 0);
+    });
+    return_to_kvm();
+    expect("once it is off", false, faults());
+    on_the_software_cpu(|| write_msr(MSR_MISC_FEATURES_ENABLES, 1));
+    return_to_kvm();
+    expect("after a move back", true, faults());
+    write_msr(MSR_MISC_FEATURES_ENABLES, 0);
 }
 
 fn system_registers() {

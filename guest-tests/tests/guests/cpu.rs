@@ -24,6 +24,7 @@ const PVM_DEPARTURES: &[(&str, &str)] = &[
     ("shadow/a_watchpoint_follows_a_system_call", "has no data breakpoints"),
     ("shadow/a_watchpoint_follows_a_software_interrupt", "has no data breakpoints"),
     ("compatibility/legacy_instructions", "raises #UD for DAA"),
+    ("moves/cpuid_faulting", "cannot make CPUID fault"),
 ];
 
 pub fn register(suite: &mut Suite) {
@@ -62,7 +63,7 @@ fn all_tests(engine: Engine, options: &str) -> Result {
     Vmm::bare_metal(engine, Some("cpu"))?.options("--cpus 2").options(options).run()?.verdict()
 }
 
-fn host_is_faithful(engine: Engine, test: &str) -> Result {
+pub fn host_is_faithful(engine: Engine, test: &str) -> Result {
     engine.require()?;
     let assisted =
         ["kvm_intel", "kvm_amd"].iter().any(|name| Path::new("/sys/module").join(name).exists());

@@ -9,6 +9,7 @@ mod disks;
 mod engines;
 mod gdb;
 mod host;
+mod isa;
 mod machine;
 mod misbehaving;
 mod oracle;
@@ -32,6 +33,7 @@ fn main() -> std::process::ExitCode {
         engines::register(suite);
         gdb::register(suite);
         host::register(suite);
+        isa::register(suite);
         machine::register(suite);
         misbehaving::register(suite);
         oracle::register(suite);

@@ -16,6 +16,7 @@ use rustix::process::geteuid;
 use vpmu::{Config, ConfigError, Model};
 
 use crate::command;
+use crate::engine::isa::InstructionSet;
 use crate::seed::Seed;
 use crate::survey::Choice;
 pub use kernel::NoKernel;
@@ -106,11 +107,15 @@ pub struct Options {
     #[arg(value_parser = engines())]
     engine: Choice,
 
-    /// The processor whose identity and PMU the guest sees
+    /// The processor whose identity, instructions and PMU the guest sees
     #[arg(long, value_name = "MODEL", default_value_t, ignore_case = true, value_parser = models())]
     pub cpu: Model,
 
-    /// Departures from that PMU: width=BITS, counters=N, full-width-writes=on|off, skid=N or A..B
+    /// Which instructions it has
+    #[arg(long, value_name = "SET", default_value = "model", ignore_case = true)]
+    isa: Isa,
+
+    /// Departures from its PMU: width=BITS, counters=N, full-width-writes=on|off, skid=N or A..B
     #[arg(long, value_name = "KEY=VALUE,...", value_delimiter = ',')]
     #[arg(value_parser = Departure::parse)]
     pmu: Vec<Departure>,
@@ -119,7 +124,7 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     pub pmu_trace: Option<PathBuf>,
 
-    /// Choose the guest's entropy, its CPUs' interleaving and its skids. One seed replays a run
+    /// Choose the guest's random numbers, its CPUs' interleaving and its skids. One seed replays a run
     #[arg(long, value_name = "N", value_parser = values::seed, allow_negative_numbers = true)]
     pub seed: Option<Seed>,
 
@@ -159,6 +164,15 @@ pub struct Disk {
 pub enum Date {
     Now,
     At(SystemTime),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum Isa {
+    /// The model's own: from haswell on, AVX2, FMA, BMI, AES and more, but no AVX-512
+    Model,
+    /// x86-64-v2 for every model, which keeps the user-mode counts of vmm 0.1
+    #[value(alias = "x86-64-v2")]
+    V2,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -206,6 +220,14 @@ impl Options {
         match self.engine {
             Choice::Auto if needs_soft => Choice::Soft,
             choice => choice,
+        }
+    }
+
+    /// What `--cpu` and `--isa` ask for together.
+    pub fn instruction_set(&self) -> InstructionSet {
+        match self.isa {
+            Isa::Model => InstructionSet::of(self.cpu),
+            Isa::V2 => InstructionSet::V2,
         }
     }
 

@@ -1,17 +1,18 @@
 //! What CPUID tells the guest, on either engine.
 //!
-//! The instruction set is the software CPU's whatever the model and the host, since a guest on KVM
-//! may move there at any moment. The model gives the identity, the caches and the PMU. The
-//! processors are the cores of one package, with no SMT. There are no paravirtual leaves.
+//! It offers only what the software CPU implements, since a guest on KVM may move there at any
+//! moment. The model gives the identity, the caches and the PMU. The processors are the cores of
+//! one package, with no SMT. There are no paravirtual leaves.
 
-use vpmu::{CacheGeometry, Config, Vendor};
-use x86::cpuid::{AMD_REPEATED, EDX, Leaf};
-use x86::{Feature, Features, LINEAR_BITS, PHYSICAL_BITS};
+use vpmu::{CacheGeometry, Config, Model, Vendor};
+use x86::cpuid::{AMD_REPEATED, EBX, ECX, EDX, Leaf};
+use x86::xsave::YMM_HI128;
+use x86::{Feature, Features, LINEAR_BITS, PHYSICAL_BITS, Xcr0};
 
+use super::isa::InstructionSet;
 use super::speculation::Immunity;
 
-/// rr takes a processor that has leaf 0xD to have XSAVE, and cannot replay.
-const LAST_BASIC: Leaf = Leaf::TOPOLOGY;
+pub const BUS_HZ: u64 = 100_000_000;
 /// Leaf 2's way to say that leaf 4 describes the caches.
 const SEE_CACHE_PARAMETERS: u32 = 0xFF01;
 /// Leaf 0x8000_0006's way to say that leaf 0x8000_001D gives the associativity.
@@ -21,6 +22,7 @@ const SEE_AMD_CACHE_PARAMETERS: u32 = 9;
 #[derive(Clone, Copy)]
 pub struct Identity {
     pub pmu: Config,
+    pub isa: InstructionSet,
     pub cpus: usize,
     pub clock_hz: u64,
     pub immunity: Immunity,
@@ -30,16 +32,16 @@ pub struct Identity {
 
 impl Identity {
     /// As on the software CPU.
-    pub fn new(pmu: Config, cpus: usize, clock_hz: u64) -> Self {
-        Self { pmu, cpus, clock_hz, immunity: Immunity::of_software_cpu(), tsc_deadline: true }
+    pub fn new(pmu: Config, isa: InstructionSet, cpus: usize, clock_hz: u64) -> Self {
+        Self { pmu, isa, cpus, clock_hz, immunity: Immunity::of_software_cpu(), tsc_deadline: true }
     }
 
     /// All that CPUID announces, but for the PMU.
     pub fn features(&self) -> Features {
         use Feature::*;
-        let &Self { pmu, cpus, immunity, tsc_deadline, .. } = self;
+        let &Self { pmu, isa, cpus, immunity, tsc_deadline, .. } = self;
         let amd = pmu.model().vendor() == Vendor::Amd;
-        softcpu::FEATURES
+        isa.features
             .with(&[HYPERVISOR, ARAT, INVARIANT_TSC, ARCH_CAPABILITIES])
             .with(&[FDP_EXCPTN_ONLY, ZERO_FCS_FDS, ERMS, FSRM])
             // With this, Linux trusts the TSC without watching it against a slower clock.
@@ -53,6 +55,17 @@ impl Identity {
             .with_if(amd && immunity.srso, &[SRSO_NO])
             .with_if(amd && immunity.tsa, &[TSA_SQ_NO, TSA_L1_NO, TSA_FILL_NO])
     }
+
+    /// That of the real processor, if it has XSAVE. rr takes any that has leaf 0xD to have that.
+    fn last_basic_leaf(&self) -> Leaf {
+        match self.pmu.model() {
+            _ if !self.isa.features.has(Feature::XSAVE) => Leaf::TOPOLOGY,
+            Model::Skylake => Leaf::FREQUENCIES,
+            Model::Icelake => Leaf(0x1B),
+            Model::Zen2 => Leaf(0x10),
+            _ => Leaf::EXTENDED_STATE,
+        }
+    }
 }
 
 pub struct Entry {
@@ -65,6 +78,7 @@ pub struct Entry {
 
 /// The leaves of one processor.
 pub struct Cpuid {
+    pub isa: InstructionSet,
     leaves: Vec<Entry>,
     vendor: Vendor,
     apic_id: u32,
@@ -73,9 +87,10 @@ pub struct Cpuid {
 impl Cpuid {
     pub fn new(identity: &Identity, cpu: usize) -> Self {
         let vendor = identity.pmu.model().vendor();
-        let mut cpuid = Self { leaves: Vec::new(), vendor, apic_id: cpu as u32 };
+        let mut cpuid = Self { isa: identity.isa, leaves: Vec::new(), vendor, apic_id: cpu as u32 };
         cpuid.add_names(identity);
         cpuid.add_features(identity);
+        cpuid.add_extended_state();
         cpuid.add_caches(identity);
         cpuid.add_topology(identity);
         match vendor {
@@ -96,20 +111,29 @@ impl Cpuid {
     }
 
     /// Answers as hardware does, and as KVM does when it is given [`Self::leaves`].
-    pub fn query(&self, number: u32, subleaf: u32) -> [u32; 4] {
-        let leaf = Leaf(number);
-        let last_of = |first| self.find(first, 0).map(|[last, ..]| Leaf(last));
-        let in_range = |first| last_of(first).is_some_and(|last| (first..=last).contains(&leaf));
-        match self.find(leaf, subleaf) {
-            Some(registers) => registers,
-            None if leaf == Leaf::TOPOLOGY => [0, 0, subleaf & 0xFF, self.apic_id],
-            None if self.vendor == Vendor::Amd => [0; 4],
-            None if [Leaf::BASIC, Leaf::HYPERVISOR, Leaf::EXTENDED].into_iter().any(in_range) => {
-                [0; 4]
+    pub fn answer(&self, number: u32, subleaf: u32, osxsave: bool, xcr0: Xcr0) -> [u32; 4] {
+        let leaf = self.redirect(Leaf(number));
+        let mut registers = self.find(leaf, subleaf).unwrap_or_default();
+        match (leaf, subleaf) {
+            (Leaf::FEATURES, _) if osxsave => {
+                registers[ECX] |= Features::of(&[Feature::OSXSAVE]).cpuid(leaf, 0)[ECX];
             }
-            // Intel answers a leaf that is out of range with its last basic one.
-            None => self.query(LAST_BASIC.0, subleaf),
+            (Leaf::TOPOLOGY, 2..) => registers = [0, 0, subleaf & 0xFF, self.apic_id],
+            (Leaf::EXTENDED_STATE, 0 | 1) => {
+                let format = if subleaf == 0 { Feature::XSAVE } else { Feature::XSAVEC };
+                registers[EBX] = when(self.isa.features.has(format), xcr0.area_size() as u32);
+            }
+            _ => {}
         }
+        registers
+    }
+
+    /// Intel answers a leaf that is out of range with its last basic one.
+    fn redirect(&self, leaf: Leaf) -> Leaf {
+        let last_of = |first| self.find(first, 0).map_or(first, |[last, ..]| Leaf(last));
+        let in_range = |first| (first..=last_of(first)).contains(&leaf);
+        let exists = [Leaf::BASIC, Leaf::HYPERVISOR, Leaf::EXTENDED].into_iter().any(in_range);
+        if exists || self.vendor == Vendor::Amd { leaf } else { last_of(Leaf::BASIC) }
     }
 
     fn find(&self, leaf: Leaf, subleaf: u32) -> Option<[u32; 4]> {
@@ -134,7 +158,7 @@ impl Cpuid {
             Vendor::Intel => Leaf::SIZES,
             Vendor::Amd => Leaf::AMD_FEATURES_2,
         };
-        self.add(Leaf::BASIC, [LAST_BASIC.0, ebx, ecx, edx]);
+        self.add(Leaf::BASIC, [identity.last_basic_leaf().0, ebx, ecx, edx]);
         let amd = self.vendor == Vendor::Amd;
         self.add(Leaf::EXTENDED, [last_extended.0, when(amd, ebx), when(amd, ecx), when(amd, edx)]);
 
@@ -159,12 +183,28 @@ impl Cpuid {
         self.add(Leaf::POWER, [0; 4]);
         self.add_subleaves(Leaf::STRUCTURED_FEATURES, [[2, 0, 0, 0], [0; 4], [0; 4]]);
 
-        let repeated = softcpu::FEATURES.cpuid(Leaf::FEATURES, 0)[EDX] & AMD_REPEATED;
+        // Leaf 0x15 stays empty, or Linux would take the rate of the APIC's timer from it.
+        if identity.last_basic_leaf() >= Leaf::FREQUENCIES {
+            let [core, bus] = [identity.clock_hz, BUS_HZ].map(|hz| (hz / 1_000_000) as u32);
+            self.add(Leaf::FREQUENCIES, [core, core, bus, 0]);
+        }
+
+        let repeated = identity.isa.features.cpuid(Leaf::FEATURES, 0)[EDX] & AMD_REPEATED;
         self.add(Leaf::EXTENDED_FEATURES, [when(amd, signature), 0, 0, when(amd, repeated)]);
         self.add(Leaf::EXTENDED_POWER, [0; 4]);
 
         let cores = when(amd, core_id_bits(cpus) << 12 | (cpus as u32 - 1));
         self.add(Leaf::SIZES, [LINEAR_BITS << 8 | PHYSICAL_BITS, 0, cores, 0]);
+    }
+
+    /// [`Self::answer`] fills in the sizes that follow from XCR0.
+    fn add_extended_state(&mut self) {
+        if self.isa.features.has(Feature::XSAVE) {
+            let all = self.isa.features.components();
+            let components = [all.0 as u32, 0, all.area_size() as u32, 0];
+            let avx = [YMM_HI128.len() as u32, YMM_HI128.start as u32, 0, 0];
+            self.add_subleaves(Leaf::EXTENDED_STATE, [components, [0; 4], avx]);
+        }
     }
 
     fn add_caches(&mut self, identity: &Identity) {
@@ -247,12 +287,20 @@ fn words<const N: usize>(text: &[u8]) -> [u32; N] {
 
 #[cfg(test)]
 mod tests {
-    use vpmu::Model;
-
     use super::*;
 
+    impl Cpuid {
+        /// As after a reset.
+        fn query(&self, number: u32, subleaf: u32) -> [u32; 4] {
+            self.answer(number, subleaf, false, Xcr0::X87)
+        }
+    }
+
     fn cpuid(model: Model, cpus: usize, cpu: usize) -> Cpuid {
-        Cpuid::new(&Identity::new(Config::new(model), cpus, 4_700_000_000), cpu)
+        Cpuid::new(
+            &Identity::new(Config::new(model), InstructionSet::of(model), cpus, 4_700_000_000),
+            cpu,
+        )
     }
 
     #[test]
@@ -270,7 +318,7 @@ mod tests {
     #[test]
     fn each_feature_has_a_leaf_to_stand_in() {
         for (model, cpus) in Model::ALL.into_iter().zip([1, 2].into_iter().cycle()) {
-            let identity = Identity::new(Config::new(model), cpus, 0);
+            let identity = Identity::new(Config::new(model), InstructionSet::of(model), cpus, 0);
             let cpuid = Cpuid::new(&identity, 0);
             let read = Features::from_cpuid(|leaf, subleaf| cpuid.query(leaf.0, subleaf));
             assert_eq!(read, identity.features(), "{model}");
@@ -294,6 +342,18 @@ mod tests {
     }
 
     #[test]
+    fn what_the_system_has_turned_on_shows() {
+        let (haswell, skylake) = (cpuid(Model::Haswell, 1, 0), cpuid(Model::Skylake, 1, 0));
+        let osxsave = |on| skylake.answer(1, 0, on, Xcr0(1))[2] >> 27 & 1;
+        assert_eq!([false, true].map(osxsave), [0, 1]);
+        assert_eq!(skylake.answer(0xD, 0, true, Xcr0(3)), [7, 576, 832, 0]);
+        assert_eq!(skylake.answer(0xD, 1, true, Xcr0(7)), [3, 832, 0, 0]);
+        assert_eq!(skylake.answer(0xD, 2, true, Xcr0(7)), [256, 576, 0, 0]);
+        assert_eq!(haswell.answer(0xD, 1, true, Xcr0(7)), [1, 0, 0, 0]);
+        assert_eq!(haswell.answer(0xE, 0, true, Xcr0(7)), [7, 832, 832, 0]);
+    }
+
+    #[test]
     fn five_cpus_are_five_cores_of_one_package() {
         let cpuid = cpuid(Model::Skylake, 5, 4);
         assert_eq!(cpuid.query(1, 0)[1] >> 24, 4);
@@ -305,7 +365,7 @@ mod tests {
     #[test]
     fn a_leaf_out_of_range_is_the_last_basic_one_on_intel_and_zero_on_amd() {
         let intel = cpuid(Model::Skylake, 1, 0);
-        assert_eq!(intel.query(0x4000_0100, 0), intel.query(0xB, 0));
+        assert_eq!(intel.query(0x4000_0100, 0), [4700, 4700, 100, 0]);
         assert_eq!(intel.query(9, 0), [0; 4]);
         assert_eq!(cpuid(Model::Zen2, 1, 0).query(0x4000_0100, 0), [0; 4]);
     }

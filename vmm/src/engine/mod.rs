@@ -4,6 +4,7 @@ pub mod counters;
 pub mod cpuid;
 mod error;
 mod forced;
+pub mod isa;
 pub mod journal;
 pub mod kvm;
 pub mod mover;
@@ -19,6 +20,7 @@ use std::time::Duration;
 
 use cpuid::Identity;
 pub use error::Error;
+use isa::InstructionSet;
 use rate::Rate;
 use speculation::Immunity;
 pub use stop::Stop;
@@ -85,9 +87,21 @@ impl Engine {
         }
     }
 
+    /// As much of `wanted` as this engine can run. It warns of what matters and is left out.
+    pub fn instruction_set(&self, wanted: InstructionSet) -> InstructionSet {
+        let (set, warning) = wanted.within(match self {
+            Self::Soft => isa::of_software_cpu(),
+            Self::Kvm(host) => host.features,
+        });
+        warning.inspect(|text| log::warn!("{text}"));
+        // Without VMX or SVM, CPUID in ring 3 goes straight to the host's processor.
+        let can_fault = !matches!(self, Self::Kvm(host) if host.support.module.is_none());
+        InstructionSet { cpuid_faulting: set.cpuid_faulting && can_fault, ..set }
+    }
+
     /// What a machine's processors say of themselves on this engine.
-    pub fn identity(&self, pmu: vpmu::Config, cpus: usize) -> Identity {
-        let mut identity = Identity::new(pmu, cpus, self.clock_hz());
+    pub fn identity(&self, pmu: vpmu::Config, isa: InstructionSet, cpus: usize) -> Identity {
+        let mut identity = Identity::new(pmu, isa, cpus, self.clock_hz());
         if let Self::Kvm(host) = self {
             (identity.immunity, identity.tsc_deadline) = (Immunity::of_host(), host.tsc_deadline);
         }

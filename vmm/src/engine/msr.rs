@@ -4,13 +4,12 @@
 use serde::{Deserialize, Serialize};
 use vpmu::Vendor;
 use x86::Msr;
-use x86::msr::{DeCfg, FeatureControl, Hwcr, MiscEnable, PredCmd, SpecCtrl};
+use x86::msr::{DeCfg, FeatureControl, Hwcr, MiscEnable, PlatformInfo, PredCmd, SpecCtrl};
 
-use super::cpuid::Identity;
+use super::cpuid::{BUS_HZ, Identity};
 
 /// Higher than any real revision, so that Linux finds no erratum unmended.
 const MICROCODE_REVISION: u64 = 0x7FFF_FFFF;
-const BUS_HZ: u64 = 100_000_000;
 
 /// The instruction raises #GP(0).
 #[derive(Debug, PartialEq, Eq)]
@@ -38,7 +37,7 @@ struct Register {
 pub struct PlainMsrs(Vec<Register>);
 
 impl PlainMsrs {
-    pub fn new(&Identity { pmu, clock_hz, immunity, .. }: &Identity) -> Self {
+    pub fn new(&Identity { pmu, isa, clock_hz, immunity, .. }: &Identity) -> Self {
         use Access::{Allows, Changes, Command, ReadOnly};
         let mut registers = vec![
             (Msr::IA32_ARCH_CAPABILITIES, immunity.arch_capabilities.0, ReadOnly),
@@ -53,12 +52,13 @@ impl PlainMsrs {
             ]);
         }
         let misc_enable = MiscEnable::FAST_STRINGS.0 | pmu.misc_enable();
+        let platform = PlatformInfo::CPUID_FAULTING.when(isa.cpuid_faulting);
         match pmu.model().vendor() {
             Vendor::Intel => registers.extend([
                 (Msr::IA32_PLATFORM_ID, 0, ReadOnly),
                 (Msr::IA32_FEATURE_CONTROL, FeatureControl::LOCK.0, ReadOnly),
                 (Msr::IA32_BIOS_SIGN_ID, MICROCODE_REVISION << 32, Changes(0)),
-                (Msr::MSR_PLATFORM_INFO, (clock_hz / BUS_HZ) << 8, ReadOnly),
+                (Msr::MSR_PLATFORM_INFO, (clock_hz / BUS_HZ) << 8 | platform.0, ReadOnly),
                 (Msr::IA32_MISC_ENABLE, misc_enable, Changes(MiscEnable::FAST_STRINGS.0)),
             ]),
             Vendor::Amd => registers.extend([
@@ -98,9 +98,15 @@ mod tests {
     use vpmu::{Config, Model};
 
     use super::*;
+    use crate::engine::isa::InstructionSet;
 
     fn msrs(model: Model) -> PlainMsrs {
-        PlainMsrs::new(&Identity::new(Config::new(model), 1, 3_000_000_000))
+        PlainMsrs::new(&Identity::new(
+            Config::new(model),
+            InstructionSet::of(model),
+            1,
+            3_000_000_000,
+        ))
     }
 
     #[test]

@@ -82,10 +82,11 @@ impl Image {
     }
 }
 
-/// gdb finds the first three by name, and expects exactly these registers in them.
+/// gdb finds the first four by name, and expects exactly these registers in them.
 const CORE: &str = "org.gnu.gdb.i386.core";
 const SSE: &str = "org.gnu.gdb.i386.sse";
 const SEGMENTS: &str = "org.gnu.gdb.i386.segments";
+const AVX: &str = "org.gnu.gdb.i386.avx";
 const SYSTEM: &str = "vmm.system";
 
 /// Each type of flags, with the names of its bits from bit 0 on.
@@ -94,7 +95,7 @@ const FLAGS: [(&str, &str); 5] = [
     ("eflags", "CF - PF - AF - ZF SF TF IF DF OF - - NT - RF VM AC VIF VIP ID"),
     ("mxcsr", "IE DE ZE OE UE PE DAZ IM DM ZM OM UM PM - - FZ"),
     ("cr0", "PE MP EM TS ET NE - - - - - - - - - - WP - AM - - - - - - - - - - NW CD PG"),
-    ("cr4", "- - TSD DE PSE PAE MCE PGE PCE OSFXSR OSXMMEXCPT"),
+    ("cr4", "- - TSD DE PSE PAE MCE PGE PCE OSFXSR OSXMMEXCPT - - - - - FSGSBASE - OSXSAVE"),
     ("efer", "SCE - - - - - - - LME - LMA NXE"),
 ];
 
@@ -165,6 +166,9 @@ fn each_register(state: &mut State, visit: &mut dyn FnMut(Register, u128) -> u12
     register!(SSE, "mxcsr", 32, "mxcsr", fpu.mxcsr);
     register!(SEGMENTS, "fs_base", 64, "int64", system.segments[Sreg::FS].base);
     register!(SEGMENTS, "gs_base", 64, "int64", system.segments[Sreg::GS].base);
+    for (number, [_, upper]) in fpu.ymm.iter_mut().enumerate() {
+        register!(AVX, &format!("ymm{number}h"), 128, "uint128", *upper);
+    }
     register!(SYSTEM, "k_gs_base", 64, "int64", system.kernel_gs_base);
     register!(SYSTEM, "cr0", 32, "cr0", system.cr0.0);
     register!(SYSTEM, "cr2", 64, "uint64", system.cr2);
@@ -192,7 +196,7 @@ fn tag_word(fpu: &Fpu) -> u16 {
 /// The target description, in the format of the gdb manual's appendix of that name.
 fn describe() -> String {
     let mut xml = String::from("<target><architecture>i386:x86-64</architecture>");
-    for feature in [CORE, SSE, SEGMENTS, SYSTEM] {
+    for feature in [CORE, SSE, SEGMENTS, AVX, SYSTEM] {
         xml += &format!("<feature name='{feature}'>");
         let mut registers = String::new();
         if feature == SSE {

@@ -12,6 +12,7 @@ use vpmu::Pmu;
 use x86::State;
 
 use crate::devices::{Board, BoardConfig, PciFunction};
+use crate::engine::isa::InstructionSet;
 use crate::engine::journal::Journal;
 use crate::engine::kvm::Kvm;
 use crate::engine::mover::{Mover, Policy};
@@ -30,6 +31,8 @@ pub use snapshot::Snapshot;
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
     pub pmu: vpmu::Config,
+    /// No more than the engine can run.
+    pub isa: InstructionSet,
     pub cpus: usize,
     pub seed: Seed,
     /// What the RTC says when the machine clock reads zero.
@@ -70,9 +73,9 @@ impl Machine {
         ram: Ram,
         wiring: Wiring,
     ) -> Result<Self, engine::Error> {
-        let Config { pmu, cpus, seed, date } = *config;
+        let Config { pmu, isa, cpus, seed, date } = *config;
         let Wiring { console, control, timeline, moves, notes_sources } = wiring;
-        let (identity, rate) = (engine.identity(pmu, cpus), Rate { hz: engine.clock_hz() });
+        let (identity, rate) = (engine.identity(pmu, isa, cpus), Rate { hz: engine.clock_hz() });
         let journal = Arc::new(Journal::default());
         let processor = |number| {
             let mut processor = Processor::new(&identity, number, journal.clone());
@@ -87,7 +90,8 @@ impl Machine {
         let devices = BoardConfig { cpus, clock_hz: rate.hz, date, pmi_masks_lvt };
         let board = Arc::new(Mutex::new(Board::new(&devices, ram.dma().clone(), console)));
         let real_idle = !engine.is_repeatable();
-        let soft = Soft::new(ram.memory().clone(), cpus, control.clone(), rate, real_idle, seed);
+        let soft =
+            Soft::new(ram.memory().clone(), &identity, control.clone(), rate, real_idle, seed);
         let mover = match engine {
             Engine::Soft => None,
             Engine::Kvm(host) => Some(Mover {

@@ -73,7 +73,9 @@ pub fn run(mut options: Options) -> Result<Report, Error> {
     let served = shares.iter().map(|share| storage::serve(share, &dates));
     let devices = served.chain(disks.into_iter().map(Ok)).collect::<Result<Vec<_>, _>>()?;
 
-    let config = Config { pmu, cpus, seed: seed.unwrap_or_default(), date: dates.rtc(has_init) };
+    let isa = engine.instruction_set(options.instruction_set());
+    let config =
+        Config { pmu, isa, cpus, seed: seed.unwrap_or_default(), date: dates.rtc(has_init) };
     let parameters = Parameters {
         cpus,
         initrd: initrd.as_deref(),
@@ -90,7 +92,7 @@ pub fn run(mut options: Options) -> Result<Report, Error> {
         pmu.warnings().iter().for_each(|warning| log::warn!("{warning}"));
     }
     engine
-        .identity(pmu, cpus)
+        .identity(pmu, isa, cpus)
         .immunity
         .warning(pmu.model().vendor())
         .inspect(|text| log::warn!("{text}"));

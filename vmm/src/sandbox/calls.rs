@@ -4,7 +4,7 @@
 
 use kvm_bindings::{
     KVMIO, kvm_debugregs, kvm_device_attr, kvm_interrupt, kvm_msrs, kvm_regs, kvm_sregs,
-    kvm_translation, kvm_userspace_memory_region, kvm_vcpu_events, kvm_xsave,
+    kvm_translation, kvm_userspace_memory_region, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
 };
 use libc::*;
 use perf_event_open_sys::bindings as perf;
@@ -71,7 +71,7 @@ const GDB: &[c_long] = &[
     SYS_lstat, SYS_newfstatat, SYS_statx, SYS_unlink,
 ];
 
-const KVM_REQUESTS: [Ioctl; 16] = [
+const KVM_REQUESTS: [Ioctl; 18] = [
     _IOW::<kvm_userspace_memory_region>(KVMIO, 0x46), // KVM_SET_USER_MEMORY_REGION
     _IO(KVMIO, 0x80),                                 // KVM_RUN
     _IOW::<kvm_regs>(KVMIO, 0x82),                    // KVM_SET_REGS
@@ -87,6 +87,8 @@ const KVM_REQUESTS: [Ioctl; 16] = [
     _IOW::<kvm_debugregs>(KVMIO, 0xA2),               // KVM_SET_DEBUGREGS
     _IOR::<kvm_xsave>(KVMIO, 0xA4),                   // KVM_GET_XSAVE
     _IOW::<kvm_xsave>(KVMIO, 0xA5),                   // KVM_SET_XSAVE
+    _IOR::<kvm_xcrs>(KVMIO, 0xA6),                    // KVM_GET_XCRS
+    _IOW::<kvm_xcrs>(KVMIO, 0xA7),                    // KVM_SET_XCRS
     _IOW::<kvm_device_attr>(KVMIO, 0xE1),             // KVM_SET_DEVICE_ATTR
 ];
 

@@ -4,9 +4,11 @@ mod trial;
 
 use std::fmt;
 
+use x86::Features;
+
 use crate::engine::counters::{Obstacle, name};
 use crate::engine::kvm::{Error, Host, Support};
-use crate::engine::{self, Engine};
+use crate::engine::{self, Engine, isa};
 use trial::Flaw;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,6 +68,10 @@ impl fmt::Display for Survey {
         line("tried", "timers, NMIs, RDPMC, a move there and back, and a PMI from each source")?;
         if !host.tsc_deadline {
             line("worked round", "KVM drops TSC deadlines, so guests get the other timer modes")?;
+        }
+        let lacking = isa::OF_ANY_MODEL.without(host.features);
+        if lacking != Features::default() {
+            line("instructions", &format!("guests on KVM go without {}", isa::names(lacking)))?;
         }
         line("TSC", &format!("{} MHz", host.rate.hz / 1_000_000))?;
         line("host counters", &counters(host))?;

@@ -11,6 +11,7 @@ use firmware::trial::{Check, PASSED};
 
 use crate::boot::{Kernel, Parameters};
 use crate::engine::counters::Obstacle;
+use crate::engine::isa::InstructionSet;
 use crate::engine::kvm::Host;
 use crate::engine::{Engine, Stop};
 use crate::host::{Console, Control};
@@ -80,7 +81,8 @@ fn run_guest(
     };
     let entry = Kernel::trial().load(&ram, &parameters)?;
     let (pmu, seed) = Default::default();
-    let config = Config { pmu, cpus: 1, seed, date: SystemTime::now() };
+    let (isa, _) = InstructionSet::of(Default::default()).within(host.features);
+    let config = Config { pmu, isa, cpus: 1, seed, date: SystemTime::now() };
     let wiring = Wiring {
         console: Box::new(console),
         control: control.clone(),

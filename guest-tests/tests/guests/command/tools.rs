@@ -4,6 +4,8 @@ use std::path::Path;
 
 use guest_tests::{Guest, Kernel, Program, Result, Setup, Suite, checks, run, skip};
 
+use crate::isa::require_v3;
+
 pub fn register(suite: &mut Suite) {
     suite.boot(
         "command/tools",
@@ -11,10 +13,12 @@ pub fn register(suite: &mut Suite) {
         checks![
             rr_replays_the_time,
             rr_replays_racing_threads_and_signals,
+            rr_hides_a_feature_from_what_it_records,
             papi_counts_three_events,
             papi_profiles_two_events_at_once,
             libpfm4_samples_a_precise_event_by_name,
             python_runs,
+            numpy_multiplies_as_the_host_does,
             gcc_builds_a_program_that_runs,
             perf_passes_its_own_tests_of_the_pmu_and_the_cpu,
         ],
@@ -45,6 +49,23 @@ fn rr_replays_the_time(guest: &mut Guest) -> Result {
 fn rr_replays_racing_threads_and_signals(guest: &mut Guest) -> Result {
     let program = guest.program("racing_threads.c", "-lpthread")?;
     assert!(record_and_replay(guest, &program.to_string())?.number("signals")? >= 20);
+    Ok(())
+}
+
+/// rr makes CPUID fault, and answers it itself.
+fn rr_hides_a_feature_from_what_it_records(guest: &mut Guest) -> Result {
+    require_v3()?;
+    let program = guest.program("extensions.c", "")?;
+    let rr = packaged("/usr/bin/rr")?;
+    let outputs = guest.run_all([
+        format!("{rr} record {program} avx2"),
+        format!("{rr} record --disable-cpuid-features-ext 0x20 {program} avx2"),
+        format!("{rr} replay -a"),
+        format!("{rr} record {program} signal"),
+        format!("{rr} replay -a"),
+    ])?;
+    let expected = ["avx2 1\n", "avx2 0\n", "avx2 0\n", "seen 1 kept 1\n", "seen 1 kept 1\n"];
+    assert_eq!(outputs.map(|output| output.stdout()), expected);
     Ok(())
 }
 
@@ -97,6 +118,27 @@ fn python_runs(guest: &mut Guest) -> Result {
         "import math, zlib; print(math.factorial(20), zlib.crc32(b\"123456789\"), 2 ** .5)";
     let output = guest.run(format!("{python} -c '{script}'"))?;
     assert_eq!(output.stdout(), "2432902008176640000 3421780262 1.4142135623730951\n");
+    Ok(())
+}
+
+/// The order of the roundings depends on OpenBLAS's kernel, which the guest is left to choose.
+fn numpy_multiplies_as_the_host_does(guest: &mut Guest) -> Result {
+    const SCRIPT: &str = "import hashlib, numpy
+a = 1 / numpy.arange(1, 1 + 150 * 150).reshape(150, 150)
+b = a.astype(numpy.float32)
+print(hashlib.sha256((a @ (a - 0.01)).tobytes() + (b @ (b - 0.01)).tobytes()).hexdigest())";
+    require_v3()?;
+    packaged("/usr/lib/python3/dist-packages/numpy")?;
+    packaged("/usr/lib/x86_64-linux-gnu/libopenblas.so.0")?;
+    let python = packaged("/usr/bin/python3")?;
+    let on_host = |kernel| {
+        let mut command = python.command();
+        command.env("OPENBLAS_NUM_THREADS", "1").env("OPENBLAS_CORETYPE", kernel);
+        Ok::<_, guest_tests::Stop>(run(command.args(["-c", SCRIPT]))?.success()?.stdout())
+    };
+    let output = guest.run(format!("OPENBLAS_NUM_THREADS=1 {python} -c '{SCRIPT}'"))?;
+    assert_eq!(output.stdout(), on_host("Haswell")?);
+    assert_ne!(output.stdout(), on_host("Nehalem")?);
     Ok(())
 }
 

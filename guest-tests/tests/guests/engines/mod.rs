@@ -15,7 +15,7 @@ use guest_tests::{Engine, Output, Result, Suite, Vmm, fail, files, skip, statist
 const KERNEL: Option<&str> = Some("engines");
 
 pub fn register(suite: &mut Suite) {
-    suite.bare_metal("engines", KERNEL, "--cpus 2");
+    suite.bare_metal_if("engines", KERNEL, "--cpus 2", crate::cpu::host_is_faithful);
     suite.test("engines/a_clock_interrupts_without_a_move", a_clock_interrupts_without_a_move);
     suite.test("engines/rdpmc_needs_no_move", rdpmc_needs_no_move);
     suite.test("engines/a_mixed_counter_is_announced", a_mixed_counter_is_announced);

@@ -158,8 +158,9 @@ fn ten_thousand_moves() -> Result {
         until grep -qs 'have been forced' said || [ -e status ]; do sleep 1; done |
             { "$@" 2>said; echo $? >status; }
         cat said >&2; exit $(cat status)"#;
-    let (busybox, workload) =
-        (Program::busybox()?, Program::build("checksum.c", "-frounding-math -static -lm")?);
+    crate::isa::require_v3()?;
+    let workload = Program::build("checksum.c", "-mavx2 -frounding-math -static -lm")?;
+    let busybox = Program::busybox()?;
     let script = format!(
         "{workload} move && {busybox} dmesg | {busybox} grep -i clocksource &&
          {busybox} cat /sys/devices/system/clocksource/clocksource0/current_clocksource"

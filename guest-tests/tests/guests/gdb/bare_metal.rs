@@ -91,15 +91,16 @@ fn written_registers_and_memory_reach_the_guest() -> Result {
            set $rax = 1
            set *(long *) &CELL = 2
            set $xmm3.v2_int64[0] = 4
+           set $ymm3.v4_int64[3] = 0x77
            set $st0 = 8
            set $gs_base = 0x1234
            stepi
-           printf "> %x %lx\n", $ftag, $gs_base
+           printf "> %x %lx %lx\n", $ftag, $gs_base, $ymm3.v4_int64[3]
            continue
            printf "> %d\n", $_exitcode"#,
     )?;
     // The one value on the x87 stack is in R7: zero at first, and then valid.
-    assert_eq!(printed(&gdb), ["7fff", "3fff 1234", "15"]);
+    assert_eq!(printed(&gdb), ["7fff", "3fff 1234 77", "15"]);
     debugged.end()?.expect_status(15).map(drop)
 }
 

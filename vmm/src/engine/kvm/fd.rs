@@ -13,6 +13,7 @@ use vmm_sys_util::ioctl::ioctl_with_ref;
 use vmm_sys_util::signal::get_blocked_signals;
 
 use super::error::{During, Error};
+use crate::engine::isa::InstructionSet;
 
 mod request {
     use super::{KVMIO, kvm_device_attr, kvm_interrupt, kvm_signal_mask};
@@ -64,13 +65,14 @@ impl Exit {
 
 pub struct Fd {
     pub kvm: VcpuFd,
+    pub isa: InstructionSet,
 }
 
 impl Fd {
-    pub fn new(mut kvm: VcpuFd) -> Self {
+    pub fn new(mut kvm: VcpuFd, isa: InstructionSet) -> Self {
         kvm.set_sync_valid_reg(SyncReg::Register);
         kvm.set_sync_valid_reg(SyncReg::SystemRegister);
-        Self { kvm }
+        Self { kvm, isa }
     }
 
     /// The page that KVM shares with us.

@@ -60,7 +60,7 @@ impl Kvm {
         control: Control,
         journal: Arc<Journal>,
     ) -> Result<Self, Error> {
-        let vm = Vm::new(&host.kvm, memory.clone())?;
+        let vm = Vm::new(&host.kvm, memory.clone(), processors[0].cpuid.isa)?;
         let create = |processor: &Processor| vm.create_vcpu(processor.number, &processor.cpuid);
         let mut fds = processors.iter().map(create).collect::<Result<Vec<_>, _>>()?.into_iter();
 

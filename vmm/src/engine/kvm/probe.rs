@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use kvm_ioctls::Kvm;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
-use x86::{Attributes, Cr0, Gpr, Msr, Rflags, Segment, Sreg, State};
+use x86::{Attributes, Cr0, Features, Gpr, Msr, Rflags, Segment, Sreg, State};
 
 use super::clock::host_tsc;
 use super::error::{During, Error};
@@ -16,6 +16,7 @@ use super::state;
 use super::vm::{self, Support, Vm};
 use crate::engine::counters::{Backing, KnownLoop, Obstacle};
 use crate::engine::cpuid::{Cpuid, Identity};
+use crate::engine::isa::InstructionSet;
 use crate::engine::rate::Rate;
 use crate::layout::PAGE_SIZE;
 
@@ -60,6 +61,8 @@ const TSC_SKEW: Duration = Duration::from_micros(10);
 pub struct Host {
     pub(super) kvm: Arc<Kvm>,
     pub support: Support,
+    /// The instructions that both this KVM and the software CPU can run.
+    pub features: Features,
     pub rate: Rate,
     pub(super) adjustable_tsc: bool,
     /// Writes to IA32_TSC_DEADLINE reach vmm.
@@ -94,7 +97,8 @@ impl Host {
         guest.start(READ_COUNTER, 0, &[])?;
         guest.expect(Exit::Shutdown, "RDPMC")?;
         let support = Support::of_host();
-        Ok(Self { kvm, support, rate, adjustable_tsc, tsc_deadline, backing, obstacle })
+        let features = vm::features(&kvm, support)?;
+        Ok(Self { kvm, support, features, rate, adjustable_tsc, tsc_deadline, backing, obstacle })
     }
 }
 
@@ -108,8 +112,9 @@ impl Guest {
     fn new(kvm: &Kvm) -> Result<Self, Error> {
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), 2 * PAGE_SIZE as usize)]);
         let memory = memory.map_err(std::io::Error::other).during("mmap")?;
-        let vm = Vm::new(kvm, memory.clone())?;
-        let cpuid = Cpuid::new(&Identity::new(vpmu::Config::default(), 1, 0), 0);
+        let vm = Vm::new(kvm, memory.clone(), InstructionSet::V2)?;
+        let cpuid =
+            Cpuid::new(&Identity::new(vpmu::Config::default(), InstructionSet::V2, 1, 0), 0);
         Ok(Self { fd: vm.create_vcpu(0, &cpuid)?, _vm: vm, memory })
     }
 

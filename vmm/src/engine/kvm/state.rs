@@ -3,26 +3,25 @@
 use kvm_bindings::{
     KVM_VCPUEVENT_VALID_NMI_PENDING, KVM_VCPUEVENT_VALID_SHADOW, KVM_X86_SHADOW_INT_MOV_SS,
     KVM_X86_SHADOW_INT_STI, Msrs, kvm_debugregs, kvm_dtable, kvm_msr_entry, kvm_regs, kvm_segment,
-    kvm_sregs, kvm_vcpu_events, kvm_xsave,
+    kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
 };
-use x86::msr::ApicBase;
+use x86::msr::{ApicBase, MiscFeatures};
 use x86::{
-    Attributes, Cr0, Cr4, DescriptorTable, Dr6, Dr7, Efer, Fpu, Msr, Rflags, Segment, Shadow,
-    State, System, Xcr0,
+    Attributes, Cr0, Cr4, DescriptorTable, Dr6, Dr7, Efer, Feature, Fpu, Msr, Rflags, Segment,
+    Shadow, State, System, Xcr0,
 };
 use zerocopy::IntoBytes;
 
 use super::error::{During, Error};
 use super::fd::Fd;
+use crate::engine::isa::InstructionSet;
 
-/// The first number and the length of each run of MSRs that [`System`] holds.
+/// The first number and the length of each run of MSRs that every [`System`] holds.
 pub const MSRS_IN_KVM: [(Msr, u32); 4] =
     [(Msr::IA32_SYSENTER_CS, 3), (Msr::IA32_PAT, 1), (Msr::IA32_EFER, 5), (Msr::IA32_FS_BASE, 4)];
 
 /// KVM's own copy of IA32_APIC_BASE, which decides only the APIC bit of CPUID.
 const APIC_ENABLED: u64 = crate::layout::LOCAL_APIC | ApicBase::EN.0;
-/// XSTATE_BV, in the 32-bit words of an XSAVE image.
-const XSTATE_BV: usize = 128;
 
 /// A processor that KVM has stopped between two instructions.
 pub struct Saved {
@@ -63,18 +62,23 @@ pub fn save(fd: &mut Fd, events: &kvm_vcpu_events, halted: bool) -> Result<Saved
             _ => Shadow::Sti,
         },
         halted,
+        xcr0: xcr0(fd)?,
         ..System::default()
     };
 
-    let mut msrs = msr_list(&mut system);
+    let mut msrs = msr_list(&mut system, fd.isa);
     all_msrs(fd.kvm.get_msrs(&mut msrs).during("KVM_GET_MSRS")?, &msrs)?;
     for ((_, field), entry) in msr_fields(&mut system).into_iter().zip(msrs.as_slice()) {
         *field = entry.data;
     }
+    system.cpuid_faulting = msrs
+        .as_slice()
+        .iter()
+        .any(|entry| Msr(entry.index) == Msr::MSR_MISC_FEATURES_ENABLES && entry.data != 0);
 
-    // KVM_GET_FPU leaves MXCSR out.
+    // It fills in the components that are initial too (Linux's `__copy_xstate_to_uabi_buf`).
     let xsave = fd.kvm.get_xsave().during("KVM_GET_XSAVE")?;
-    let fpu = Fpu::from_fxsave(xsave.region.as_bytes().first_chunk().expect("it is a page long"));
+    let fpu = Fpu::from_xsave(xsave.region.as_bytes().first_chunk().expect("it is a page long"));
     let gpr = gprs(&mut regs).map(|register| *register);
     Ok(Saved {
         state: State { gpr, rip: regs.rip, rflags: Rflags(regs.rflags), system, fpu },
@@ -114,16 +118,23 @@ pub fn load(fd: &mut Fd, state: &State) -> Result<(), Error> {
     (fd.registers().regs, fd.registers().sregs) = (regs, sregs);
     fd.page().kvm_dirty_regs = 0;
 
-    let msrs = msr_list(&mut system.clone());
+    let msrs = msr_list(&mut system.clone(), fd.isa);
     all_msrs(fd.kvm.set_msrs(&msrs).during("KVM_SET_MSRS")?, &msrs)?;
 
     let debug =
         kvm_debugregs { db: system.dr, dr6: system.dr6.0, dr7: system.dr7.0, ..Default::default() };
     fd.kvm.set_debug_regs(&debug).during("KVM_SET_DEBUGREGS")?;
 
+    if fd.isa.features.has(Feature::XSAVE) {
+        let mut xcrs = kvm_xcrs { nr_xcrs: 1, ..Default::default() };
+        xcrs.xcrs[0].value = system.xcr0.0;
+        fd.kvm.set_xcrs(&xcrs).during("KVM_SET_XCRS")?;
+    }
+
+    // Upper halves that count as in use slow legacy SSE down, even if they are zero.
+    let area = state.fpu.to_xsave(Xcr0::X87 | Xcr0::SSE | state.fpu.in_use(state.fpu.ymm.len()));
     let mut xsave = kvm_xsave::default();
-    xsave.region[..XSTATE_BV].as_mut_bytes().copy_from_slice(&state.fpu.to_fxsave());
-    xsave.region[XSTATE_BV] = (Xcr0::X87 | Xcr0::SSE).0 as u32;
+    xsave.region.as_mut_bytes()[..area.len()].copy_from_slice(&area);
     // SAFETY: KVM reads more than one `kvm_xsave` only from a process that has asked for AMX.
     unsafe { fd.kvm.set_xsave(&xsave) }.during("KVM_SET_XSAVE")?;
 
@@ -138,6 +149,13 @@ pub fn load(fd: &mut Fd, state: &State) -> Result<(), Error> {
         _ => KVM_X86_SHADOW_INT_MOV_SS as u8,
     };
     fd.kvm.set_vcpu_events(&events).during("KVM_SET_VCPU_EVENTS")
+}
+
+fn xcr0(fd: &Fd) -> Result<Xcr0, Error> {
+    if !fd.isa.features.has(Feature::XSAVE) {
+        return Ok(Xcr0::X87);
+    }
+    Ok(Xcr0(fd.kvm.get_xcrs().during("KVM_GET_XCRS")?.xcrs[0].value))
 }
 
 /// Whether an instruction could end in a debug trap.
@@ -172,9 +190,13 @@ fn msr_fields(system: &mut System) -> [(Msr, &mut u64); 10] {
     ]
 }
 
-fn msr_list(system: &mut System) -> Msrs {
-    let entry = |(Msr(index), &mut data)| kvm_msr_entry { index, data, ..Default::default() };
-    Msrs::from_entries(&msr_fields(system).map(entry)).expect("there are few MSRs")
+/// Those of [`msr_fields`] come first.
+fn msr_list(system: &mut System, isa: InstructionSet) -> Msrs {
+    let faulting = MiscFeatures::CPUID_FAULTING.when(system.cpuid_faulting).0;
+    let last = isa.cpuid_faulting.then_some((Msr::MSR_MISC_FEATURES_ENABLES, faulting));
+    let all = msr_fields(system).into_iter().map(|(msr, &mut value)| (msr, value)).chain(last);
+    let entry = |(Msr(index), data)| kvm_msr_entry { index, data, ..Default::default() };
+    Msrs::from_entries(&all.map(entry).collect::<Vec<_>>()).expect("there are few MSRs")
 }
 
 /// KVM stops at the first MSR that it refuses, and says how many it did.

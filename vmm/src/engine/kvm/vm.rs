@@ -1,23 +1,23 @@
 //! A KVM virtual machine with nothing of KVM's own in it: no interrupt controller, no PMU, and
 //! no MSRs but those that the software CPU holds too.
 
-use std::arch::x86_64::{__cpuid_count, CpuidResult};
 use std::fs;
 
 use kvm_bindings::{
     CpuId, KVM_CAP_EXIT_ON_EMULATION_FAILURE, KVM_CAP_IMMEDIATE_EXIT, KVM_CAP_PMU_CAPABILITY,
     KVM_CAP_SYNC_REGS, KVM_CAP_VCPU_ATTRIBUTES, KVM_CAP_X86_MSR_FILTER, KVM_CAP_X86_USER_SPACE_MSR,
-    KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MSR_EXIT_REASON_VALID_MASK, KVM_PMU_CAP_DISABLE,
-    kvm_cpuid_entry2, kvm_enable_cap, kvm_userspace_memory_region,
+    KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, KVM_MSR_EXIT_REASON_VALID_MASK,
+    KVM_PMU_CAP_DISABLE, kvm_cpuid_entry2, kvm_enable_cap, kvm_userspace_memory_region,
 };
 use kvm_ioctls::{Kvm, MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
-use x86::Features;
+use x86::{Features, Msr};
 
 use super::error::{During, Error};
 use super::fd::Fd;
 use super::state::MSRS_IN_KVM;
 use crate::engine::cpuid::{Cpuid, Entry};
+use crate::engine::isa::{self, InstructionSet};
 use crate::layout::{self, PAGE_SIZE};
 
 const CAPABILITIES: [(u32, &str); 6] = [
@@ -64,15 +64,29 @@ pub fn open() -> Result<Kvm, Error> {
         return Err(Error::Capability(name));
     }
     // The processor is asked, since PVM leaves features that work out of KVM_GET_SUPPORTED_CPUID.
-    let host = Features::from_cpuid(|leaf, subleaf| {
-        let CpuidResult { eax, ebx, ecx, edx } = __cpuid_count(leaf.0, subleaf);
-        [eax, ebx, ecx, edx]
-    });
-    let lacking = softcpu::FEATURES.without(host);
+    let lacking = Features::V2.without(isa::of_host());
     if lacking != Features::default() {
         return Err(Error::InstructionSet(lacking));
     }
     Ok(kvm)
+}
+
+/// The instructions that a guest can be promised, on KVM and after any move.
+pub fn features(kvm: &Kvm, support: Support) -> Result<Features, Error> {
+    let ours = isa::of_software_cpu();
+    let within = |theirs| ours.without(ours.without(Features::V2).without(theirs));
+    // As in `open`, PVM's own list is too short.
+    if support.module.is_none() {
+        return Ok(within(isa::of_host()));
+    }
+    let leaves =
+        kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).during("KVM_GET_SUPPORTED_CPUID")?;
+    let supported = Features::from_cpuid(|leaf, subleaf| {
+        let mut entries = leaves.as_slice().iter();
+        let entry = entries.find(|entry| (entry.function, entry.index) == (leaf.0, subleaf));
+        entry.map_or([0; 4], |entry| [entry.eax, entry.ebx, entry.ecx, entry.edx])
+    });
+    Ok(within(supported))
 }
 
 pub struct Vm {
@@ -81,7 +95,7 @@ pub struct Vm {
 }
 
 impl Vm {
-    pub fn new(kvm: &Kvm, memory: GuestMemoryMmap) -> Result<Self, Error> {
+    pub fn new(kvm: &Kvm, memory: GuestMemoryMmap, isa: InstructionSet) -> Result<Self, Error> {
         let vm = Self { fd: kvm.create_vm().during("KVM_CREATE_VM")?, memory };
         // KVM's PMU would answer RDPMC itself. Without one, the instruction raises a #GP to catch.
         if kvm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) > 0 {
@@ -89,7 +103,7 @@ impl Vm {
         }
         vm.enable(KVM_CAP_EXIT_ON_EMULATION_FAILURE, 1)?;
         vm.enable(KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_VALID_MASK)?;
-        vm.filter_msrs()?;
+        vm.filter_msrs(isa)?;
         vm.fd.set_tss_address(layout::KVM_TSS as usize).during("KVM_SET_TSS_ADDR")?;
         for (slot, region) in vm.memory.iter().enumerate() {
             vm.set_slot(slot, region.start_addr().0, region.len(), region.as_ptr())?;
@@ -113,7 +127,7 @@ impl Vm {
         let fd = self.fd.create_vcpu(number as u64).during("KVM_CREATE_VCPU")?;
         fd.set_cpuid2(&CpuId::from_entries(&entries).expect("there are few leaves"))
             .during("KVM_SET_CPUID2")?;
-        Ok(Fd::new(fd))
+        Ok(Fd::new(fd, cpuid.isa))
     }
 
     /// Makes a shadow MMU forget the guest's page tables, which it does when a slot is deleted.
@@ -132,16 +146,13 @@ impl Vm {
             .during("KVM_ENABLE_CAP")
     }
 
-    fn filter_msrs(&self) -> Result<(), Error> {
+    fn filter_msrs(&self, isa: InstructionSet) -> Result<(), Error> {
         // KVM reads a bitmap in whole longs.
         let bitmap = &u64::MAX.to_le_bytes();
         let flags = MsrFilterRangeFlags::READ | MsrFilterRangeFlags::WRITE;
-        let allowed = MSRS_IN_KVM.map(|(x86::Msr(base), msr_count)| MsrFilterRange {
-            flags,
-            base,
-            msr_count,
-            bitmap,
-        });
+        let faulting = isa.cpuid_faulting.then_some((Msr::MSR_MISC_FEATURES_ENABLES, 1));
+        let range = |(Msr(base), msr_count)| MsrFilterRange { flags, base, msr_count, bitmap };
+        let allowed: Vec<_> = MSRS_IN_KVM.into_iter().chain(faulting).map(range).collect();
         self.fd
             .set_msr_filter(MsrFilterDefaultAction::DENY, &allowed)
             .during("KVM_X86_SET_MSR_FILTER")

@@ -19,6 +19,7 @@ use vm_memory::GuestMemoryMmap;
 use vpmu::{Demand, Pmu};
 use x86::{Physical, State, Vector};
 
+use super::cpuid::Identity;
 use super::processor::{PmuWrite, Processor};
 use super::rate::Rate;
 use super::stop::Stop;
@@ -65,6 +66,8 @@ pub struct Soft {
     pub current: usize,
     turn_end: u64,
     turns: Rng,
+    /// For RDRAND and RDSEED.
+    random: Rng,
     /// A bit for each processor that may have something to do.
     awake: u64,
     fruitless_timers: u32,
@@ -80,13 +83,17 @@ pub struct Soft {
 impl Soft {
     pub fn new(
         memory: GuestMemoryMmap,
-        cpus: usize,
+        &Identity { isa, cpus, .. }: &Identity,
         control: Control,
         rate: Rate,
         real_idle: bool,
         seed: Seed,
     ) -> Self {
         let mut cpu = Cpu::new(memory, cpus);
+        cpu.set_features(isa.features);
+        if isa.cpuid_faulting {
+            cpu.offer_cpuid_faulting();
+        }
         translation::enable(&mut cpu);
         Self {
             cpu,
@@ -99,6 +106,8 @@ impl Soft {
             current: 0,
             turn_end: 0,
             turns: seed.stream(Stream::Turns),
+            // A run on the host's time does not replay, so its numbers need not repeat either.
+            random: if real_idle { Rng::new() } else { seed.stream(Stream::Instructions) },
             awake: 0,
             fruitless_timers: 0,
             pace: Pace::default(),
@@ -341,7 +350,7 @@ impl Soft {
     }
 
     fn answer(
-        &self,
+        &mut self,
         request: Request,
         processor: &mut Processor,
         board: &mut Board,
@@ -377,10 +386,10 @@ impl Soft {
                 }
             }
             Request::Rdpmc { counter } => value_or_fault(processor.rdpmc(counter)),
-            Request::Cpuid { leaf, subleaf, .. } => {
-                Reply::Cpuid(processor.cpuid.query(leaf, subleaf))
+            Request::Cpuid { leaf, subleaf, osxsave, xcr0 } => {
+                Reply::Cpuid(processor.cpuid.answer(leaf, subleaf, osxsave, xcr0))
             }
-            Request::Random => unreachable!("no model has RDRAND or RDSEED"),
+            Request::Random => Reply::Value(self.random.u64(..)),
             Request::ReadCr8 => Reply::Value(board.apic(cpu).cr8().into()),
             Request::WriteCr8 { value } => {
                 board.apic(cpu).set_cr8(value);

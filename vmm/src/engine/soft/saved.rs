@@ -14,6 +14,7 @@ pub struct Saved {
     current: usize,
     turn_end: u64,
     turns: u64,
+    random: u64,
     awake: u64,
     fruitless_timers: u32,
 }
@@ -22,9 +23,19 @@ impl Soft {
     /// Between two runs.
     pub fn save(&self, cpus: usize) -> Saved {
         let Self { now, instructions, current, turn_end, awake, fruitless_timers, .. } = *self;
-        let (states, turns) =
-            ((0..cpus).map(|cpu| self.state(cpu)).collect(), self.turns.get_seed());
-        Saved { states, now, instructions, current, turn_end, turns, awake, fruitless_timers }
+        let states = (0..cpus).map(|cpu| self.state(cpu)).collect();
+        let (turns, random) = (self.turns.get_seed(), self.random.get_seed());
+        Saved {
+            states,
+            now,
+            instructions,
+            current,
+            turn_end,
+            turns,
+            random,
+            awake,
+            fruitless_timers,
+        }
     }
 
     /// This also empties the TLBs and the code caches, which are not saved.
@@ -36,6 +47,7 @@ impl Soft {
             current,
             turn_end,
             turns,
+            random,
             awake,
             fruitless_timers,
         } = *saved;
@@ -43,7 +55,7 @@ impl Soft {
         self.forget_code();
         self.select(current);
         (self.now, self.instructions, self.turn_end) = (now, instructions, turn_end);
-        (self.turns, self.awake, self.fruitless_timers) =
-            (Rng::with_seed(turns), awake, fruitless_timers);
+        (self.turns, self.random) = (Rng::with_seed(turns), Rng::with_seed(random));
+        (self.awake, self.fruitless_timers) = (awake, fruitless_timers);
     }
 }
