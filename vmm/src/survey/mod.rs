@@ -69,6 +69,9 @@ impl fmt::Display for Survey {
         if !host.tsc_deadline {
             line("worked round", "KVM drops TSC deadlines, so guests get the other timer modes")?;
         }
+        if host.loses_xsetbv {
+            line("worked round", "KVM does not see XSETBV, so guests on it have AVX always on")?;
+        }
         let lacking = isa::OF_ANY_MODEL.without(host.features);
         if lacking != Features::default() {
             line("instructions", &format!("guests on KVM go without {}", isa::names(lacking)))?;

@@ -66,13 +66,15 @@ impl Exit {
 pub struct Fd {
     pub kvm: VcpuFd,
     pub isa: InstructionSet,
+    /// XCR0 is kept at every component, since the guest could not raise it.
+    pub loses_xsetbv: bool,
 }
 
 impl Fd {
     pub fn new(mut kvm: VcpuFd, isa: InstructionSet) -> Self {
         kvm.set_sync_valid_reg(SyncReg::Register);
         kvm.set_sync_valid_reg(SyncReg::SystemRegister);
-        Self { kvm, isa }
+        Self { kvm, isa, loses_xsetbv: false }
     }
 
     /// The page that KVM shares with us.

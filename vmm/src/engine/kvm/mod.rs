@@ -21,7 +21,7 @@ use std::thread;
 
 use vm_memory::GuestMemoryMmap;
 use vpmu::Pmu;
-use x86::{Efer, Shadow, State};
+use x86::{Cr4, Efer, Shadow, State};
 
 use super::counters::Backing;
 use super::journal::Journal;
@@ -61,7 +61,10 @@ impl Kvm {
         journal: Arc<Journal>,
     ) -> Result<Self, Error> {
         let vm = Vm::new(&host.kvm, memory.clone(), processors[0].cpuid.isa)?;
-        let create = |processor: &Processor| vm.create_vcpu(processor.number, &processor.cpuid);
+        let create = |processor: &Processor| {
+            let fd = vm.create_vcpu(processor.number, &processor.cpuid)?;
+            Ok::<_, Error>(Fd { loses_xsetbv: host.loses_xsetbv, ..fd })
+        };
         let mut fds = processors.iter().map(create).collect::<Result<Vec<_>, _>>()?.into_iter();
 
         let kickers: Arc<[Kicker]> = processors.iter().map(|_| Kicker::default()).collect();
@@ -76,6 +79,7 @@ impl Kvm {
             rate: host.rate,
             adjustable_tsc: host.adjustable_tsc,
             tsc_deadline: host.tsc_deadline,
+            loses_xsetbv: host.loses_xsetbv,
             control,
             journal,
             patches: Arc::new(Patches::new(memory.clone())),
@@ -130,7 +134,10 @@ impl Kvm {
         // KVM cannot be given the trap that a shadow holds back, and without it VMX refuses the
         // entry (Intel SDM, "Checks on Guest Non-Register State").
         let may_owe_a_trap = system.shadow != Shadow::None && state::may_trap(rflags, system.dr7);
+        let limits_xcr0 = system.cr4.has(Cr4::OSXSAVE)
+            && system.xcr0 != processor.cpuid.isa.features.components();
         self.can_count(processor.number, &processor.pmu)
+            && !(limits_xcr0 && self.shared.loses_xsetbv)
             && (!processor.uses_pmu || system.efer.has(Efer::LMA))
             && (processor.tsc_adjust == 0 || self.shared.adjustable_tsc)
             && (!apic.awaits_tsc_deadline() || self.shared.tsc_deadline)

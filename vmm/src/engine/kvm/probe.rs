@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use kvm_ioctls::Kvm;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
-use x86::{Attributes, Cr0, Features, Gpr, Msr, Rflags, Segment, Sreg, State};
+use x86::{Attributes, Cr0, Cr4, Feature, Features, Gpr, Msr, Rflags, Segment, Sreg, State};
 
 use super::clock::host_tsc;
 use super::error::{During, Error};
@@ -32,6 +32,11 @@ const READ_TSC: &[u8] = &[
 const WRITE_MSR: &[u8] = &[
     0x0F, 0x30, // wrmsr
     0xE6, 0x80, // out 0x80, al
+];
+const WRITE_XCR0: &[u8] = &[
+    0x0F, 0x22, 0xE3, // mov cr4, ebx
+    0x0F, 0x01, 0xD1, // xsetbv
+    0xE6, 0x80, //       out 0x80, al
 ];
 const READ_COUNTER: &[u8] = &[
     0x0F, 0x33, // rdpmc
@@ -67,6 +72,8 @@ pub struct Host {
     pub(super) adjustable_tsc: bool,
     /// Writes to IA32_TSC_DEADLINE reach vmm.
     pub tsc_deadline: bool,
+    /// KVM does not see XSETBV, and so undoes it at the next exit.
+    pub loses_xsetbv: bool,
     pub backing: Backing,
     pub obstacle: Option<Obstacle>,
 }
@@ -79,12 +86,15 @@ impl Host {
 
     pub fn probe() -> Result<Self, Error> {
         let kvm = Arc::new(vm::open()?);
-        let mut guest = Guest::new(&kvm)?;
+        let support = Support::of_host();
+        let features = vm::features(&kvm, support)?;
+        let mut guest = Guest::new(&kvm, InstructionSet { features, cpuid_faulting: false })?;
         let khz = guest.fd.kvm.get_tsc_khz().ok().filter(|&khz| khz != 0);
         let khz = khz.ok_or_else(|| Error::Probe("it does not know the rate of the TSC".into()))?;
         let rate = Rate { hz: u64::from(khz) * 1000 };
         let adjustable_tsc = guest.check_msrs_and_tsc(rate)?;
         let tsc_deadline = guest.passes_on_tsc_deadline()?;
+        let loses_xsetbv = features.has(Feature::XSAVE) && guest.loses_xsetbv()?;
 
         let mut failure = None;
         let run = &mut || failure = guest.run_loops().err().or(failure.take());
@@ -96,9 +106,17 @@ impl Host {
         // With no IDT, the #GP that vmm needs from RDPMC ends in a triple fault.
         guest.start(READ_COUNTER, 0, &[])?;
         guest.expect(Exit::Shutdown, "RDPMC")?;
-        let support = Support::of_host();
-        let features = vm::features(&kvm, support)?;
-        Ok(Self { kvm, support, features, rate, adjustable_tsc, tsc_deadline, backing, obstacle })
+        Ok(Self {
+            kvm,
+            support,
+            features,
+            rate,
+            adjustable_tsc,
+            tsc_deadline,
+            loses_xsetbv,
+            backing,
+            obstacle,
+        })
     }
 }
 
@@ -109,12 +127,11 @@ struct Guest {
 }
 
 impl Guest {
-    fn new(kvm: &Kvm) -> Result<Self, Error> {
+    fn new(kvm: &Kvm, isa: InstructionSet) -> Result<Self, Error> {
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), 2 * PAGE_SIZE as usize)]);
         let memory = memory.map_err(std::io::Error::other).during("mmap")?;
-        let vm = Vm::new(kvm, memory.clone(), InstructionSet::V2)?;
-        let cpuid =
-            Cpuid::new(&Identity::new(vpmu::Config::default(), InstructionSet::V2, 1, 0), 0);
+        let vm = Vm::new(kvm, memory.clone(), isa)?;
+        let cpuid = Cpuid::new(&Identity::new(vpmu::Config::default(), isa, 1, 0), 0);
         Ok(Self { fd: vm.create_vcpu(0, &cpuid)?, _vm: vm, memory })
     }
 
@@ -146,6 +163,14 @@ impl Guest {
             self.fd.reply_to_msr(Some(0));
         }
         Ok(passed_on)
+    }
+
+    /// The SVM of QEMU 7.2 does not intercept it.
+    fn loses_xsetbv(&mut self) -> Result<bool, Error> {
+        let all = self.fd.isa.features.components();
+        self.start(WRITE_XCR0, 0, &[(Gpr::RBX, Cr4::OSXSAVE.0), (Gpr::RAX, all.0)])?;
+        self.expect(Exit::PortWrite(PORT), "XSETBV")?;
+        Ok(state::xcr0(&self.fd)? != all)
     }
 
     fn run_loops(&mut self) -> Result<(), Error> {

@@ -22,6 +22,7 @@ pub struct Shared {
     pub adjustable_tsc: bool,
     /// Writes to IA32_TSC_DEADLINE reach vmm.
     pub tsc_deadline: bool,
+    pub loses_xsetbv: bool,
     pub control: Control,
     pub journal: Arc<Journal>,
     pub patches: Arc<Patches>,

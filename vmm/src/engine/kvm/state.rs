@@ -127,7 +127,8 @@ pub fn load(fd: &mut Fd, state: &State) -> Result<(), Error> {
 
     if fd.isa.features.has(Feature::XSAVE) {
         let mut xcrs = kvm_xcrs { nr_xcrs: 1, ..Default::default() };
-        xcrs.xcrs[0].value = system.xcr0.0;
+        xcrs.xcrs[0].value =
+            if fd.loses_xsetbv { fd.isa.features.components() } else { system.xcr0 }.0;
         fd.kvm.set_xcrs(&xcrs).during("KVM_SET_XCRS")?;
     }
 
@@ -151,7 +152,7 @@ pub fn load(fd: &mut Fd, state: &State) -> Result<(), Error> {
     fd.kvm.set_vcpu_events(&events).during("KVM_SET_VCPU_EVENTS")
 }
 
-fn xcr0(fd: &Fd) -> Result<Xcr0, Error> {
+pub fn xcr0(fd: &Fd) -> Result<Xcr0, Error> {
     if !fd.isa.features.has(Feature::XSAVE) {
         return Ok(Xcr0::X87);
     }
