@@ -59,3 +59,37 @@ impl Soft {
         (self.awake, self.fruitless_timers) = (awake, fruitless_timers);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use vm_memory::{GuestAddress, GuestMemoryMmap};
+    use vpmu::{Config, Model};
+    use x86::Xcr0;
+
+    use super::*;
+    use crate::engine::cpuid::Identity;
+    use crate::engine::isa::InstructionSet;
+    use crate::engine::rate::Rate;
+    use crate::host::Control;
+    use crate::seed::Seed;
+
+    fn soft() -> Soft {
+        let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), 4096)]).unwrap();
+        let identity = Identity::new(Config::default(), InstructionSet::of(Model::Skylake), 2, 1);
+        Soft::new(memory, &identity, Control::new(), Rate { hz: 1 }, false, Seed(1))
+    }
+
+    /// No boot leaves anything in the upper halves, so no guest can show this.
+    #[test]
+    fn the_extended_state_is_saved() {
+        let (mut first, mut second, mut state) = (soft(), soft(), State::reset());
+        state.fpu.ymm = std::array::from_fn(|n| [n as u128, !(n as u128)]);
+        (state.system.xcr0, state.system.cpuid_faulting) = (Xcr0(7), true);
+        first.set_state(1, &state);
+        first.random.u64(..);
+        let bytes = postcard::to_stdvec(&first.save(2)).unwrap();
+        second.restore(&postcard::from_bytes(&bytes).unwrap());
+        assert_eq!(second.state(1), state);
+        assert_eq!(second.random.u64(..), first.random.u64(..));
+    }
+}
