@@ -114,6 +114,8 @@ fn a_spin_without_pause_ends() {
     let play = |first: u64| {
         let code =
             snippet!("2: cmp [rdi], rax", "jne 2b", "inc qword ptr [rdi]", "add eax, 2", "loop 2b");
+        // With IF clear, Bochs's VMX does not always exit for the interrupt that would switch vCPUs.
+        let code = code.with(|r| r.rflags |= bare::cpu::RFLAGS_IF);
         code.with(|r| (r.rdi, r.rax, r.rcx) = (turn, first, TURNS / 2)).finish();
     };
     run_on(1, || play(1), || play(0));
