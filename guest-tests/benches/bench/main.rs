@@ -9,6 +9,7 @@ mod measure;
 mod memory;
 mod speed;
 mod turns;
+mod vectors;
 mod workloads;
 
 use std::path::PathBuf;
@@ -28,6 +29,7 @@ const SECTIONS: &[Section] = &[
     ("cache", "Starting a command from the boot cache, beside a boot", cache::warm_beside_cold),
     ("streams", "Moving bytes through the streams and virtio-fs", command::throughput),
     ("plain", "The workloads with nothing counting, beside QEMU and the host", speed::plain),
+    ("vectors", "An AVX2 kernel and AES-GCM, beside the host", vectors::beside_the_host),
     ("stat", "The workloads under perf stat", speed::under_perf_stat),
     ("record", "The workloads under perf record", speed::under_perf_record),
     ("trace", "The same with --pmu-trace", speed::with_a_trace),

@@ -16,6 +16,7 @@ pub fn register(suite: &mut Suite) {
             rr_hides_a_feature_from_what_it_records,
             papi_counts_three_events,
             papi_profiles_two_events_at_once,
+            papi_counts_double_precision_operations,
             libpfm4_samples_a_precise_event_by_name,
             python_runs,
             numpy_multiplies_as_the_host_does,
@@ -97,6 +98,14 @@ fn papi_profiles_two_events_at_once(guest: &mut Guest) -> Result {
         assert!((in_loop..in_loop + (all_overflows + 2) * OVERHEAD).contains(&count), "{event}");
         assert_eq!(overflows, in_loop / period, "{event}");
     }
+    Ok(())
+}
+
+fn papi_counts_double_precision_operations(guest: &mut Guest) -> Result {
+    packaged("/usr/include/papi.h")?;
+    let program = guest.program("papi_flops.c", "-DLAPS=1000000 -lpapi")?;
+    let output = guest.run(program.to_string())?;
+    assert_eq!([output.number("scalar")?, output.number("packed")?], [2_000_000; 2]);
     Ok(())
 }
 

@@ -3,6 +3,7 @@
 //! The checks hold on any engine whose counters are exact. They assume the default model's four
 //! general counters.
 
+mod arithmetic;
 mod counting;
 pub mod folding;
 mod groups;
@@ -19,6 +20,7 @@ pub fn register(suite: &mut Suite) {
         let setup = Setup::soft(Kernel::V6_12).options(&format!("--pmu width={width}"));
         suite.boot(&format!("perf/width-{width}"), setup, folding::checks(width));
     }
+    arithmetic::register(suite);
     suite.test("perf/the_demo_script", counting::the_demo_script);
     suite.test("perf/a_storm_of_pmis_ends", sampling::a_storm_of_pmis_ends);
     suite.test("perf/two_runs_count_the_same", counting::two_runs_count_the_same);
