@@ -6,7 +6,7 @@ use x86::PAGE_SIZE;
 use super::Constant;
 use super::copies::Vectors;
 use super::exits::Cold;
-use super::flags::Flags;
+use super::flags::{Flags, Stride};
 use super::flow::Edge;
 use super::gate::{Gate, Grant, Registers};
 use super::layout::{self, GUEST_RIP, PAGE, TlbPlace};
@@ -30,6 +30,8 @@ pub(super) struct Progress {
 pub(super) struct Point {
     pub offset: u64,
     pub progress: Progress,
+    /// What gave the flags, if the core lacks them.
+    pub stride: Option<Stride>,
 }
 
 /// The start of a region that may come back there with its vector registers still in the host's.
@@ -52,6 +54,7 @@ pub(super) struct Builder {
     pub routines: Routines,
     pub variant: Variant,
     pub flags: Flags,
+    stride: Option<Stride>,
     pub vectors: Vectors,
     pub own_loop: Option<Loop>,
     pub progress: Progress,
@@ -88,6 +91,7 @@ impl Builder {
             routines,
             variant: Variant::default(),
             flags: Flags::default(),
+            stride: None,
             vectors: Vectors::default(),
             own_loop: None,
             progress: Progress::default(),
@@ -111,15 +115,19 @@ impl Builder {
         self.cold.clear();
         self.constants.clear();
         (self.variant, self.refused) = (variant, false);
-        (self.flags, self.vectors, self.progress) = Default::default();
+        (self.flags, self.stride, self.vectors, self.progress) = Default::default();
         let offset = plan.items.first().map_or(0, |item| item.instruction.ip());
-        self.start = Point { offset, progress: self.progress };
+        self.start = Point { offset, ..Point::default() };
         self.own_loop = self.begin_loop(&plan.items);
         let mut rest = &plan.items[..];
         let mut current = 0;
         while let (false, [item, following @ ..]) = (self.refused, rest) {
             current = plan.items.len() - rest.len();
-            self.start = Point { offset: item.instruction.ip(), progress: self.progress };
+            self.start = Point {
+                offset: item.instruction.ip(),
+                progress: self.progress,
+                stride: self.stride,
+            };
             if item.overhang() > 0 {
                 self.require_next_page(&plan.next_page[..item.overhang()]);
             }
@@ -149,6 +157,12 @@ impl Builder {
         let (item, following) = (&items[0], &items[1..]);
         if !(self.integer(item, following) || self.vector(item, following) || self.system(item)) {
             self.interpret(item);
+        }
+        if item.instruction.rflags_modified() != 0 {
+            self.stride = Stride::of(item, following);
+            if self.stride.is_some() {
+                self.discard_flags();
+            }
         }
         1
     }

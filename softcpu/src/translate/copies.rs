@@ -14,8 +14,9 @@ use super::operands::registers;
 use super::plan::Item;
 use super::section::Condition;
 
-/// The host registers for copies. XMM0 is kept for the guest's, which some instructions imply.
-pub(super) const COPIES: u8 = SCRATCH_VECTOR;
+/// The host registers for copies. XMM0 is kept for the guest's, which some instructions imply. The
+/// last is the scratch register, which holds one only where accesses are not traced.
+pub(super) const COPIES: u8 = SCRATCH_VECTOR + 1;
 
 /// A part of a YMM register.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -99,6 +100,7 @@ impl Builder {
     /// The host register for a guest register, with that part of it loaded. It displaces none of
     /// the set `taken`, and otherwise the copy that `following` can do longest without.
     pub fn copy_of(&mut self, guest: u8, part: Part, taken: u16, following: &[Item]) -> u8 {
+        let taken = taken | self.reserved_vectors();
         let host = self.vectors.host_of(guest).unwrap_or_else(|| {
             let host = self.vectors.vacancy(guest, taken).unwrap_or_else(|| {
                 let idleness = |&host: &u8| {
@@ -118,6 +120,16 @@ impl Builder {
         });
         self.fill(host, part);
         host
+    }
+
+    fn reserved_vectors(&self) -> u16 {
+        u16::from(self.variant.traces_accesses()) << SCRATCH_VECTOR
+    }
+
+    /// Call before a fixed sequence uses XMM14.
+    pub fn free_scratch_vector(&mut self) {
+        self.write_back(SCRATCH_VECTOR);
+        self.vectors.held[usize::from(SCRATCH_VECTOR)] = Held::default();
     }
 
     fn fill(&mut self, host: u8, part: Part) {
@@ -179,6 +191,7 @@ impl Builder {
     /// The guest's VZEROUPPER.
     pub fn zero_upper_halves(&mut self) {
         self.ready_vectors(true);
+        self.free_scratch_vector();
         for held in self.vectors.held.iter_mut().filter(|held| held.valid != Part::None) {
             (held.valid, held.dirty) = (Part::Whole, held.dirty.min(Part::Lower));
         }
@@ -190,7 +203,12 @@ impl Builder {
     /// Loads that part of as many of a loop's registers as there is room for.
     pub fn preload_vectors<'a>(&mut self, lap: impl Iterator<Item = &'a Item>, part: Part) {
         for (operand, guest) in lap.flat_map(vector_registers) {
-            if self.vectors.host_of(guest).or(self.vectors.vacancy(guest, 0)).is_some() {
+            if self
+                .vectors
+                .host_of(guest)
+                .or(self.vectors.vacancy(guest, self.reserved_vectors()))
+                .is_some()
+            {
                 let host = self.copy_of(guest, part, 0, &[]);
                 // From the second lap on, the core lacks what the loop writes.
                 self.vectors.note_written(host, if operand == 0 { part } else { Part::None });

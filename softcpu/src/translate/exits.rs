@@ -76,7 +76,10 @@ impl Builder {
         self.branch_to_cold(condition, Cold::Bail(self.start));
     }
 
-    fn bail(&mut self, Point { offset, progress }: Point) {
+    fn bail(&mut self, Point { offset, progress, stride }: Point) {
+        if let Some(stride) = stride {
+            self.recover_flags(stride);
+        }
         self.release_vectors();
         self.keep_records(progress);
         self.stop(self.routines.bail, offset, pack(progress.counts));
@@ -102,7 +105,7 @@ impl Builder {
         self.clobber_flags();
         match end {
             End::Region => self.leave_to(offset, Transfer::Jump),
-            End::Interpreter => self.bail(Point { offset, progress: self.progress }),
+            End::Interpreter => self.bail(Point { offset, progress: self.progress, stride: None }),
         }
     }
 

@@ -6,9 +6,11 @@
 use iced_x86::{Instruction, Mnemonic, RflagsBits};
 
 use super::builder::Builder;
-use super::layout::STATUS;
+use super::layout::{HOST_REGISTERS, STATUS};
+use super::operands::{only_general_registers, registers};
 use super::plan::Item;
 use super::section::Condition;
+use crate::op::{HIGH_BYTE, IMMEDIATE};
 use crate::status::Status;
 
 /// Sets of flags, as bits of a [`Status`].
@@ -38,7 +40,7 @@ pub(super) fn are_dead(following: &[Item]) -> bool {
     for item @ Item { instruction, .. } in following {
         match instruction.mnemonic() {
             Lea | Nop => {}
-            _ if item.has_memory() || !super::operands::only_general_registers(instruction) => {
+            _ if item.has_memory() || !only_general_registers(instruction) => {
                 break;
             }
             Add | Sub | And | Or | Xor | Cmp | Test | Neg => return true,
@@ -49,7 +51,63 @@ pub(super) fn are_dead(following: &[Item]) -> bool {
     false
 }
 
+/// A constant that was added to a register, or subtracted. Its flags are never saved: a bail-out
+/// gets them by undoing the instruction and doing it again.
+#[derive(Clone, Copy)]
+pub(super) struct Stride {
+    host: u8,
+    is_64_bit: bool,
+    adds: bool,
+    constant: i32,
+}
+
+impl Stride {
+    /// If `item` is one whose flags only a bail-out could see, before its register changes again.
+    pub fn of(Item { instruction, op }: &Item, following: &[Item]) -> Option<Self> {
+        use Mnemonic::*;
+        let register = instruction.op0_register();
+        if !matches!(instruction.mnemonic(), Add | Sub)
+            || op.src != IMMEDIATE
+            || register.size() < 4
+        {
+            return None;
+        }
+        let host = HOST_REGISTERS[usize::from(op.dst)]?;
+        let is_harmless = |Item { instruction, op: other }: &&Item| match instruction.mnemonic() {
+            Mov | Movzx | Movsx | Movsxd | Lea => {
+                only_general_registers(instruction) && other.dst & !HIGH_BYTE != op.dst
+            }
+            _ => {
+                registers(instruction).any(|(_, register)| register.is_vector_register())
+                    && !instruction.op0_register().is_gpr()
+                    && instruction.rflags_modified() == 0
+            }
+        };
+        let next = following.iter().find(|item| !is_harmless(item))?.instruction.mnemonic();
+        matches!(next, Add | Sub | And | Or | Xor | Cmp | Test | Neg).then_some(Self {
+            host,
+            is_64_bit: register.is_gpr64(),
+            adds: instruction.mnemonic() == Add,
+            constant: op.imm as i32,
+        })
+    }
+}
+
 impl Builder {
+    /// Saves the flags that `stride` gave. Uses RAX.
+    pub fn recover_flags(&mut self, Stride { host, is_64_bit, adds, constant }: Stride) {
+        for adds in [!adds, adds] {
+            match (adds, is_64_bit) {
+                (true, true) => emit!(self.code ; add Rq(host), constant),
+                (true, false) => emit!(self.code ; add Rd(host), constant),
+                (false, true) => emit!(self.code ; sub Rq(host), constant),
+                (false, false) => emit!(self.code ; sub Rd(host), constant),
+            }
+        }
+        self.note_written(Status::ALL, 0);
+        self.clobber_flags();
+    }
+
     /// Frees the host's flags, and RAX, for other use.
     pub fn clobber_flags(&mut self) {
         let Flags { in_host, unsaved } = std::mem::take(&mut self.flags);

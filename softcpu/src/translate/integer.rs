@@ -111,6 +111,7 @@ impl Builder {
         }
         let memory = self.host_address(item, item.op.traits);
         let new = self.read_register(item.op.src, RAX);
+        self.free_scratch_vector();
         self.narrow_vectors();
         emit!(self.code ; movq xmm14, Rq(new));
         self.load(RAX, &memory, 0, size);

@@ -198,12 +198,13 @@ impl TlbPlace {
     /// Finds the entry for the linear address in R11. Leaves the entry's offset in RAX, and the
     /// address less the entry's tag in R11.
     pub fn look_up(self, code: &mut Section, write: bool) {
-        emit!(code
-            ; mov eax, r11d
-            ; shr eax, Self::SHIFT
-            ; and eax, self.mask
-            ; sub r11, [r15 + rax + self.tag(write)]
-        );
+        if is_x86_feature_detected!("bmi2") {
+            const { assert!(Self::SHIFT == 7) };
+            emit!(code ; rorx eax, r11d, BYTE 7);
+        } else {
+            emit!(code ; mov eax, r11d ; shr eax, Self::SHIFT);
+        }
+        emit!(code ; and eax, self.mask ; sub r11, [r15 + rax + self.tag(write)]);
     }
 
     pub fn tag(self, write: bool) -> i32 {

@@ -137,7 +137,21 @@ impl Builder {
     /// Puts the linear address of the memory operand in R11.
     pub fn linear_address(&mut self, item: &Item) {
         self.clobber_flags();
-        self.effective_address(item, R11, 8);
+        let Op { base, index, scale, displacement, address_size, .. } = item.op;
+        let in_core = |number: u8| HOST_REGISTERS.get(usize::from(number)) == Some(&None);
+        if in_core(base)
+            && (scale, displacement, address_size) == (0, 0, 8)
+            && !item.instruction.is_vsib()
+        {
+            emit!(self.code ; mov r11, [BYTE r15 + layout::register(base)]);
+            match HOST_REGISTERS.get(usize::from(index)) {
+                Some(&Some(host)) => emit!(self.code ; add r11, Rq(host)),
+                Some(None) => emit!(self.code ; add r11, [BYTE r15 + layout::register(index)]),
+                None => {}
+            }
+        } else {
+            self.effective_address(item, R11, 8);
+        }
         if item.op.segment.keeps_base() {
             emit!(self.code ; add r11, [r15 + layout::segment_base(item.op.segment)]);
         }

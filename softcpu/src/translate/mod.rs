@@ -19,7 +19,7 @@
 //! | R15 | the core, see [`layout`] |
 //! | RAX, R11, XMM14 | scratch; R11 is the address of a memory operand |
 //! | XMM15 | the tally: cycles left in the slice, and the other counts negated |
-//! | YMM0 to YMM13 | [`copies`] of guest vector registers, within a region |
+//! | YMM0 to YMM14 | [`copies`] of guest vector registers, within a region |
 //! | the other twelve | guest registers, see [`layout::HOST_REGISTERS`] |
 
 /// Appends fixed host instructions to a `Section`.

@@ -6,7 +6,7 @@ use iced_x86::{
 
 use super::builder::{Builder, Loop};
 use super::copies::{Part, vector_registers};
-use super::gate;
+use super::gate::{self, Registers};
 use super::operands::{Usage, registers, rename};
 use super::plan::Item;
 use crate::retired::BranchKind;
@@ -81,6 +81,7 @@ impl Builder {
             };
             let host = self.copy_of(guest, read, taken, following);
             taken |= 1 << host;
+            renamed.lent = renamed.lent.with(Registers::vector(host));
             self.vectors.wide |= is_ymm;
             let file = if is_ymm { Register::YMM0 } else { Register::XMM0 };
             renamed.instruction.set_op_register(operand, file + u32::from(host));

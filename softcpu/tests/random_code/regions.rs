@@ -49,6 +49,7 @@ fn is_tame(instruction: &Instruction, info: &mut InstructionInfoFactory) -> bool
 pub fn code(rng: &mut Rng) -> Vec<u8> {
     const ADDRESS_SIZE: u8 = 0x67;
     const DEC_CL_TEST_7_JNZ: [u8; 7] = [0xFE, 0xC9, 0xF6, 0xC1, 7, 0x0F, 0x85];
+    const CMP_EAX_EBX: [u8; 2] = [0x39, 0xD8];
     const VZEROUPPER: [u8; 3] = [0xC5, 0xF8, 0x77];
     let mut info = InstructionInfoFactory::new();
     let mut pieces = Vec::<Vec<u8>>::new();
@@ -84,6 +85,14 @@ pub fn code(rng: &mut Rng) -> Vec<u8> {
                 let lap: usize = pieces.iter().rev().take(rng.usize(..16)).map(Vec::len).sum();
                 let back = -(lap as i32) - i32::from(length) - 11;
                 [&bytes[..], &DEC_CL_TEST_7_JNZ, &back.to_le_bytes()].concat()
+            }
+            // ADD or SUB of a constant, and then a comparison, which hides its flags unless the
+            // instruction between them faults.
+            9 | 10 => {
+                let modrm =
+                    0xC0 | rng.choice([0, 5]).unwrap() << 3 | rng.choice([0, 1, 2, 3, 6]).unwrap();
+                let stride = [0x40 | rng.u8(..) & 9, 0x83, modrm, rng.u8(..)];
+                [&stride[..], &bytes, &CMP_EAX_EBX].concat()
             }
             8 if encodings.contains(&VEX) && rng.u8(..4) == 0 => VZEROUPPER.into(),
             _ => bytes,
