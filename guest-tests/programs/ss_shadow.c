@@ -54,6 +54,7 @@ static void follow(const char *name, void (*sequence)(void), const char *shadow,
     if (child == 0) {
         check(ptrace(PTRACE_TRACEME, 0, 0, 0), "ptrace");
         raise(SIGSTOP);
+        // cppcheck-suppress unreachableCode ; the tracer lets it go on
         sequence();
     }
     int status;
