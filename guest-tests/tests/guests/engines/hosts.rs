@@ -1,16 +1,12 @@
 //! The default engine on each KVM that `scripts/nested` offers.
 
-use std::env;
 use std::sync::Arc;
 
+use guest_tests::{Engine, checks, files, skip_for_hardware, statistic};
 use guest_tests::{Guest, Kernel, Launcher, Output, Program, Result, Setup, Suite, Vmm};
-use guest_tests::{checks, files, statistic};
 
 use super::choice::word_after;
-use super::nested::{Nested, it_boots_and_ends_on_kvm};
-
-/// Adds the tests that take too long for CI.
-const ALL_HOSTS: &str = "VMM_TEST_ALL_HOSTS";
+use super::nested::{Nested, it_boots_and_ends_on_kvm, long_tests_are_wanted};
 
 /// A name, and options for `scripts/nested`.
 type Host = (&'static str, &'static [&'static str]);
@@ -26,7 +22,7 @@ const WITH_PREEMPTION_TIMER: &str = r#"
     ! grep -s N /sys/module/kvm_intel/parameters/preemption_timer >&2 && "$@""#;
 
 pub fn register(suite: &mut Suite) {
-    let all = env::var_os(ALL_HOSTS).is_some();
+    let all = long_tests_are_wanted();
     for (host, in_ci) in [(AMD_LATEST, true), (INTEL, false), (INTEL_LATEST, false)] {
         if in_ci || all {
             let launcher: Option<Arc<dyn Launcher>> = Some(Arc::new(nested(host)));
@@ -44,22 +40,27 @@ pub fn register(suite: &mut Suite) {
             );
         }
     }
-    for (host, in_ci) in [(AMD, true), (INTEL, true), (AMD_LATEST, false), (INTEL_LATEST, false)] {
+    for (host, in_ci) in [(AMD, false), (INTEL, true), (AMD_LATEST, false), (INTEL_LATEST, false)] {
         if in_ci || all {
             suite.test(format!("hosts/{}/engines", host.0), move || {
-                bare_metal(host, Some("engines"), "")
+                bare_metal(host, Some("engines"), Vmm::default())
             });
         }
     }
     if all {
         suite.test(format!("hosts/{}/linux_without_acpi", INTEL.0), linux_without_acpi);
-        for (name, kernel) in
-            [("self_test", None), ("cpu", Some("cpu")), ("records", Some("records"))]
-        {
-            suite.test(format!("hosts/{}/{name}", INTEL.0), move || bare_metal(INTEL, kernel, ""));
+        for (name, kernel) in [("self_test", None), ("records", Some("records"))] {
+            suite.test(format!("hosts/{}/{name}", INTEL.0), move || {
+                bare_metal(INTEL, kernel, Vmm::default())
+            });
         }
+        suite.test(format!("hosts/{}/cpu", INTEL.0), cpu_tests_on_bochs);
+        suite.test(format!("hosts/{}/{NOT_ON_BOCHS}", INTEL.0), || {
+            skip_for_hardware("Bochs drops a waiting debug trap at INT n")
+        });
         suite.test(format!("hosts/{}/forced_moves", INTEL.0), || {
-            bare_metal(INTEL, Some("engines"), "moves processors")
+            let vmm = Vmm::default().args(["--append", "moves processors"]);
+            bare_metal(INTEL, Some("engines"), vmm.env("VMM_FORCE_MOVES", "1000000,1"))
         });
     }
 }
@@ -72,14 +73,27 @@ fn assert_on_kvm(output: &Output) {
     assert_eq!(word_after(&output.stderr(), "engine").as_deref(), Some("kvm"), "{output}");
 }
 
-/// All of a kernel's tests, or else those that are named with moves forced on them.
-fn bare_metal(host: Host, kernel: Option<&str>, with_moves: &str) -> Result {
-    let mut vmm = Vmm::default().options("--cpus 2 --stats --append").args([with_moves]);
+const NOT_ON_BOCHS: &str = "shadow/a_watchpoint_follows_a_software_interrupt";
+
+fn cpu_tests_on_bochs() -> Result {
+    let list = Vmm::bare_metal(Engine::Soft, Some("cpu"))?.options("--append list").run()?.stdout();
+    // Whole groups go by their names, which keeps the command line short.
+    let mut names: Vec<&str> = list
+        .lines()
+        .filter(|&name| name != NOT_ON_BOCHS)
+        .map(|name| match name.split_once('/') {
+            Some((group, _)) if !NOT_ON_BOCHS.starts_with(group) => group,
+            _ => name,
+        })
+        .collect();
+    names.dedup();
+    bare_metal(INTEL, Some("cpu"), Vmm::default().args(["--append", &names.join(" ")]))
+}
+
+fn bare_metal(host: Host, kernel: Option<&str>, vmm: Vmm) -> Result {
+    let mut vmm = vmm.options("--cpus 2 --stats");
     if let Some(kernel) = kernel {
         vmm = vmm.file("--kernel", files::bare_kernel(kernel)?);
-    }
-    if !with_moves.is_empty() {
-        vmm = vmm.env("VMM_FORCE_MOVES", "1000000,1");
     }
     let output = nested(host).launch(&vmm)?;
     output.verdict()?;

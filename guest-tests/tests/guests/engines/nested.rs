@@ -41,24 +41,32 @@ fn pick(mut checks: Vec<Check>, names: &[&str]) -> Vec<Check> {
     checks
 }
 
+/// Those that take too long for CI.
+pub fn long_tests_are_wanted() -> bool {
+    std::env::var_os("VMM_TEST_ALL_HOSTS").is_some()
+}
+
 pub fn register(suite: &mut Suite) {
     let mut boot = |name: &str, host: &'static [&'static str], options: &str, more: Vec<Check>| {
         let launcher: Option<Arc<dyn Launcher>> = Some(Arc::new(Nested::new(host)));
         let setup = Setup { engine: Engine::Kvm, launcher, ..Setup::soft(Kernel::V6_12) };
         let all = [pick(perf::checks(), &PERF_CHECKS), more, checks![it_boots_and_ends_on_kvm]];
-        suite.boot(
-            &format!("nested/{name}"),
-            setup.options("--stats").options(options),
-            all.concat(),
-        );
+        suite.boot(name, setup.options("--stats").options(options), all.concat());
     };
     let folding = || pick(perf::folding::checks(24), &FOLDING_CHECKS);
     let records = pick(records::bts_and_pebs_checks("skylake"), &RECORD_CHECKS);
-    boot("npt", &[], "--pmu width=24", [records, folding()].concat());
-    boot("shadow_mmu", &["--shadow-mmu"], "--pmu width=24", folding());
+    boot("nested/npt", &[], "--pmu width=24", [records, folding()].concat());
+    if long_tests_are_wanted() {
+        boot("hosts/amd-6.12/shadow_mmu", &["--shadow-mmu"], "--pmu width=24", folding());
+    }
     let watchdog =
         checks![folding_is_exact_beside_the_watchdog, the_watchdog_runs_on_the_machine_clock];
-    boot("watchdog", &["--user"], "--pmu width=26 --cpus 2 --append nmi_watchdog=1", watchdog);
+    boot(
+        "nested/watchdog",
+        &["--user"],
+        "--pmu width=26 --cpus 2 --append nmi_watchdog=1",
+        watchdog,
+    );
     suite.test("nested/shares_and_disks", shares_and_disks);
     suite.test("nested/ten_thousand_moves", ten_thousand_moves);
 }
