@@ -42,7 +42,7 @@ struct Input {
 enum Setting {
     /// A machine in any mode, with some of its registers and memory replaced.
     System { image: u8, registers: Vec<(u8, Number)>, memory: Vec<(u16, u8)> },
-    /// A loop in 64-bit mode, from which each instruction that faults is struck out.
+    /// A loop of 64-bit or 32-bit code, from which each instruction that faults is struck out.
     Loop,
 }
 
@@ -84,7 +84,8 @@ fn run(Input { seed, setting, code }: Input) {
     let mut rng = Rng::with_seed(seed.into());
     let Setting::System { image: number, registers, memory } = setting else {
         let image = LOOP_IMAGE.get_or_init(|| regions::image(&mut Rng::with_seed(0)));
-        let code = assemble(&code, 64);
+        let bitness = if seed >> 8 < 64 { 32 } else { 64 };
+        let code = regions::Program { bitness, code: assemble(&code, bitness) };
         compare(seed, |way, debugger| regions::play(image, &code, 2, rng.clone(), way, debugger));
         return;
     };

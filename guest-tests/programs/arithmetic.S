@@ -1,6 +1,6 @@
 # Floating-point arithmetic whose counts follow from the text.
 #
-#   cc -nostdlib -static -DN=1000000 [-DSSE | -DAVX] -o arithmetic arithmetic.S
+#   cc -nostdlib -static -DN=1000000 [-DSSE | -DAVX] [-DGAP=5000] -o arithmetic arithmetic.S
 #
 # Each line says what it adds to FP_ARITH_INST_RETIRED under which unit mask, and then the same
 # for AMD's retired SSE and AVX operations.
@@ -32,7 +32,13 @@ first:
         addsd   xmm0, xmm1              # 01: 1     01: 1
 second: mulsd   xmm0, xmm1              # 01: 1     02: 1
 #endif
-last:   dec     ecx
+last:
+#ifdef GAP
+        mov     edx, GAP
+1:      dec     edx
+        jnz     1b
+#endif
+        dec     ecx
         jnz     first
         mov     eax, 60
         xor     edi, edi

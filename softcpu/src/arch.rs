@@ -1,6 +1,8 @@
 //! The architectural state of one logical processor, in the form that instructions work on.
 
-use x86::{Attributes, Cr0, Cr4, Dr6, Efer, Gpr, Linear, Rflags, Sreg, State, System, Xcr0, mxcsr};
+use x86::{
+    Attributes, Cr0, Cr4, Dr6, Efer, Gpr, Linear, Rflags, Segment, Sreg, State, System, Xcr0, mxcsr,
+};
 
 use crate::exec::FloatUnit;
 use crate::fault::{Fault, GP, Result, require};
@@ -13,8 +15,7 @@ use crate::word::Word;
 pub(crate) const RIP: usize = 16;
 pub(crate) const ZERO: usize = 17;
 
-/// The busiest fields come first, where translated code reaches them with short displacements.
-#[repr(C)]
+#[derive(Clone)]
 pub(crate) struct Arch {
     pub status: Status,
     /// RFLAGS without the status flags.
@@ -56,6 +57,7 @@ impl Arch {
         self.set_rflags(state.rflags & !Rflags::RESERVED);
         self.fpu.0 = state.fpu.clone();
         self.fpu.mxcsr &= mxcsr::WRITABLE;
+        self.fpu.registers.iter_mut().for_each(|register| *register %= 1 << 80);
     }
 
     pub fn state(&self) -> State {
@@ -149,6 +151,19 @@ impl Arch {
             (false, false) => 16,
         };
         self.privilege = Privilege::of_cpl(self.cpl());
+    }
+
+    /// Whether 32-bit code, its stack, DS and ES all reach the whole of the address space.
+    pub fn is_flat(&self) -> bool {
+        let segments = &self.sys.segments;
+        let is_whole = |segment: &Segment| segment.base == 0 && segment.contains(0, 1 << 32);
+        let is_open = |segment: &Segment| segment.has(Attributes::P) && segment.permits(true);
+        let data = [Sreg::SS, Sreg::DS, Sreg::ES].map(|register| &segments[register]);
+        self.bitness == 32
+            && self.regs[RIP] >> 32 == 0
+            && is_whole(&segments[Sreg::CS])
+            && segments[Sreg::SS].has(Attributes::DB)
+            && data.into_iter().all(|segment| is_whole(segment) && is_open(segment))
     }
 
     /// The linear address of CS:RIP.

@@ -1,64 +1,62 @@
 //! The cache of decoded blocks, by physical address and mode.
 //!
 //! A block runs to its first branch and lies within one page. A store to a line that holds
-//! decoded code drops the blocks of that page. When the cache is full it starts afresh.
+//! decoded code drops the blocks of that page. Ops take the most room, so they are evicted by
+//! themselves, and a block that is still interpreted decodes its own again.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasherDefault, Hasher};
-use std::ops::Range;
 
 use iced_x86::{DecoderError, Instruction};
+use x86::mxcsr::MASKS;
 use x86::{Features, MAX_INSTRUCTION_LENGTH, PHYSICAL_BITS, Physical};
 
 use crate::core::Core;
 use crate::decode::{OpMaker, decoder};
 use crate::memory::Ram;
-use crate::op::Op;
-use crate::retired::Counts;
+use crate::op::{Op, flags_are_dead};
+use crate::retired::{BranchKind, Counts};
+use crate::translate::host_traps_simd;
 
 const MAX_BLOCK_OPS: usize = 32;
 /// 24 MiB of them.
 const MAX_OPS: usize = 3 << 18;
-const MAX_BLOCKS: usize = MAX_OPS / 4;
+const MAX_BLOCKS: usize = 3 << 18;
 const RECENT_SLOTS: usize = 1 << 15;
 
 /// All that a block and its translation depend on, apart from the bytes.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Variant(u64);
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Variant(u8);
 
 impl Variant {
-    const USER: u64 = 1 << 0;
-    const TRACES_BRANCHES: u64 = 1 << 1;
-    const TRACES_ACCESSES: u64 = 1 << 2;
-    /// Apart from the others, so that their keys can be made by one LEA.
-    pub const COUNTS_ARITHMETIC: u64 = 1 << 55;
-    /// Here is 64 less the bitness, so that the keys of 64-bit code are short.
-    const BITNESS_SHIFT: u32 = 56;
+    const USER: u8 = 1 << 0;
+    const TRACES_BRANCHES: u8 = 1 << 1;
+    const TRACES_ACCESSES: u8 = 1 << 2;
+    const COUNTS_ARITHMETIC: u8 = 1 << 3;
+    const UNMASKED_SIMD: u8 = 1 << 4;
+    /// From here on is how often 64 is halved to give the bitness.
+    const BITNESS_SHIFT: u32 = 5;
 
-    /// How many variants 64-bit code has.
-    pub const IN_64_BIT_MODE: usize = 2 << Key::PHYSICAL_SHIFT;
-
+    #[cfg(test)]
     pub fn all_in_64_bit_mode() -> impl Iterator<Item = Self> {
-        (0..1 << Key::PHYSICAL_SHIFT).flat_map(|low| [low, low | Self::COUNTS_ARITHMETIC]).map(Self)
+        (0..1 << Self::BITNESS_SHIFT).map(Self)
     }
 
-    /// Its place among those.
     pub fn number(self) -> usize {
-        2 * usize::from(self.low_bits()) + usize::from(self.counts_arithmetic())
-    }
-
-    /// Those of its keys.
-    pub fn low_bits(self) -> u8 {
-        self.0 as u8
+        self.0.into()
     }
 
     pub fn of(core: &Core) -> Self {
+        let is_user = core.arch.privilege().is_user();
+        // A kernel mostly runs under the MXCSR of some program, and has no use for it.
+        let unmasked = core.arch.fpu.mxcsr & MASKS != MASKS && is_user && host_traps_simd();
         Self(
-            (u64::from(core.arch.privilege().is_user()) * Self::USER)
-                | (u64::from(core.run.limits.trace_branches) * Self::TRACES_BRANCHES)
-                | (u64::from(core.run.limits.trace_accesses) * Self::TRACES_ACCESSES)
-                | (u64::from(core.run.limits.count_arithmetic) * Self::COUNTS_ARITHMETIC)
-                | u64::from(64 - core.arch.bitness()) << Self::BITNESS_SHIFT,
+            (u8::from(is_user) * Self::USER)
+                | (u8::from(unmasked) * Self::UNMASKED_SIMD)
+                | (u8::from(core.run.limits.trace_branches) * Self::TRACES_BRANCHES)
+                | (u8::from(core.run.limits.trace_accesses) * Self::TRACES_ACCESSES)
+                | (u8::from(core.run.limits.count_arithmetic) * Self::COUNTS_ARITHMETIC)
+                | (core.arch.bitness().leading_zeros() as u8 - 1) << Self::BITNESS_SHIFT,
         )
     }
 
@@ -82,33 +80,49 @@ impl Variant {
         self.traces_branches() || self.traces_accesses()
     }
 
-    fn bitness(self) -> u8 {
-        64 - (self.0 >> Self::BITNESS_SHIFT) as u8
+    pub fn has_unmasked_simd(self) -> bool {
+        self.0 & Self::UNMASKED_SIMD != 0
+    }
+
+    pub fn bitness(self) -> u8 {
+        64 >> (self.0 >> Self::BITNESS_SHIFT)
     }
 }
 
 /// A physical address and a variant.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-#[repr(transparent)]
-pub(crate) struct Key(pub u64);
+pub(crate) struct Key(u64);
 
 impl Key {
-    pub const PHYSICAL_SHIFT: u32 = 3;
-    const PHYSICAL: u64 = ((1 << PHYSICAL_BITS) - 1) << Self::PHYSICAL_SHIFT;
     /// No block has it.
-    pub const NONE: Self = Self(u64::MAX);
+    const NONE: Self = Self(u64::MAX);
 
     #[inline(always)]
     pub fn new(physical: Physical, variant: Variant) -> Self {
-        Self(physical.0 << Self::PHYSICAL_SHIFT | variant.0)
+        Self(physical.0 | u64::from(variant.0) << PHYSICAL_BITS)
     }
 
     pub fn physical(self) -> Physical {
-        Physical((self.0 & Self::PHYSICAL) >> Self::PHYSICAL_SHIFT)
+        Physical(self.0 % (1 << PHYSICAL_BITS))
     }
 
     pub fn variant(self) -> Variant {
-        Variant(self.0 & !Self::PHYSICAL)
+        Variant((self.0 >> PHYSICAL_BITS) as u8)
+    }
+}
+
+/// The number of a page that has blocks. The page gets another when those are dropped, and no
+/// number is used again until the cache starts afresh.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub(crate) struct CodePage(pub u16);
+
+impl CodePage {
+    pub const LIMIT: usize = 1 << u16::BITS;
+
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        self.0.into()
     }
 }
 
@@ -136,27 +150,63 @@ pub(crate) type AddressMap<K, V> = HashMap<K, V, BuildHasherDefault<AddressHashe
 
 pub(crate) struct Block {
     pub key: Key,
-    /// Empty if the first instruction runs on into the next page.
-    ops: Range<u32>,
-    pub counts: Counts,
+    /// Where its ops start, or [`EVICTED`].
+    first_op: u32,
+    pub page: CodePage,
+    cycles: u16,
+    /// How often the interpreter has run it, and how often its last instruction then branched.
+    pub heat: u16,
+    pub taken: u16,
+    /// Zero if the first instruction runs on into the next page.
+    instructions: u8,
+    loads: u8,
+    stores: u8,
     /// In bytes.
-    pub length: u16,
+    pub length: u8,
+    pub branch: Option<BranchKind>,
     /// It is one instruction that must be stepped, or none.
     pub alone: bool,
-    /// How often the interpreter has run it, until it is offered to the translator.
-    pub heat: u16,
+    /// See [`flags_are_dead`].
+    pub ignores_flags: bool,
+    /// The translator has turned it down.
+    pub untranslatable: bool,
+}
+
+const EVICTED: u32 = u32::MAX;
+
+impl Block {
+    #[inline(always)]
+    pub fn counts(&self) -> Counts {
+        Counts {
+            cycles: self.cycles.into(),
+            instructions: self.instructions.into(),
+            branches: self.branch.is_some().into(),
+            conditional_branches: (self.branch == Some(BranchKind::Conditional)).into(),
+            loads: self.loads.into(),
+            stores: self.stores.into(),
+        }
+    }
+}
+
+/// A page that has blocks.
+struct Page {
+    number: CodePage,
+    blocks: Vec<u32>,
 }
 
 pub(crate) struct Blocks {
     ops: Vec<Op>,
     blocks: Vec<Block>,
     by_key: AddressMap<Key, u32>,
-    by_page: AddressMap<Physical, Vec<u32>>,
+    by_page: AddressMap<Physical, Page>,
+    pages_numbered: usize,
     /// A direct-mapped front to `by_key`, whose entries are checked against the block.
     recent: Box<[u32; RECENT_SLOTS]>,
     pub maker: OpMaker,
-    /// An instruction at one of these offsets in its page is a block of its own, to be stepped.
+    /// An instruction at one of these offsets in any page is a block of its own, to be stepped.
     pub breakpoint_offsets: Vec<u64>,
+    /// So is one at any of these addresses.
+    breakpoints: Vec<Physical>,
 }
 
 impl Blocks {
@@ -169,15 +219,17 @@ impl Blocks {
             blocks: Vec::with_capacity(MAX_BLOCKS),
             by_key: AddressMap::default(),
             by_page: AddressMap::default(),
+            pages_numbered: 0,
             recent: Box::new([0; RECENT_SLOTS]),
             maker: OpMaker::new(Features::V2),
             breakpoint_offsets: Vec::new(),
+            breakpoints: Vec::new(),
         }
     }
 
     #[inline(always)]
     fn recent_slot(key: Key) -> usize {
-        (key.0 >> Key::PHYSICAL_SHIFT ^ key.0 >> 18 ^ key.0 << 12) as usize % RECENT_SLOTS
+        (key.0 ^ key.0 >> 15 ^ key.0 >> (PHYSICAL_BITS - 9)) as usize % RECENT_SLOTS
     }
 
     #[inline(always)]
@@ -190,9 +242,19 @@ impl Blocks {
     }
 
     #[inline(always)]
-    pub fn get(&self, index: usize) -> (&Block, &[Op]) {
-        let block = &self.blocks[index];
-        (block, &self.ops[block.ops.start as usize..block.ops.end as usize])
+    pub fn get(&self, index: usize) -> &Block {
+        &self.blocks[index]
+    }
+
+    /// A block and its ops. No code may be stale.
+    #[inline(always)]
+    pub fn open(&mut self, index: usize, ram: &Ram) -> (&mut Block, &[Op]) {
+        if self.blocks[index].first_op == EVICTED {
+            self.decode_again(index, ram);
+        }
+        let block = &mut self.blocks[index];
+        let ops = &self.ops[block.first_op as usize..][..block.instructions.into()];
+        (block, ops)
     }
 
     #[inline(always)]
@@ -201,71 +263,125 @@ impl Blocks {
     }
 
     pub fn is_full(&self) -> bool {
-        self.ops.len() + MAX_BLOCK_OPS > MAX_OPS || self.blocks.len() == MAX_BLOCKS
+        self.blocks.len() == MAX_BLOCKS || self.pages_numbered == CodePage::LIMIT
     }
 
-    /// Decodes the block at `key`, which lies in RAM.
+    pub fn is_breakpoint(&self, physical: Physical) -> bool {
+        self.breakpoint_offsets.contains(&physical.page_offset())
+            || self.breakpoints.contains(&physical)
+    }
+
+    /// Has the instruction at this address stepped from now on, and returns false if it was already.
+    /// Otherwise the code of its page must be dropped.
+    pub fn add_breakpoint(&mut self, physical: Physical) -> bool {
+        /// One that is forgotten is added again when it next matters.
+        const KEPT: usize = 64;
+        let is_new = !self.breakpoints.contains(&physical);
+        if is_new {
+            self.breakpoints.truncate(KEPT - 1);
+            self.breakpoints.insert(0, physical);
+        }
+        is_new
+    }
+
+    /// Adds the block at `key`, which lies in RAM. The cache must not be full.
     pub fn decode(&mut self, key: Key, ram: &mut Ram) -> usize {
-        let offset = key.physical().page_offset();
+        let index = self.blocks.len();
+        let page = self.by_page.entry(key.physical().page()).or_insert_with(|| {
+            self.pages_numbered += 1;
+            Page { number: CodePage((self.pages_numbered - 1) as u16), blocks: Vec::new() }
+        });
+        page.blocks.push(index as u32);
+        let number = page.number;
+        let block = self.read(key, number, MAX_BLOCK_OPS, ram);
+        let length =
+            if block.length == 0 { key.physical().left_in_page() } else { block.length.into() };
+        ram.mark_code(key.physical(), length);
+        self.blocks.push(block);
+        self.by_key.insert(key, index as u32);
+        index
+    }
+
+    /// Decoding costs as much as many runs, so it brings the block's translation nearer.
+    #[cold]
+    fn decode_again(&mut self, index: usize, ram: &Ram) {
+        const RUNS: u16 = 4;
+        let Block { key, page, instructions, .. } = self.blocks[index];
+        let Block { first_op, instructions: found, .. } =
+            self.read(key, page, instructions.into(), ram);
+        assert_eq!(found, instructions, "a block's bytes do not change");
+        let block = &mut self.blocks[index];
+        block.first_op = first_op;
+        [block.heat, block.taken] =
+            [block.heat, block.taken].map(|count| count.saturating_mul(RUNS));
+    }
+
+    /// Decodes a block of at most so many instructions, and keeps its ops.
+    fn read(&mut self, key: Key, page: CodePage, most: usize, ram: &Ram) -> Block {
+        if self.ops.len() + MAX_BLOCK_OPS > MAX_OPS {
+            self.ops.clear();
+            self.blocks.iter_mut().for_each(|block| block.first_op = EVICTED);
+        }
+        let (start, offset) = (key.physical(), key.physical().page_offset());
         let mut bytes = [0; Self::MAX_BYTES];
-        let available = bytes.len().min(key.physical().left_in_page());
-        ram.read(key.physical(), &mut bytes[..available]);
+        let available = bytes.len().min(start.left_in_page());
+        ram.read(start, &mut bytes[..available]);
         let mut decoder =
             decoder(self.maker.features, key.variant().bitness(), &bytes[..available], offset);
 
-        let start = self.ops.len() as u32;
-        let mut block = Block {
-            key,
-            ops: start..start,
-            counts: Counts::default(),
-            length: 0,
-            alone: true,
-            heat: 0,
-        };
+        let first_op = self.ops.len();
+        let (mut counts, mut length, mut alone, mut branch) = (Counts::default(), 0, true, None);
         let mut instruction = Instruction::default();
-        while block.ops.len() < MAX_BLOCK_OPS {
+        while self.ops.len() - first_op < most {
             decoder.decode_out(&mut instruction);
             if decoder.last_error() == DecoderError::NoMoreBytes {
                 break;
             }
             let op = self.maker.make(&instruction);
-            let alone = op.is(Op::ALONE) || self.breakpoint_offsets.contains(&instruction.ip());
-            if alone && !block.ops.is_empty() {
+            let is_stepped = op.is(Op::ALONE) || self.is_breakpoint(start + u64::from(length));
+            if is_stepped && length != 0 {
                 break;
             }
             self.ops.push(op);
-            block.ops.end += 1;
-            block.counts += op.counts();
-            block.length += u16::from(op.length);
-            block.alone = alone;
-            if block.alone || op.branch.is_some() {
+            counts += op.counts();
+            (length, alone, branch) = (length + op.length, is_stepped, op.branch);
+            if alone || branch.is_some() {
                 break;
             }
         }
-        ram.mark_code(
-            key.physical(),
-            if block.length == 0 { available } else { block.length.into() },
-        );
-
-        let index = self.blocks.len();
-        self.blocks.push(block);
-        self.by_key.insert(key, index as u32);
-        self.by_page.entry(key.physical().page()).or_default().push(index as u32);
-        index
+        Block {
+            key,
+            first_op: first_op as u32,
+            page,
+            cycles: counts.cycles as u16,
+            heat: 0,
+            taken: 0,
+            instructions: counts.instructions as u8,
+            loads: counts.loads as u8,
+            stores: counts.stores as u8,
+            length,
+            branch,
+            alone,
+            ignores_flags: !alone && flags_are_dead(&self.ops[first_op..]),
+            untranslatable: false,
+        }
     }
 
-    /// Calls `dropped` with the index and key of each block.
-    pub fn drop_page(&mut self, page: Physical, mut dropped: impl FnMut(usize, Key)) {
-        for index in self.by_page.remove(&page).unwrap_or_default() {
-            let block = &mut self.blocks[index as usize];
-            let key = std::mem::replace(&mut block.key, Key::NONE);
+    /// Returns the number that the page had.
+    pub fn drop_page(&mut self, page: Physical) -> Option<CodePage> {
+        let Page { number, blocks } = self.by_page.remove(&page)?;
+        for index in blocks {
+            let key = std::mem::replace(&mut self.blocks[index as usize].key, Key::NONE);
             self.by_key.remove(&key);
-            dropped(index as usize, key);
         }
-        if self.by_page.is_empty() {
-            self.ops.clear();
-            self.blocks.clear();
-        }
+        Some(number)
+    }
+
+    /// Every page must have been dropped, and nothing may know a block's index or a page's number.
+    pub fn start_afresh(&mut self) {
+        self.ops.clear();
+        self.blocks.clear();
+        self.pages_numbered = 0;
     }
 
     /// The pages that have blocks.

@@ -1,5 +1,8 @@
 //! One logical processor, in its parts, and the instruction in flight.
 
+use std::mem::MaybeUninit;
+use std::ops::{Deref, DerefMut};
+
 use x86::{Features, Linear, State};
 
 use crate::arch::Arch;
@@ -9,12 +12,11 @@ use crate::memory::{Ram, Tlb};
 use crate::op::Op;
 use crate::retired::Records;
 use crate::run::Run;
-use crate::translate::Frame;
+use crate::translate::{CORE_ALIGNMENT, CORE_PHASE, Frame};
 
 /// `T` is only ever anything but a [`Tlb`] while a core is being built.
 #[repr(C)]
 pub(crate) struct Core<T = Tlb> {
-    pub frame: Frame,
     /// All that the guest can see between two runs, but for the TLB and the time.
     pub arch: Arch,
     pub run: Run,
@@ -25,7 +27,39 @@ pub(crate) struct Core<T = Tlb> {
     pub records: Records,
     /// Held by the selected core, and empty in the others. The TLB points into it.
     pub ram: Ram,
+    pub frame: Frame,
     pub tlb: T,
+}
+
+/// A core on the heap, at the kind of address that translated code needs.
+pub(crate) struct BoxedCore {
+    memory: Box<[MaybeUninit<u8>]>,
+    offset: usize,
+}
+
+impl Deref for BoxedCore {
+    type Target = Core;
+
+    #[inline(always)]
+    fn deref(&self) -> &Core {
+        // SAFETY: `Core::boxed` has put a core there.
+        unsafe { &*self.memory.as_ptr().add(self.offset).cast() }
+    }
+}
+
+impl DerefMut for BoxedCore {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Core {
+        // SAFETY: as above.
+        unsafe { &mut *self.memory.as_mut_ptr().add(self.offset).cast() }
+    }
+}
+
+impl Drop for BoxedCore {
+    fn drop(&mut self) {
+        // SAFETY: nothing else drops the core, or uses it after this.
+        unsafe { std::ptr::drop_in_place::<Core>(&mut **self) }
+    }
 }
 
 /// What is known of an instruction that has begun and not retired.
@@ -54,7 +88,7 @@ pub(crate) struct Flight {
 }
 
 impl Core {
-    pub fn new() -> Box<Self> {
+    pub fn boxed() -> BoxedCore {
         let head = Core::<[Tlb; 0]> {
             frame: Frame::default(),
             arch: Arch::new(&State::reset()),
@@ -67,13 +101,13 @@ impl Core {
             tlb: [],
         };
         // The TLB is too large for a stack, and its untouched pages should cost nothing.
-        let mut core = Box::<Self>::new_zeroed();
-        // SAFETY: both types are `repr(C)` and agree up to their last field, where `head` ends.
-        // That field holds only integers, so zeroes are a value of it.
-        let mut core = unsafe {
-            core.as_mut_ptr().cast::<Core<[Tlb; 0]>>().write(head);
-            core.assume_init()
-        };
+        let mut memory = Box::new_zeroed_slice(size_of::<Self>() + CORE_ALIGNMENT);
+        let offset = CORE_PHASE.wrapping_sub(memory.as_ptr().addr()) % CORE_ALIGNMENT;
+        const { assert!(CORE_PHASE.is_multiple_of(align_of::<Self>())) };
+        // SAFETY: the place is aligned and has room. Both types are `repr(C)` and agree up to their
+        // last field, where `head` ends. That field holds only integers, so zeroes are a value of it.
+        unsafe { memory.as_mut_ptr().add(offset).cast::<Core<[Tlb; 0]>>().write(head) };
+        let mut core = BoxedCore { memory, offset };
         core.tlb.finish_zeroed();
         core
     }

@@ -8,10 +8,11 @@ use x86::{Features, Linear, PAGE_SIZE, Physical, Rflags, Shadow, State, Vector};
 
 use crate::arch::RIP;
 use crate::blocks::Blocks;
-use crate::core::Core;
+use crate::core::{BoxedCore, Core};
 use crate::exit::{Exit, Limits, Reply};
 use crate::memory::{Intent, Ram};
 use crate::retired::{Retired, Trace};
+use crate::rewind::Checkpoint;
 use crate::statistics::Statistics;
 use crate::translate::{Translation, Translator};
 
@@ -23,11 +24,12 @@ pub struct Unmapped;
 ///
 /// Most methods concern the selected processor.
 pub struct Cpu {
-    pub(crate) core: Box<Core>,
+    pub(crate) core: BoxedCore,
     /// The other processors, with a gap at the selected one.
-    pub(crate) parked: Vec<Option<Box<Core>>>,
+    pub(crate) parked: Vec<Option<BoxedCore>>,
     pub(crate) selected: usize,
     pub(crate) blocks: Blocks,
+    pub(crate) checkpoint: Option<Checkpoint>,
     pub(crate) translator: Option<Box<Translator>>,
     /// All but `interpreted`, which is what is left of the instructions that have retired.
     pub(crate) statistics: Statistics,
@@ -38,14 +40,15 @@ pub struct Cpu {
 impl Cpu {
     /// Every processor starts in [`State::reset`] with [`Features::V2`], and number 0 is selected.
     pub fn new(memory: GuestMemoryMmap, processors: usize) -> Self {
-        let mut core = Core::new();
+        let mut core = Core::boxed();
         core.ram = Ram::new(memory);
-        let parked = (0..processors).map(|number| (number != 0).then(Core::new)).collect();
+        let parked = (0..processors).map(|number| (number != 0).then(Core::boxed)).collect();
         Self {
             core,
             parked,
             selected: 0,
             blocks: Blocks::new(),
+            checkpoint: None,
             translator: None,
             statistics: Statistics::default(),
             reported: 0,
@@ -68,16 +71,16 @@ impl Cpu {
     pub fn set_features(&mut self, features: Features) {
         self.drop_all_code();
         self.blocks.maker.features = features;
-        for core in self.parked.iter_mut().flatten().chain([&mut self.core]) {
-            core.features = features;
-        }
+        self.cores().for_each(|core| core.features = features);
     }
 
     /// Gives every processor MSR_MISC_FEATURES_ENABLES, with its one bit for CPUID faulting.
     pub fn offer_cpuid_faulting(&mut self) {
-        for core in self.parked.iter_mut().flatten().chain([&mut self.core]) {
-            core.offers_cpuid_faulting = true;
-        }
+        self.cores().for_each(|core| core.offers_cpuid_faulting = true);
+    }
+
+    pub(crate) fn cores(&mut self) -> impl Iterator<Item = &mut BoxedCore> {
+        self.parked.iter_mut().flatten().chain([&mut self.core])
     }
 
     /// Turns to another processor. The current one must not be waiting for a reply.

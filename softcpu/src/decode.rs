@@ -73,7 +73,7 @@ impl OpMaker {
             return Op { handler: exec::missing_extension, ..op };
         }
         self.met_lzcnt |= instruction.mnemonic() == Mnemonic::Bsr && instruction.has_rep_prefix();
-        op.traits = self.memory_traits(instruction);
+        op.traits = self.memory_traits(instruction) | flag_traits(instruction);
         fill_operands(instruction, &mut op);
         op.handler = exec::decode(instruction, &mut op).unwrap_or_else(|| {
             op.traits |= Op::ALONE;
@@ -97,6 +97,27 @@ impl OpMaker {
                     _ => 0,
                 }
         })
+    }
+}
+
+fn flag_traits(instruction: &Instruction) -> u8 {
+    use Mnemonic::*;
+    let is_plain = |operand| match instruction.op_kind(operand) {
+        OpKind::Register => instruction.op_register(operand).is_gpr(),
+        kind => kind != OpKind::Memory,
+    };
+    match instruction.mnemonic() {
+        Nop | Endbr64 => Op::PASSES_FLAGS,
+        Lea if instruction.code_size() == CodeSize::Code64
+            && !instruction.op0_register().is_gpr16() =>
+        {
+            Op::PASSES_FLAGS
+        }
+        _ if !(0..instruction.op_count()).all(is_plain) => 0,
+        Add | Sub | And | Or | Xor | Cmp | Test | Neg => Op::REPLACES_FLAGS,
+        Mov | Movzx | Movsx | Cdqe | Not => Op::PASSES_FLAGS,
+        Movsxd if !instruction.op0_register().is_gpr16() => Op::PASSES_FLAGS,
+        _ => 0,
     }
 }
 

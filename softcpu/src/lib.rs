@@ -24,6 +24,7 @@ mod msr;
 mod op;
 mod privilege;
 mod retired;
+mod rewind;
 mod run;
 mod statistics;
 mod status;

@@ -52,6 +52,10 @@ impl Op {
     /// The instruction may change the mode, unblock an event, read the time or need a reply, so
     /// it is a block of its own.
     pub const ALONE: u8 = 1 << 3;
+    /// It cannot fail, and sets every status flag without reading one.
+    pub const REPLACES_FLAGS: u8 = 1 << 4;
+    /// It cannot fail, and has nothing to do with the status flags.
+    pub const PASSES_FLAGS: u8 = 1 << 5;
     /// The top byte of [`Self::imm`] is the number of its [`Arithmetic`].
     const ARITHMETIC: u8 = 1 << 7;
 
@@ -112,4 +116,13 @@ impl Op {
             stores: self.is(Self::STORES).into(),
         }
     }
+}
+
+/// How many ops [`flags_are_dead`] looks at.
+pub(crate) const FLAGS_HORIZON: usize = 7;
+
+/// Whether every status flag is replaced before anything can read one or fault.
+pub(crate) fn flags_are_dead<'a>(ops: impl IntoIterator<Item = &'a Op>) -> bool {
+    let next = ops.into_iter().take(FLAGS_HORIZON).find(|op| !op.is(Op::PASSES_FLAGS));
+    next.is_some_and(|op| op.is(Op::REPLACES_FLAGS))
 }

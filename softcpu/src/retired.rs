@@ -59,6 +59,18 @@ pub enum BranchKind {
     Interrupt,
 }
 
+impl BranchKind {
+    /// Whether its target comes from a register or memory.
+    #[inline(always)]
+    pub(crate) fn is_computed(self) -> bool {
+        !matches!(self, Self::Conditional | Self::Jump | Self::Call)
+    }
+
+    pub(crate) fn is_call(self) -> bool {
+        matches!(self, Self::Call | Self::IndirectCall)
+    }
+}
+
 /// One control transfer. Addresses are linear.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]

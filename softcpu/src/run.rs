@@ -11,8 +11,9 @@ use crate::fault::Result;
 use crate::interrupt::Event;
 use crate::memory::Intent;
 use crate::op::Op;
+use crate::retired::BranchKind;
 use crate::step::Step;
-use crate::translate::{MAX_REGION_CYCLES, Next};
+use crate::translate::{MAX_OVERRUN, Next};
 use crate::traps::Debugger;
 
 /// The longest run, and the longest that records a trace.
@@ -112,7 +113,7 @@ impl Cpu {
             if budget > 0 && core.run.debugger.stop.is_some() {
                 return Exit::Stopped;
             }
-            core.run.observed = core.run.limits.trace_accesses || core.checks_accesses();
+            core.run.observed = core.run.limits.trace_accesses || core.checks_alignment();
             if budget > 0
                 && let Some(exit) = self.run_blocks(budget)
             {
@@ -129,43 +130,54 @@ impl Cpu {
 
     /// Runs code in the current mode, until something happens that the outer loop must see.
     fn run_blocks(&mut self, budget: u64) -> Option<Exit> {
-        self.drop_stale_code();
         let privilege = self.core.arch.privilege();
         let end = self.core.records.retired.rings[privilege].cycles + budget;
         let once = self.core.must_step_once();
-        let variant = Variant::of(&self.core);
-        let translatable = self.core.arch.bitness() == 64 && !once && !self.core.checks_accesses();
-        let mut next = Next::Any;
+        let mut variant = Variant::of(&self.core);
+        let arch = &self.core.arch;
+        let translatable =
+            (arch.bitness() == 64 || arch.is_flat()) && !once && !self.core.checks_alignment();
+        let armed = self.core.breakpoint_addresses().next().is_some();
+        let mut next = Next::Far;
         loop {
+            if armed && let Err(fault) = self.isolate_breakpoints() {
+                return self.core.raise(fault);
+            }
             let index = match self.block_at_rip(variant) {
                 Ok(Some(index)) => index,
                 Ok(None) => return self.step_uncached(),
                 Err(fault) => return self.core.raise(fault),
             };
             let left = end - self.core.records.retired.rings[privilege].cycles;
-            let bailed = std::mem::replace(&mut next, Next::Any) == Next::Interpreter;
+            let bailed = next == Next::Interpreter;
             if !bailed
                 && translatable
-                && left > MAX_REGION_CYCLES
-                && let Some(after) = self.run_translated(index, left)
+                && left > MAX_OVERRUN
+                && let Some(after) = self.run_translated(index, left, next)
             {
                 next = after;
+                if next == Next::Interpreter {
+                    // That may be because MXCSR has changed.
+                    variant = Variant::of(&self.core);
+                }
                 continue;
             }
-            let (block, ops) = self.blocks.get(index);
             let core = &mut *self.core;
+            let (block, ops) = self.blocks.open(index, &core.ram);
             let Some(first) = ops.first() else { return self.step_uncached() };
             // Stepping is slow, so it goes no further than the instruction that bailed out.
             if block.alone || once || bailed && core.run.observed {
                 return core.step_unless_trapped(first);
             }
-            if block.counts.cycles >= left
-                || core.run.observed
-                || !core.can_fetch(block.length.into())
-            {
-                return core.step_through(ops, end);
+            block.heat = block.heat.saturating_add(1);
+            let (counts, from) = (block.counts(), core.arch.linear_ip());
+            let fall_through = from + block.length.into();
+            if counts.cycles >= left || core.run.observed || !core.can_fetch(block.length.into()) {
+                let exit = core.step_through(ops, end);
+                block.taken =
+                    block.taken.saturating_add((core.arch.linear_ip() != fall_through).into());
+                return exit;
             }
-            let from = core.arch.linear_ip();
             if let Err(done) = core.run_block(ops) {
                 ops[..done]
                     .iter()
@@ -173,36 +185,55 @@ impl Cpu {
                 core.count_arithmetic(&ops[..done], privilege);
                 return core.step(&ops[done]).exit();
             }
-            core.records.retired.rings[privilege] += block.counts;
+            core.records.retired.rings[privilege] += counts;
             core.count_arithmetic(ops, privilege);
+            let to = core.arch.linear_ip();
+            block.taken = block.taken.saturating_add((to != fall_through).into());
+            let is_direct = !block.branch.is_some_and(BranchKind::is_computed);
+            next = if is_direct && to.page() == from.page() { Next::Near } else { Next::Far };
             if core.run.limits.trace_branches {
                 let last = &ops[ops.len() - 1];
-                let offset = block.length - u16::from(last.length);
-                core.trace_branch(last, from + offset.into(), privilege);
+                core.trace_branch(last, from + (block.length - last.length).into(), privilege);
             }
         }
     }
 
     /// Runs the region that starts with this block, if it has or now deserves one.
     #[inline(always)]
-    fn run_translated(&mut self, index: usize, budget: u64) -> Option<Next> {
+    fn run_translated(&mut self, index: usize, budget: u64, arrival: Next) -> Option<Next> {
         let translator = self.translator.as_mut()?;
+        if translator.is_full() {
+            self.flush_full_caches();
+            return Some(arrival);
+        }
         if !translator.has(index) {
-            let block = self.blocks.get_mut(index);
-            let heat = block.heat;
-            block.heat = heat.saturating_add(1);
-            if heat != translator.threshold {
+            let block = self.blocks.get(index);
+            if block.heat < translator.threshold || block.untranslatable || !translator.has_room() {
                 return None;
             }
-            if translator.is_full() {
-                self.flush_full_caches();
-                return Some(Next::Any);
-            }
-            if !translator.translate(index, &mut self.blocks, &self.core, &mut self.statistics) {
+            let (blocks, statistics) = (&mut self.blocks, &mut self.statistics);
+            if !translator.translate(index, arrival, blocks, &self.core, statistics) {
+                blocks.get_mut(index).untranslatable = true;
                 return None;
             }
         }
-        Some(translator.run(index, &mut self.blocks, &mut self.core, budget, &mut self.statistics))
+        let block = self.blocks.get(index);
+        Some(translator.run(index, block, &mut self.core, budget, &mut self.statistics))
+    }
+
+    /// Sees to it that each instruction breakpoint in the page of RIP is at a block of its own.
+    #[cold]
+    fn isolate_breakpoints(&mut self) -> Result {
+        let core = &mut *self.core;
+        let ip = core.arch.linear_ip();
+        for address in core.breakpoint_addresses().filter(|address| address.page() == ip.page()) {
+            let page = core.physical_address(ip, Intent::Fetch, core.arch.privilege())?.page();
+            if self.blocks.add_breakpoint(page + address.page_offset()) {
+                core.ram.forget_code(page);
+            }
+        }
+        self.drop_stale_code();
+        Ok(())
     }
 
     /// The block at RIP, unless that is outside RAM.
@@ -211,6 +242,8 @@ impl Cpu {
         let core = &mut *self.core;
         let physical =
             core.physical_address(core.arch.linear_ip(), Intent::Fetch, core.arch.privilege())?;
+        // A page walk may have set a bit within decoded code.
+        self.drop_stale_code();
         let key = Key::new(physical, variant);
         Ok(self.blocks.find(key).or_else(|| self.decode_block(key)))
     }
@@ -221,21 +254,25 @@ impl Cpu {
         if self.blocks.is_full() {
             self.flush_full_caches();
         }
-        self.drop_stale_code();
-        if !self.core.ram.is_code_page(key.physical()) {
-            for core in self.parked.iter_mut().flatten().chain([&mut self.core]) {
+        let is_first = !self.core.ram.is_code_page(key.physical());
+        let index = self.blocks.decode(key, &mut self.core.ram);
+        if is_first {
+            let page = self.blocks.get(index).page;
+            for core in self.cores() {
                 core.tlb.untag_writes();
+                core.tlb.unbind(page);
             }
         }
-        Some(self.blocks.decode(key, &mut self.core.ram))
+        Some(index)
     }
 
+    /// Translated code is entered only in a page that is bound, so it is dropped too.
     #[inline(always)]
     fn drop_stale_code(&mut self) {
         while let Some(page) = self.core.ram.stale_pages.pop() {
-            self.blocks.drop_page(page, |index, key| {
-                self.translator.iter_mut().for_each(|translator| translator.forget(index, key));
-            });
+            if let Some(page) = self.blocks.drop_page(page) {
+                self.cores().for_each(|core| core.tlb.unbind(page));
+            }
         }
     }
 
@@ -248,6 +285,7 @@ impl Cpu {
     pub(crate) fn drop_all_code(&mut self) {
         self.memory_changed(Physical(0)..Physical(u64::MAX));
         self.drop_stale_code();
+        self.blocks.start_afresh();
         self.translator.iter_mut().for_each(|translator| translator.clear());
     }
 
@@ -278,14 +316,15 @@ impl Core {
     fn run_block(&mut self, ops: &[Op]) -> std::result::Result<(), usize> {
         self.run.stepping = false;
         let mut rip = self.arch.regs[RIP];
+        let mask = if self.arch.bitness() == 64 { u64::MAX } else { u32::MAX.into() };
         let failed = ops.iter().position(|op| {
-            rip = rip.wrapping_add(op.length.into());
+            rip = rip.wrapping_add(op.length.into()) & mask;
             self.arch.regs[RIP] = rip;
             (op.handler)(self, op).is_err()
         });
         self.run.stepping = true;
         let Some(done) = failed else { return Ok(()) };
-        self.arch.regs[RIP] = rip.wrapping_sub(ops[done].length.into());
+        self.arch.regs[RIP] = rip.wrapping_sub(ops[done].length.into()) & mask;
         Err(done)
     }
 

@@ -5,9 +5,8 @@ use x86::Rflags;
 use crate::word::Word;
 
 /// The flags as `LAHF; SETO AL` leaves them in AX, which translated code can do cheaply.
-/// It loads and stores all four bytes, and ignores the upper two.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(C, align(4))]
+#[repr(transparent)]
 pub(crate) struct Status(pub u16);
 
 impl Status {

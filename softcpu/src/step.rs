@@ -1,6 +1,6 @@
 //! Running one instruction with every check: the place where it retires, traps or faults.
 
-use x86::{Dr6, Dr7, Linear, MAX_INSTRUCTION_LENGTH, Rflags, Shadow, Sreg};
+use x86::{Dr6, Linear, MAX_INSTRUCTION_LENGTH, Rflags, Shadow, Sreg};
 
 use crate::arch::RIP;
 use crate::core::Core;
@@ -30,13 +30,6 @@ impl Step {
 }
 
 impl Core {
-    /// Whether each access must be checked for alignment or against watchpoints.
-    pub fn checks_accesses(&self) -> bool {
-        self.arch.sys.dr7.has_any(Dr7::ENABLES)
-            || self.checks_alignment()
-            || self.run.debugger.watches_reads
-    }
-
     /// Whether something other than a limit or an access concerns the next instruction alone.
     pub fn must_step_once(&self) -> bool {
         self.arch.rflags.has_any(Rflags::TF | Rflags::RF)

@@ -2,10 +2,9 @@
 //!
 //! Decoded code knows no linear address, but an address has the same offset in every page that
 //! maps it. So each instruction at a breakpoint's offset becomes a block that is stepped, and
-//! only there is its address compared. A page with a write watchpoint is kept off the fast path
-//! for stores, as one that holds code is. Reads have no such means, so watching them is slow.
+//! only there is its address compared. A page with a watchpoint is kept off the fast path.
 
-use x86::{Linear, PAGE_SIZE};
+use x86::Linear;
 
 use crate::core::Core;
 use crate::cpu::Cpu;
@@ -51,7 +50,6 @@ pub enum Stop {
 pub(crate) struct Debugger {
     pub stop: Option<Stop>,
     pub traps: Traps,
-    pub watches_reads: bool,
     /// The address and TSC of the last stop at a breakpoint, which going on must not repeat.
     passed: Option<(Linear, u64)>,
 }
@@ -65,23 +63,23 @@ impl Debugger {
         }
     }
 
+    /// The first watchpoint that an access hits.
+    #[inline(always)]
+    pub fn watchpoint(&self, linear: Linear, size: u64, write: bool) -> Option<Watchpoint> {
+        self.traps.watchpoints.iter().copied().find(|watchpoint| {
+            (if write { watchpoint.writes } else { watchpoint.reads })
+                && watchpoint.overlaps(linear, size)
+        })
+    }
+
     /// Whether the access hits a watchpoint, which then stops the processor.
     #[inline(always)]
     pub fn note_access(&mut self, linear: Linear, size: usize, write: bool) -> bool {
-        let hit = self.traps.watchpoints.iter().find(|watchpoint| {
-            (if write { watchpoint.writes } else { watchpoint.reads })
-                && watchpoint.overlaps(linear, size as u64)
-        });
-        if let (Some(&watchpoint), None | Some(Stop::Step)) = (hit, self.stop) {
+        let hit = self.watchpoint(linear, size as u64, write);
+        if let (Some(watchpoint), None | Some(Stop::Step)) = (hit, self.stop) {
             self.stop = Some(Stop::Watchpoint(watchpoint));
         }
         hit.is_some()
-    }
-
-    #[inline(always)]
-    pub fn watches_page(&self, linear: Linear) -> bool {
-        let page = linear.page();
-        self.traps.watchpoints.iter().any(|watchpoint| watchpoint.overlaps(page, PAGE_SIZE))
     }
 }
 
@@ -124,9 +122,10 @@ impl Cpu {
     pub fn set_traps(&mut self, traps: &[Traps]) {
         for (processor, traps) in traps.iter().enumerate() {
             let core = self.parked[processor].as_mut().unwrap_or(&mut self.core);
-            core.run.debugger.watches_reads = traps.watchpoints.iter().any(|watched| watched.reads);
             core.run.debugger.traps.clone_from(traps);
-            core.tlb.untag_writes();
+            for &Watchpoint { address, length, .. } in &traps.watchpoints {
+                core.tlb.untag(address, length);
+            }
         }
         let breakpoints = traps.iter().flat_map(|traps| &traps.breakpoints);
         let mut offsets: Vec<_> = breakpoints.map(|address| address.page_offset()).collect();

@@ -103,6 +103,12 @@ impl Program {
         self.filter.is_some_and(|filter| filter.edge || several)
     }
 
+    /// Whether many cycles can pass without an event.
+    pub fn may_be_rare(&self) -> bool {
+        let steady = Signals::range(Signal::Cycle, Signal::Instruction);
+        self.filter.is_none() && !self.signals.intersects(steady)
+    }
+
     /// The most that the counter moves in a cycle, bursts aside.
     pub fn fastest_rate(&self, slots: u64) -> u64 {
         match self.filter {

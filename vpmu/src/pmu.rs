@@ -6,6 +6,7 @@
 mod access;
 mod host;
 mod run;
+mod trial;
 
 pub use host::{Armed, Meaning};
 

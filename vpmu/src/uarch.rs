@@ -8,6 +8,7 @@ mod data;
 mod fetch;
 mod predictor;
 
+pub use cache::Cache;
 pub use data::{DataSide, Level, Served};
 pub use fetch::FetchSide;
 pub use predictor::Predictor;

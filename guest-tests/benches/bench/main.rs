@@ -7,6 +7,7 @@ mod command;
 mod kvm;
 mod measure;
 mod memory;
+mod real;
 mod speed;
 mod turns;
 mod vectors;
@@ -28,6 +29,12 @@ const SECTIONS: &[Section] = &[
     ("command", "Starting a command, beside a bare boot", command::start_up),
     ("cache", "Starting a command from the boot cache, beside a boot", cache::warm_beside_cold),
     ("streams", "Moving bytes through the streams and virtio-fs", command::throughput),
+    (
+        "real",
+        "Interpreters, a database, a compiler and compressors, beside the host",
+        real::programs,
+    ),
+    ("cliffs", "Code and settings that are hard to emulate, beside the host", real::cliffs),
     ("plain", "The workloads with nothing counting, beside QEMU and the host", speed::plain),
     ("vectors", "An AVX2 kernel and AES-GCM, beside the host", vectors::beside_the_host),
     ("stat", "The workloads under perf stat", speed::under_perf_stat),

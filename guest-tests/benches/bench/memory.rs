@@ -8,9 +8,10 @@ use std::time::Duration;
 use guest_tests::{Result, fail};
 
 use crate::measure::{Bench, Target, report};
+use crate::real;
 use crate::workloads::{GUEST_MIB, NOTHING, Place, chosen};
 
-const LIMIT_MIB: f64 = 150.0;
+const LIMIT_MIB: f64 = 250.0;
 const SAMPLE_PERIOD: Duration = Duration::from_millis(20);
 
 pub fn beyond_guest_ram(bench: &Bench) -> Result {
@@ -23,6 +24,10 @@ pub fn beyond_guest_ram(bench: &Bench) -> Result {
             "MiB",
             Target::AtMost(LIMIT_MIB),
         );
+    }
+    for (name, script) in real::PROGRAMS {
+        let peak = peak_mib(real::in_guest("stat -o /dev/null", script, None)?)?;
+        report(&format!("peak, for {name}"), peak, "MiB", Target::AtMost(LIMIT_MIB));
     }
     Ok(())
 }

@@ -12,6 +12,21 @@ const WORK: &str = r#"
 
 pub fn register(suite: &mut Suite) {
     suite.test("translator/linux_ends_in_the_same_state_without_it", same_state_without_it);
+    suite.test("translator/a_short_period_of_a_rare_event_leaves_it_running", rare_event);
+}
+
+fn rare_event() -> Result {
+    const LAPS: u64 = 100;
+    const GAP: u64 = 500_000;
+    let program = Program::build("arithmetic.S", &format!("-DN={LAPS} -DGAP={GAP}"))?;
+    let vmm = Vmm::linux(Kernel::V6_12)?.env("LD_LIBRARY_PATH", files::tool_libraries()?);
+    let vmm = vmm.options("--stats=json").file("--with", &program.0).file("--", Program::perf()?.0);
+    let record = "record -B -N -o /tmp/samples -e r01c7:u,branch-misses:u -c 5";
+    let output = vmm.options(record).args([&program.0]).run()?.success()?;
+    let interpreted = output.statistics()?["interpreted_instructions"].as_u64();
+    // The loop alone has two instructions for each of these.
+    assert!(interpreted.is_some_and(|count| count < LAPS * GAP), "{output}");
+    Ok(())
 }
 
 fn same_state_without_it() -> Result {

@@ -170,5 +170,6 @@ fn write_debug<T: Word>(core: &mut Core, op: &Op) -> Result {
         }
         _ => core.arch.sys.dr7 = Dr7(value) & Dr7::WRITABLE | Dr7::FIXED,
     }
+    core.breakpoints_changed();
     Ok(())
 }

@@ -206,7 +206,7 @@ fn keep_accesses_that_enter_lines<T: Word>(core: &mut Core) {
 /// Does up to `count` iterations of a forward MOVS or STOS at once, within pages that the TLB has
 /// ready. Returns how many.
 fn in_bulk<T: Word, const KIND: u8>(core: &mut Core, op: &Op, count: u64) -> u64 {
-    if !matches!(KIND, MOVS | STOS) || core.arch.rflags.has(Rflags::DF) || core.checks_accesses() {
+    if !matches!(KIND, MOVS | STOS) || core.arch.rflags.has(Rflags::DF) || core.checks_alignment() {
         return 0;
     }
     let size = T::BYTES as u64;
@@ -226,7 +226,7 @@ fn in_bulk<T: Word, const KIND: u8>(core: &mut Core, op: &Op, count: u64) -> u64
         return 0;
     }
     let host = |linear, write| core.tlb.host_address(linear, bytes, write, core.arch.privilege());
-    let (Some(to_host), Some(from_host)) = (host(to, true), host(from, false)) else {
+    let (Some(to_host), Some(from_host)) = (host(to, true), host(from, KIND == STOS)) else {
         return 0;
     };
     let target = with_exposed_provenance_mut::<T>(to_host);

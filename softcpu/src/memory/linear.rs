@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
 
 use vm_memory::ByteValued;
-use x86::{Linear, Physical};
+use x86::{Dr6, Linear, Physical};
 
 use super::Intent;
 use crate::core::Core;
@@ -167,9 +167,11 @@ impl Core {
             };
             let misaligned = !linear.0.is_multiple_of(alignment);
             require(!(misaligned && self.checks_alignment()), Fault::AlignmentCheck)?;
-            self.match_watchpoints(linear, size, kind == AccessKind::Store);
             self.trace_access(linear, physical, kind);
         }
+        let hits = self.data_breakpoints(linear, size as u64, kind == AccessKind::Store);
+        require(hits == Dr6::NONE || self.run.stepping, Fault::Retry)?;
+        self.arch.sys.pending_debug |= hits;
         self.watch(linear, size, kind == AccessKind::Store)
     }
 

@@ -2,7 +2,7 @@
 //!
 //! There are no paging-structure caches, and PAE's four PDPTEs are read on each walk.
 
-use x86::{Cr0, Cr4, Efer, Linear, PHYSICAL_BITS, PageEntry, PageFault, Physical};
+use x86::{Cr0, Cr4, Efer, Linear, PAGE_SIZE, PHYSICAL_BITS, PageEntry, PageFault, Physical};
 
 use crate::core::Core;
 use crate::fault::{Fault, Result, require};
@@ -64,8 +64,13 @@ impl Core {
     ) -> Result<Physical> {
         let intent = if write { Intent::Write } else { Intent::Read };
         let physical = self.physical_address(linear, intent, privilege)?;
-        if write && !self.run.debugger.watches_page(linear) {
-            self.tlb.tag_for_writes(linear, privilege, &self.ram);
+        if write {
+            self.ram.will_write(physical);
+        }
+        // Translated code lets loads share the check of a store.
+        if !self.is_watched(linear.page(), PAGE_SIZE, false) {
+            let write = write && !self.is_watched(linear.page(), PAGE_SIZE, true);
+            self.tlb.tag(linear, write, privilege, &self.ram);
         }
         Ok(physical)
     }
@@ -90,6 +95,7 @@ impl Core {
             )
         })?;
         self.tlb.fill(linear, intent, privilege, &mapping, &self.ram);
+        require(self.run.stepping || self.ram.stale_pages.is_empty(), Fault::Retry)?;
         Ok(mapping.page + linear.page_offset())
     }
 

@@ -6,6 +6,7 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 use x86::{PAGE_OFFSET, PAGE_SIZE, Physical};
 
 use super::LINE_SIZE;
+use crate::blocks::AddressMap;
 
 struct Region {
     /// Whole pages only.
@@ -22,6 +23,11 @@ pub(crate) struct Ram {
     code_lines: Vec<u64>,
     /// The pages whose decoded code has been overwritten, for the block cache to drop.
     pub stale_pages: Vec<Physical>,
+    /// Whether each page is copied before it is first written.
+    keeps_originals: bool,
+    /// Those pages, each with its place in `original_bytes`.
+    originals: AddressMap<Physical, usize>,
+    original_bytes: Vec<[u8; PAGE_SIZE as usize]>,
 }
 
 impl Ram {
@@ -37,7 +43,7 @@ impl Ram {
             .collect();
         let end = regions.iter().map(|region| region.physical.end.0).max().unwrap_or(0);
         let code_lines = vec![0; (end / PAGE_SIZE) as usize];
-        Self { _memory: memory, regions, code_lines, stale_pages: Vec::new() }
+        Self { _memory: memory, regions, code_lines, ..Self::default() }
     }
 
     /// Where RAM has `physical` in the host. The rest of its page follows.
@@ -45,6 +51,15 @@ impl Ram {
     pub fn host_address(&self, physical: Physical) -> Option<usize> {
         let region = self.regions.iter().find(|region| region.physical.contains(&physical))?;
         Some(region.host + (physical - region.physical.start) as usize)
+    }
+
+    /// The inverse of [`Self::host_address`].
+    #[inline]
+    pub fn physical_address(&self, host: usize) -> Option<Physical> {
+        self.regions.iter().find_map(|Region { physical, host: start }| {
+            let offset = host.wrapping_sub(*start) as u64;
+            (offset < physical.end - physical.start).then(|| physical.start + offset)
+        })
     }
 
     #[inline(always)]
@@ -67,12 +82,60 @@ impl Ram {
     #[inline(always)]
     pub fn write(&mut self, physical: Physical, bytes: &[u8]) {
         if let Some(host) = self.pointer(physical, bytes.len()) {
+            self.will_write(physical);
             if self.holds_code(physical, bytes.len()) {
                 self.forget_code(physical.page());
             }
             // SAFETY: the range lies in one page of a mapped region.
             unsafe { host.copy_from(bytes.as_ptr(), bytes.len()) };
         }
+    }
+
+    /// Call before giving out a host address in this page for writing.
+    #[inline(always)]
+    pub fn will_write(&mut self, physical: Physical) {
+        if self.keeps_originals {
+            self.keep_original(physical.page());
+        }
+    }
+
+    #[cold]
+    fn keep_original(&mut self, page: Physical) {
+        if !self.originals.contains_key(&page) {
+            let mut bytes = [0; PAGE_SIZE as usize];
+            self.read(page, &mut bytes);
+            self.originals.insert(page, self.original_bytes.len());
+            self.original_bytes.push(bytes);
+        }
+    }
+
+    /// No host address that was given out for writing may be used after this.
+    pub fn keep_originals(&mut self) {
+        self.keeps_originals = true;
+    }
+
+    pub fn drop_originals(&mut self) {
+        self.keeps_originals = false;
+        self.originals.clear();
+        self.original_bytes.clear();
+    }
+
+    /// Writes only the lines that differ, so that code beside them stays decoded.
+    pub fn restore_originals(&mut self) {
+        self.keeps_originals = false;
+        let bytes = std::mem::take(&mut self.original_bytes);
+        for (page, place) in std::mem::take(&mut self.originals) {
+            let lines = bytes[place].as_chunks::<{ LINE_SIZE as usize }>().0;
+            for (original, at) in lines.iter().zip((0..).map(|line| page + line * LINE_SIZE)) {
+                let mut line = [0; LINE_SIZE as usize];
+                self.read(at, &mut line);
+                if line != *original {
+                    self.write(at, original);
+                }
+            }
+        }
+        self.original_bytes = bytes;
+        self.drop_originals();
     }
 
     fn lines(physical: Physical, length: usize) -> u64 {

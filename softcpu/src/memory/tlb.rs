@@ -5,8 +5,9 @@
 //! slots in use, which lets the tables be large.
 //!
 //! Both reach host memory on an entry's word alone. So the entries are private, and this module
-//! keeps the invariant: an address can only hit an entry whose `host` is a whole page of [`Ram`],
-//! and a store only one whose page held no decoded code when it was tagged.
+//! keeps the invariants: an address can only hit an entry whose host address is a whole page of
+//! [`Ram`], a store only one whose page held no decoded code when it was tagged, and a
+//! [`CodePage`] has a base only while the code TLB has it there.
 
 use std::mem::offset_of;
 
@@ -14,22 +15,14 @@ use x86::{Linear, PAGE_SIZE, Physical};
 
 use super::Ram;
 use super::paging::{Intent, Mapping, PageSize};
+use crate::blocks::CodePage;
 use crate::privilege::Privilege;
 
 const DATA_SLOTS: usize = 1 << 16;
-const CODE_SLOTS: usize = 1 << 12;
+const CODE_SLOTS: usize = 1 << 16;
 
-/// An address hits a tag if it lies in the page that starts there.
-#[derive(Clone, Copy)]
-#[repr(C, align(32))]
-struct Entry {
-    tag: Linear,
-    physical: Physical,
-    /// Equal to `tag` only while stores need no attention: the page is writable and dirty, and
-    /// holds no decoded code and no watchpoint.
-    write_tag: Linear,
-    host: usize,
-}
+/// The base of a page that is not bound. No canonical address is near it.
+const UNBOUND: Linear = Linear(1 << 63);
 
 /// A set of slots that is cheap to walk and to empty.
 #[repr(C)]
@@ -47,17 +40,23 @@ impl<const N: usize> SlotSet<N> {
         }
     }
 
-    fn drain(&mut self, mut each: impl FnMut(usize)) {
-        for &slot in &self.slots[..std::mem::take(&mut self.length)] {
-            self.member[usize::from(slot)] = 0;
-            each(slot.into());
-        }
+    fn pop(&mut self) -> Option<usize> {
+        self.length = self.length.checked_sub(1)?;
+        let slot = usize::from(self.slots[self.length]);
+        self.member[slot] = 0;
+        Some(slot)
     }
 }
 
+/// An address hits a tag if it lies in the page that starts there.
 #[repr(C)]
 struct Table<const N: usize> {
-    entries: [Entry; N],
+    /// Equal to `pages` only while loads need no attention: the page holds no watchpoint.
+    read_tags: [Linear; N],
+    /// Likewise for stores: the page is also writable and dirty, and holds no decoded code.
+    write_tags: [Linear; N],
+    hosts: [usize; N],
+    pages: [(Linear, Physical); N],
     rights: [u8; N],
     local: SlotSet<N>,
     global: SlotSet<N>,
@@ -78,68 +77,98 @@ impl<const N: usize> Table<N> {
         Linear(if slot == 0 { PAGE_SIZE } else { 0 })
     }
 
-    fn invalidate(entries: &mut [Entry; N], slot: usize) {
-        entries[slot].tag = Self::invalid_tag(slot);
-        entries[slot].write_tag = Self::invalid_tag(slot);
+    fn untag(&mut self, slot: usize) {
+        self.read_tags[slot] = Self::invalid_tag(slot);
+        self.write_tags[slot] = Self::invalid_tag(slot);
+    }
+
+    fn invalidate(&mut self, slot: usize) {
+        self.untag(slot);
+        self.pages[slot].0 = Self::invalid_tag(slot);
     }
 
     #[inline(always)]
     fn host_address(&self, linear: Linear, length: usize, write: bool) -> Option<usize> {
-        let entry = &self.entries[Self::slot(linear)];
-        let offset = linear - if write { entry.write_tag } else { entry.tag };
+        let slot = Self::slot(linear);
+        let offset = linear - if write { self.write_tags[slot] } else { self.read_tags[slot] };
         let fits =
             (1..=PAGE_SIZE as usize).contains(&length) && offset <= PAGE_SIZE - length as u64;
-        fits.then(|| entry.host.wrapping_add(offset as usize))
+        fits.then(|| self.hosts[slot].wrapping_add(offset as usize))
     }
 
     #[inline(always)]
     fn physical(&self, linear: Linear, write: bool) -> Option<Physical> {
         let slot = Self::slot(linear);
-        let entry = &self.entries[slot];
+        let (page, physical) = self.pages[slot];
         let allowed = !write || self.rights[slot] & WRITABLE_AND_DIRTY != 0;
-        (entry.tag == linear.page() && allowed).then_some(entry.physical + linear.page_offset())
+        (page == linear.page() && allowed).then_some(physical + linear.page_offset())
     }
 
     fn fill(&mut self, linear: Linear, mapping: &Mapping, host: usize) {
         let slot = Self::slot(linear);
-        self.entries[slot] = Entry {
-            tag: linear.page(),
-            write_tag: Self::invalid_tag(slot),
-            host,
-            physical: mapping.page,
-        };
+        self.untag(slot);
+        (self.pages[slot], self.hosts[slot]) = ((linear.page(), mapping.page), host);
         self.rights[slot] = (u8::from(mapping.global) * GLOBAL)
             | (u8::from(mapping.writable_and_dirty) * WRITABLE_AND_DIRTY);
         if mapping.global { &mut self.global } else { &mut self.local }.insert(slot);
     }
 
     #[inline]
-    fn tag_for_writes(&mut self, linear: Linear, ram: &Ram) {
-        if self.physical(linear, true).is_some_and(|physical| !ram.is_code_page(physical)) {
-            let slot = Self::slot(linear);
-            self.entries[slot].write_tag = self.entries[slot].tag;
+    fn tag(&mut self, linear: Linear, write: bool, ram: &Ram) {
+        let Some(physical) = self.physical(linear, write) else { return };
+        let slot = Self::slot(linear);
+        self.read_tags[slot] = linear.page();
+        if write && !ram.is_code_page(physical) {
+            self.write_tags[slot] = linear.page();
             self.write_tagged.insert(slot);
         }
     }
 
-    fn flush(&mut self, globals_too: bool) {
-        self.local.drain(|slot| {
+    /// Calls `dropped` with each slot that it empties.
+    fn flush(&mut self, globals_too: bool, mut dropped: impl FnMut(usize)) {
+        while let Some(slot) = self.local.pop() {
             if self.rights[slot] & GLOBAL == 0 {
-                Self::invalidate(&mut self.entries, slot);
+                self.invalidate(slot);
+                dropped(slot);
             }
-        });
-        if globals_too {
-            self.global.drain(|slot| Self::invalidate(&mut self.entries, slot));
+        }
+        while globals_too && let Some(slot) = self.global.pop() {
+            self.invalidate(slot);
+            dropped(slot);
         }
     }
 
-    fn flush_pages(&mut self, start: Linear, bytes: u64) {
+    /// Likewise.
+    fn flush_pages(&mut self, start: Linear, bytes: u64, mut dropped: impl FnMut(usize)) {
         for page in (0..bytes / PAGE_SIZE).map(|i| start + i * PAGE_SIZE) {
-            if self.entries[Self::slot(page)].tag == page {
-                Self::invalidate(&mut self.entries, Self::slot(page));
+            if self.pages[Self::slot(page)].0 == page {
+                self.invalidate(Self::slot(page));
+                dropped(Self::slot(page));
             }
         }
     }
+}
+
+/// Where the pages of decoded code are mapped. Translated code holds no linear address: it finds
+/// its own here, and passes into another page only if that is where it expects it.
+#[repr(C)]
+struct Bindings {
+    bases: [Linear; CodePage::LIMIT],
+    /// The page that each slot of the code TLB last vouched for.
+    pages: [CodePage; CODE_SLOTS],
+}
+
+impl Bindings {
+    fn release(&mut self, slot: usize) {
+        self.bases[self.pages[slot].index()] = UNBOUND;
+    }
+}
+
+#[repr(C)]
+struct Ring {
+    data: Table<DATA_SLOTS>,
+    code: Table<CODE_SLOTS>,
+    bindings: Bindings,
 }
 
 /// Remembers which regions of `1 << SHIFT` bytes were mapped by a large page. It may err towards
@@ -165,10 +194,10 @@ impl<const SHIFT: u32> LargePages<SHIFT> {
 }
 
 /// Holds only integers, so that it can start as zeroed memory.
-#[repr(C)]
+#[repr(C, align(64))]
 pub(crate) struct Tlb {
-    data: [Table<DATA_SLOTS>; 2],
-    code: [Table<CODE_SLOTS>; 2],
+    /// The outer rings first, where translated code reaches their tags with a short displacement.
+    rings: [Ring; 2],
     large: LargePages<21>,
     huge: LargePages<30>,
 }
@@ -176,10 +205,20 @@ pub(crate) struct Tlb {
 impl Tlb {
     /// Makes zeroed memory an empty TLB.
     pub fn finish_zeroed(&mut self) {
-        for ring in 0..2 {
-            Table::invalidate(&mut self.data[ring].entries, 0);
-            Table::invalidate(&mut self.code[ring].entries, 0);
+        for ring in &mut self.rings {
+            ring.data.invalidate(0);
+            ring.code.invalidate(0);
         }
+    }
+
+    #[inline(always)]
+    fn ring(&self, privilege: Privilege) -> &Ring {
+        &self.rings[usize::from(!privilege.is_user())]
+    }
+
+    #[inline(always)]
+    fn ring_mut(&mut self, privilege: Privilege) -> &mut Ring {
+        &mut self.rings[usize::from(!privilege.is_user())]
     }
 
     /// The host address of `length` bytes of data, if they can be read or written with no more ado.
@@ -191,7 +230,7 @@ impl Tlb {
         write: bool,
         privilege: Privilege,
     ) -> Option<usize> {
-        self.data[privilege].host_address(linear, length, write)
+        self.ring(privilege).data.host_address(linear, length, write)
     }
 
     #[inline(always)]
@@ -202,16 +241,16 @@ impl Tlb {
         privilege: Privilege,
     ) -> Option<Physical> {
         match intent {
-            Intent::Fetch => self.code[privilege].physical(linear, false),
-            _ => self.data[privilege].physical(linear, intent == Intent::Write),
+            Intent::Fetch => self.ring(privilege).code.physical(linear, false),
+            _ => self.ring(privilege).data.physical(linear, intent == Intent::Write),
         }
     }
 
-    /// Lets stores to this page take the fast path, if it is cached as writable and dirty, and
-    /// holds no decoded code.
+    /// Lets loads from this page take the fast path if it is cached, and stores if it is also
+    /// writable and dirty, and holds no decoded code.
     #[inline]
-    pub(super) fn tag_for_writes(&mut self, linear: Linear, privilege: Privilege, ram: &Ram) {
-        self.data[privilege].tag_for_writes(linear, ram);
+    pub(super) fn tag(&mut self, linear: Linear, write: bool, privilege: Privilege, ram: &Ram) {
+        self.ring_mut(privilege).data.tag(linear, write, ram);
     }
 
     /// Caches a mapping, if it leads to RAM.
@@ -229,17 +268,46 @@ impl Tlb {
             PageSize::Large => self.large.insert(linear),
             PageSize::Huge => self.huge.insert(linear),
         }
+        let Ring { data, code, bindings } = self.ring_mut(privilege);
         if intent == Intent::Fetch {
-            self.code[privilege].fill(linear, to, host);
+            bindings.release(Table::<CODE_SLOTS>::slot(linear));
+            code.fill(linear, to, host);
+            code.tag(linear, false, ram);
         } else {
-            self.data[privilege].fill(linear, to, host);
+            data.fill(linear, to, host);
         }
     }
 
+    /// Notes that `page` is the one to which the code TLB has just mapped `linear`.
+    #[inline(always)]
+    pub fn bind(&mut self, linear: Linear, privilege: Privilege, page: CodePage) {
+        let (bindings, slot) =
+            (&mut self.ring_mut(privilege).bindings, Table::<CODE_SLOTS>::slot(linear));
+        bindings.release(slot);
+        (bindings.pages[slot], bindings.bases[page.index()]) = (page, linear.page());
+    }
+
+    /// Call before a page's number is first used, and when its code is dropped.
+    pub fn unbind(&mut self, page: CodePage) {
+        self.rings.iter_mut().for_each(|ring| ring.bindings.bases[page.index()] = UNBOUND);
+    }
+
+    /// Makes translated code stop before it next enters the page of this address.
+    pub fn unbind_address(&mut self, linear: Linear) {
+        let slot = Table::<CODE_SLOTS>::slot(linear);
+        self.rings.iter_mut().for_each(|ring| ring.bindings.release(slot));
+    }
+
+    /// Where a page is bound.
+    #[inline(always)]
+    pub fn base(&self, page: CodePage, privilege: Privilege) -> Linear {
+        self.ring(privilege).bindings.bases[page.index()]
+    }
+
     fn flush(&mut self, globals_too: bool) {
-        for ring in 0..2 {
-            self.data[ring].flush(globals_too);
-            self.code[ring].flush(globals_too);
+        for Ring { data, code, bindings } in &mut self.rings {
+            data.flush(globals_too, drop);
+            code.flush(globals_too, |slot| bindings.release(slot));
         }
     }
 
@@ -261,48 +329,65 @@ impl Tlb {
         }
         let bytes = if self.large.contains(linear) { 1 << 21 } else { PAGE_SIZE };
         let start = Linear(linear.0 & !(bytes - 1));
-        for ring in 0..2 {
-            self.data[ring].flush_pages(start, bytes);
-            self.code[ring].flush_pages(start, bytes);
+        for Ring { data, code, bindings } in &mut self.rings {
+            data.flush_pages(start, bytes, drop);
+            code.flush_pages(start, bytes, |slot| bindings.release(slot));
         }
     }
 
     /// Sends each page's next store down the slow path, because some page now needs attention.
     pub fn untag_writes(&mut self) {
-        for table in &mut self.data {
-            table.write_tagged.drain(|slot| {
-                table.entries[slot].write_tag = Table::<DATA_SLOTS>::invalid_tag(slot);
-            });
+        for Ring { data, .. } in &mut self.rings {
+            while let Some(slot) = data.write_tagged.pop() {
+                data.write_tags[slot] = Table::<DATA_SLOTS>::invalid_tag(slot);
+            }
+        }
+    }
+
+    /// Sends the next load and store in the pages of these bytes down the slow path, in any ring.
+    pub fn untag(&mut self, start: Linear, length: u64) {
+        let pages = start.page_offset().saturating_add(length).div_ceil(PAGE_SIZE);
+        for page in (0..pages.min(DATA_SLOTS as u64)).map(|number| start + number * PAGE_SIZE) {
+            self.rings.iter_mut().for_each(|ring| ring.data.untag(Table::<DATA_SLOTS>::slot(page)));
         }
     }
 }
 
-/// Where one table's first entry lies in a [`Tlb`], for translated code to read it.
+/// The offsets of one table's columns in a [`Tlb`], for translated code to read them. Each has
+/// eight bytes for a slot.
 #[derive(Clone, Copy)]
 pub(crate) struct TableLayout {
-    pub offset: usize,
+    pub read_tags: usize,
+    pub write_tags: usize,
+    pub hosts: usize,
     pub slots: usize,
 }
 
 impl TableLayout {
-    pub const ENTRY_SIZE: usize = size_of::<Entry>();
-    /// Offsets in an entry.
-    pub const TAG: usize = offset_of!(Entry, tag);
-    pub const WRITE_TAG: usize = offset_of!(Entry, write_tag);
-    pub const PHYSICAL: usize = offset_of!(Entry, physical);
-    pub const HOST: usize = offset_of!(Entry, host);
-
-    fn new<const N: usize>(tables: usize, user: bool) -> Self {
-        let table = tables + usize::from(user) * size_of::<Table<N>>();
-        Self { offset: table + offset_of!(Table<N>, entries), slots: N }
+    const fn ring(user: bool) -> usize {
+        offset_of!(Tlb, rings) + !user as usize * size_of::<Ring>()
     }
 
-    pub fn data(user: bool) -> Self {
-        Self::new::<DATA_SLOTS>(offset_of!(Tlb, data), user)
+    const fn new<const N: usize>(table: usize) -> Self {
+        Self {
+            read_tags: table + offset_of!(Table<N>, read_tags),
+            write_tags: table + offset_of!(Table<N>, write_tags),
+            hosts: table + offset_of!(Table<N>, hosts),
+            slots: N,
+        }
     }
 
-    pub fn code(user: bool) -> Self {
-        Self::new::<CODE_SLOTS>(offset_of!(Tlb, code), user)
+    pub const fn data(user: bool) -> Self {
+        Self::new::<DATA_SLOTS>(Self::ring(user) + offset_of!(Ring, data))
+    }
+
+    pub const fn code(user: bool) -> Self {
+        Self::new::<CODE_SLOTS>(Self::ring(user) + offset_of!(Ring, code))
+    }
+
+    /// The offset of what [`Tlb::base`] gives.
+    pub fn base(page: CodePage, user: bool) -> usize {
+        Self::ring(user) + offset_of!(Ring, bindings.bases) + size_of::<Linear>() * page.index()
     }
 }
 
@@ -314,10 +399,10 @@ mod tests {
     #[test]
     fn only_an_access_within_one_cached_page_hits() {
         const PAGE: usize = PAGE_SIZE as usize;
-        let mut core = Core::new();
-        let table = &mut core.tlb.data[0];
+        let mut core = Core::boxed();
+        let table = &mut core.tlb.rings[0].data;
         let tag = Linear(0x5000);
-        table.entries[5] = Entry { tag, write_tag: tag, physical: Physical(0), host: 0x9000 };
+        (table.read_tags[5], table.write_tags[5], table.hosts[5]) = (tag, tag, 0x9000);
         assert_eq!(table.host_address(tag, PAGE, true), Some(0x9000));
         assert_eq!(table.host_address(tag + 0xFFF, 1, false), Some(0x9FFF));
         for (linear, length) in

@@ -15,10 +15,10 @@ pub(super) enum Part {
 }
 
 /// Where each part starts and the last ends, which is the bound on translated code.
-const BOUNDS: [usize; 4] = [0, 26 << 20, 46 << 20, 48 << 20];
+const BOUNDS: [usize; 4] = [0, 56 << 20, 112 << 20, 116 << 20];
 const SIZE: usize = BOUNDS[3];
 /// More than the largest region needs in any part.
-const MARGIN: usize = 128 << 10;
+const MARGIN: usize = 512 << 10;
 /// The writable view gives its pages back in steps of this, so that they are resident only once.
 const RELEASE_STEP: usize = 1 << 20;
 const ALIGNMENT: usize = 16;
@@ -47,8 +47,9 @@ impl Arena {
         self.next[part as usize]
     }
 
-    pub fn is_full(&self) -> bool {
-        self.next.iter().zip(&BOUNDS[1..]).any(|(next, &end)| next + MARGIN > end)
+    /// Whether so many of the largest regions would fit.
+    pub fn has_room_for(&self, regions: usize) -> bool {
+        self.next.iter().zip(&BOUNDS[1..]).all(|(next, &end)| next + regions * MARGIN <= end)
     }
 
     pub fn clear(&mut self) {
@@ -78,18 +79,15 @@ impl Arena {
         start
     }
 
-    /// Replaces the four bytes that end at `site`, and tells whether they were any different.
-    pub fn patch(&mut self, site: usize, value: u32) -> bool {
-        let differs = self.executable.as_volatile_slice().read_obj(site - 4).ok() != Some(value);
-        // Writing near running code stalls the host, even with the same bytes.
-        if differs {
-            self.write(site - 4, &value.to_le_bytes());
-        }
-        differs
+    #[inline(always)]
+    pub fn read<const N: usize>(&self, offset: usize) -> [u8; N] {
+        assert!(offset <= SIZE - N);
+        // SAFETY: the bytes are within the mapping, and only this thread writes to its file.
+        unsafe { self.executable.as_ptr().add(offset).cast::<[u8; N]>().read() }
     }
 
     /// Makes the jump or call that ends at `site` go to `target`.
     pub fn patch_jump(&mut self, site: usize, target: usize) {
-        self.patch(site, target.wrapping_sub(site) as u32);
+        self.write(site - 4, &(target.wrapping_sub(site) as u32).to_le_bytes());
     }
 }

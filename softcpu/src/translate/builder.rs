@@ -5,41 +5,28 @@ use x86::PAGE_SIZE;
 
 use super::Constant;
 use super::copies::Vectors;
-use super::exits::Cold;
-use super::flags::{Flags, Stride};
+use super::exits::{Cold, Lap};
+use super::flags::{Flags, writes_flags};
 use super::flow::Edge;
 use super::gate::{Gate, Grant, Registers};
-use super::layout::{self, GUEST_RIP, PAGE, TlbPlace};
-use super::memory::Checked;
-use super::plan::{Item, Plan};
+use super::item::{Fate, Item};
+use super::layout::{self, RAX, TlbPlace};
+use super::memory::{Checked, Shared};
+use super::operands::names_vectors;
+use super::plan::{Plan, Start, has_plain_address};
 use super::routines::Routines;
 use super::section::{Condition, Section, Site};
+use super::tally::{Progress, Reserve};
+use crate::arch::RIP;
 use crate::blocks::Variant;
-use crate::retired::Counts;
-
-/// What has happened since the tally was last charged. Exits add it up; instructions pay nothing.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Progress {
-    pub counts: Counts,
-    pub branch_records: i32,
-    pub access_records: i32,
-}
 
 /// A point between two instructions.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Point {
     pub offset: u64,
     pub progress: Progress,
-    /// What gave the flags, if the core lacks them.
-    pub stride: Option<Stride>,
-}
-
-/// The start of a region that may come back there with its vector registers still in the host's.
-#[derive(Clone, Copy)]
-pub(super) struct Loop {
-    pub offset: u64,
-    pub code: usize,
-    pub vectors: Vectors,
+    /// None of them is in the host's.
+    pub flags: Flags,
 }
 
 pub(super) struct Builder {
@@ -52,17 +39,25 @@ pub(super) struct Builder {
     /// Something has failed a check, so the code so far must never run.
     refused: bool,
     pub routines: Routines,
+    pub region: Start,
     pub variant: Variant,
+    /// Where jumps from within the page come in.
+    pub near_entry: usize,
     pub flags: Flags,
-    stride: Option<Stride>,
+    /// That of the flags before the current instruction.
+    pub fate: Fate,
     pub vectors: Vectors,
-    pub own_loop: Option<Loop>,
+    pub x87_on_host: bool,
+    /// The host's unit is known to have the guest's state.
+    pub x87_ready: bool,
+    pub shared: Option<Shared>,
+    pub lap: Option<Lap>,
     pub progress: Progress,
     /// Just before the current instruction.
     pub start: Point,
     pub side_exits: Vec<(Site, Edge)>,
-    /// Each with the jumps that lead to it, repeated if they are fewer, and the copies there.
-    pub cold: Vec<([Site; 3], Cold, Vectors)>,
+    /// Each with the jumps that lead to it, repeated if there is only one, and the copies there.
+    pub cold: Vec<([Site; 2], Cold, Vectors)>,
     /// For [`Region::link`] to place and aim at.
     pub constants: Vec<(Site, Constant)>,
 }
@@ -71,10 +66,15 @@ pub(super) struct Builder {
 pub(super) struct Region<'a>(&'a mut Builder);
 
 impl<'a> Region<'a> {
+    /// Any code before it is the entry from other pages.
+    pub fn near_entry(&self) -> usize {
+        self.0.near_entry
+    }
+
     /// The hot and the cold code, once `place` has found an offset for each constant.
     pub fn link(self, mut place: impl FnMut(Constant) -> usize) -> [&'a [u8]; 2] {
         while let Some((site, constant)) = self.0.constants.pop() {
-            self.0.code.aim(site, place(constant));
+            self.0.aim(site, place(constant));
         }
         [&self.0.code.ops, &self.0.other_code.ops]
     }
@@ -89,11 +89,16 @@ impl Builder {
             info: InstructionInfoFactory::new(),
             refused: false,
             routines,
+            region: Start::default(),
             variant: Variant::default(),
+            near_entry: 0,
             flags: Flags::default(),
-            stride: None,
+            fate: Fate::default(),
             vectors: Vectors::default(),
-            own_loop: None,
+            x87_on_host: false,
+            x87_ready: false,
+            shared: None,
+            lap: None,
             progress: Progress::default(),
             start: Point::default(),
             side_exits: Vec::new(),
@@ -102,88 +107,130 @@ impl Builder {
         }
     }
 
-    /// Builds hot and cold code for these offsets in the arena, or tells which item was refused.
-    pub fn build(
-        &mut self,
-        variant: Variant,
-        plan: &Plan,
-        [hot, cold]: [usize; 2],
-    ) -> Result<Region<'_>, usize> {
+    fn restart(&mut self, region: Start, [hot, cold]: [usize; 2]) {
         self.code.restart(hot);
         self.other_code.restart(cold);
         self.side_exits.clear();
         self.cold.clear();
         self.constants.clear();
-        (self.variant, self.refused) = (variant, false);
-        (self.flags, self.stride, self.vectors, self.progress) = Default::default();
-        let offset = plan.items.first().map_or(0, |item| item.instruction.ip());
-        self.start = Point { offset, ..Point::default() };
-        self.own_loop = self.begin_loop(&plan.items);
+        (self.region, self.variant, self.refused) = (region, region.variant, false);
+        (self.flags, self.vectors, self.shared, self.lap, self.progress) = Default::default();
+    }
+
+    /// Builds hot and cold code for these offsets in the arena, or tells which item was refused.
+    pub fn build(
+        &mut self,
+        plan: &Plan,
+        with_far_entry: bool,
+        origins: [usize; 2],
+    ) -> Result<Region<'_>, usize> {
+        self.restart(plan.start, origins);
+        (self.x87_on_host, self.x87_ready) = (!plan.x87_unmasked, false);
+        if with_far_entry {
+            self.far_entry();
+        }
+        self.near_entry = self.code.here();
         let mut rest = &plan.items[..];
         let mut current = 0;
-        while let (false, [item, following @ ..]) = (self.refused, rest) {
+        while let (false, [item, ..]) = (self.refused, rest) {
             current = plan.items.len() - rest.len();
-            self.start = Point {
-                offset: item.instruction.ip(),
-                progress: self.progress,
-                stride: self.stride,
-            };
-            if item.overhang() > 0 {
-                self.require_next_page(&plan.next_page[..item.overhang()]);
-            }
+            self.begin(item, plan);
+            let run;
+            (run, rest) = rest.split_at(self.run_length(rest));
             if item.op.branch.is_some() {
-                self.branch(item, following.first());
-                rest = following;
+                self.branch(item, rest.first());
                 continue;
             }
-            // Nothing looks ahead past that check.
-            let within = following.iter().take_while(|item| item.overhang() == 0).count();
-            let done;
-            (done, rest) = rest.split_at(self.plain(&rest[..=within]));
-            done.iter().for_each(|item| self.retire(item));
-            if let (Some(last), []) = (done.last(), rest) {
-                self.fall_out(last.instruction.next_ip(), plan.end);
+            self.plain(run, rest);
+            run.iter().for_each(|item| self.retire(item));
+            if let (Some(last), []) = (run.last(), rest) {
+                self.fall_out(last, plan.end);
             }
         }
         self.finish();
         if self.refused { Err(current) } else { Ok(Region(self)) }
     }
 
-    /// Emits the first of `items`, which is no branch, and perhaps more. Returns how many.
-    fn plain(&mut self, items: &[Item]) -> usize {
-        if let Some(count) = self.stack(items) {
-            return count;
+    /// Builds an entry from other pages for a region that was built without one.
+    pub fn build_far_entry(
+        &mut self,
+        start: Start,
+        near: usize,
+        origins: [usize; 2],
+    ) -> Region<'_> {
+        self.restart(start, origins);
+        self.far_entry();
+        self.code.jump_to(Condition::ALWAYS, near);
+        self.near_entry = near;
+        self.finish();
+        Region(self)
+    }
+
+    /// Emits what must be checked before `item`.
+    fn begin(&mut self, item: &Item, plan: &Plan) {
+        self.fate = item.fate;
+        if item.fate == Fate::Dead {
+            self.flags = Flags::default();
         }
-        let (item, following) = (&items[0], &items[1..]);
-        if !(self.integer(item, following) || self.vector(item, following) || self.system(item)) {
+        let offset = item.instruction.ip();
+        if item.checks_tally {
+            self.clobber_flags();
+            self.charge(Reserve::Keep);
+            if item.starts_lap {
+                self.begin_lap(item);
+            }
+            let spent = self.test_tally();
+            self.branch_to_cold(spent, Cold::Spent { offset, flags: self.flags });
+        }
+        self.start = Point { offset, progress: self.progress, flags: self.flags };
+        if item.overhang() > 0 {
+            self.require_next_page(&plan.next_page[..item.overhang()]);
+        }
+    }
+
+    /// Emits a run of instructions that are no branches.
+    fn plain(&mut self, run: &[Item], following: &[Item]) {
+        let item = &run[0];
+        let after = following.first().map_or(Fate::Saved, |next| next.fate);
+        if !writes_flags(&item.instruction) {
+            self.protect_recipe(run.iter().fold(0, |all, item| all | item.written), after);
+        }
+        let is_emitted = has_plain_address(item, self.variant)
+            && (self.basic(item, following)
+                || self.stack(run)
+                || self.integer(item, following, after)
+                || self.vector(item, following)
+                || self.estimate(item, following)
+                || self.x87(item, following)
+                || self.system(item));
+        if !is_emitted {
             self.interpret(item);
         }
-        if item.instruction.rflags_modified() != 0 {
-            self.stride = Stride::of(item, following);
-            if self.stride.is_some() {
-                self.discard_flags();
-            }
-        }
-        1
     }
 
     /// Keeps the flags.
     fn retire(&mut self, item: &Item) {
-        self.progress.counts += item.op.counts();
+        self.follow_addresses(item);
+        self.progress.add(item.op.counts());
         if let Some(class) = item.op.arithmetic().filter(|_| self.variant.counts_arithmetic()) {
             let total = layout::arithmetic_total(self.variant.is_user(), class);
             emit!(self.code ; mov rax, [r15 + total] ; lea rax, [rax + 1] ; mov [r15 + total], rax);
         }
     }
 
+    /// Where the core has the linear address of this page.
+    pub fn page_base(&self) -> i32 {
+        layout::page_base(self.region.page, self.variant.is_user())
+    }
+
     /// Bails out unless the next page can be fetched from, and starts with `bytes`.
     fn require_next_page(&mut self, bytes: &[u8]) {
         let tlb = TlbPlace::code(self.variant.is_user());
         self.clobber_flags();
-        self.address_in_page(PAGE_SIZE);
+        self.address_in_page(RAX, PAGE_SIZE);
         tlb.look_up(&mut self.code, false);
         self.bail_if(Condition::NE);
-        emit!(self.code ; mov rax, [r15 + rax + tlb.host()]);
+        emit!(self.code ; mov rax, [r15 + r11 * 8 + tlb.hosts()]);
         for (offset, &byte) in (0..).zip(bytes) {
             emit!(self.code ; cmp BYTE [BYTE rax + offset], byte as i8);
             self.bail_if(Condition::NE);
@@ -192,18 +239,15 @@ impl Builder {
 
     /// Calls the interpreter's handler.
     fn interpret(&mut self, item: &Item) {
-        self.clobber_flags();
+        self.retire_flags();
         self.release_vectors();
+        self.x87_ready = false;
         // The handler's accesses go after those that the region has recorded so far.
         let access_records = std::mem::take(&mut self.progress.access_records);
         self.keep_records(Progress { access_records, ..Progress::default() });
         self.start.progress.access_records = 0;
-        emit!(self.code
-            ; mov rax, [BYTE r15 + PAGE]
-            ; add rax, item.instruction.next_ip() as i32
-            ; mov [r15 + GUEST_RIP], rax
-            ; lea r11, [rip + 0]
-        );
+        self.address_in_page(RAX, item.instruction.next_ip());
+        emit!(self.code ; mov [r15 + layout::arch_register(RIP)], rax ; lea r11, [rip + 0]);
         self.refer_to(Constant::Op(item.op));
         self.code.call_to(self.routines.interpret);
         self.bail_if(Condition::NE);
@@ -216,7 +260,11 @@ impl Builder {
         memory: Option<&Checked>,
         lent: Registers,
     ) {
-        let grant = Grant { memory, lent, vectors_ready: self.vectors.are_ready() };
+        let (vectors_ready, x87_ready) = (self.vectors.are_ready(), self.x87_ready);
+        if self.variant.has_unmasked_simd() && names_vectors(instruction) {
+            self.mark();
+        }
+        let grant = Grant { memory, lent, vectors_ready, x87_ready };
         let admitted = self.gate.emit(&mut self.code, instruction, grant).is_ok();
         self.require(admitted);
     }
@@ -224,5 +272,15 @@ impl Builder {
     /// Has the region built again without the current instruction, unless `condition` holds.
     pub fn require(&mut self, condition: bool) {
         self.refused |= !condition;
+    }
+
+    /// The RIP-relative operand that ends the last instruction is this constant.
+    pub fn refer_to(&mut self, constant: Constant) {
+        self.constants.push((self.code.site(), constant));
+    }
+
+    /// For a site in either section.
+    pub fn aim(&mut self, site: Site, target: usize) {
+        if self.code.holds(site) { &mut self.code } else { &mut self.other_code }.aim(site, target);
     }
 }

@@ -9,13 +9,13 @@
 
 use super::builder::Builder;
 use super::exits::Cold;
+use super::item::Item;
 use super::layout::{self, SCRATCH_VECTOR, VECTOR_READY, ready};
 use super::operands::registers;
-use super::plan::Item;
 use super::section::Condition;
 
 /// The host registers for copies. XMM0 is kept for the guest's, which some instructions imply. The
-/// last is the scratch register, which holds one only where accesses are not traced.
+/// last is also the scratch register.
 pub(super) const COPIES: u8 = SCRATCH_VECTOR + 1;
 
 /// A part of a YMM register.
@@ -91,8 +91,10 @@ impl Builder {
         if self.vectors.ready & wanted == 0 {
             self.clobber_flags();
             let resume = self.code.here();
+            let routine =
+                self.routines.ready_vectors[usize::from(self.variant.has_unmasked_simd())];
             emit!(self.code ; test BYTE [BYTE r15 + VECTOR_READY], wanted as i8);
-            self.branch_to_cold(Condition::E, Cold::Vectors { resume, start: self.start });
+            self.branch_to_cold(Condition::E, Cold::Unit { routine, resume, start: self.start });
             self.vectors.ready |= wanted | ready::SSE;
         }
     }
@@ -100,7 +102,6 @@ impl Builder {
     /// The host register for a guest register, with that part of it loaded. It displaces none of
     /// the set `taken`, and otherwise the copy that `following` can do longest without.
     pub fn copy_of(&mut self, guest: u8, part: Part, taken: u16, following: &[Item]) -> u8 {
-        let taken = taken | self.reserved_vectors();
         let host = self.vectors.host_of(guest).unwrap_or_else(|| {
             let host = self.vectors.vacancy(guest, taken).unwrap_or_else(|| {
                 let idleness = |&host: &u8| {
@@ -114,22 +115,18 @@ impl Builder {
                 let others = (1..COPIES).filter(|host| taken >> host & 1 == 0);
                 others.max_by_key(idleness).expect("an instruction has few operands")
             });
-            self.write_back(host);
+            self.keeping_scratch(|builder| builder.write_back(host));
             self.vectors.held[usize::from(host)] = Held { guest, ..Held::default() };
             host
         });
-        self.fill(host, part);
+        self.keeping_scratch(|builder| builder.fill(host, part));
         host
     }
 
-    fn reserved_vectors(&self) -> u16 {
-        u16::from(self.variant.traces_accesses()) << SCRATCH_VECTOR
-    }
-
-    /// Call before a fixed sequence uses XMM14.
-    pub fn free_scratch_vector(&mut self) {
-        self.write_back(SCRATCH_VECTOR);
-        self.vectors.held[usize::from(SCRATCH_VECTOR)] = Held::default();
+    /// Call before a fixed sequence uses this host register.
+    pub fn vacate(&mut self, host: u8) {
+        self.write_back(host);
+        self.vectors.held[usize::from(host)] = Held::default();
     }
 
     fn fill(&mut self, host: u8, part: Part) {
@@ -191,29 +188,13 @@ impl Builder {
     /// The guest's VZEROUPPER.
     pub fn zero_upper_halves(&mut self) {
         self.ready_vectors(true);
-        self.free_scratch_vector();
+        self.vacate(SCRATCH_VECTOR);
         for held in self.vectors.held.iter_mut().filter(|held| held.valid != Part::None) {
             (held.valid, held.dirty) = (Part::Whole, held.dirty.min(Part::Lower));
         }
         self.vectors.wide = false;
         emit!(self.code ; vzeroupper ; vpxor xmm14, xmm14, xmm14);
         (0..16).for_each(|guest| emit!(self.code ; vmovdqa [r15 + layout::xmm(guest) + 16], xmm14));
-    }
-
-    /// Loads that part of as many of a loop's registers as there is room for.
-    pub fn preload_vectors<'a>(&mut self, lap: impl Iterator<Item = &'a Item>, part: Part) {
-        for (operand, guest) in lap.flat_map(vector_registers) {
-            if self
-                .vectors
-                .host_of(guest)
-                .or(self.vectors.vacancy(guest, self.reserved_vectors()))
-                .is_some()
-            {
-                let host = self.copy_of(guest, part, 0, &[]);
-                // From the second lap on, the core lacks what the loop writes.
-                self.vectors.note_written(host, if operand == 0 { part } else { Part::None });
-            }
-        }
     }
 
     /// Makes the host's registers hold what `target` says, and the core all the rest.

@@ -1,74 +1,117 @@
-//! The ways out of a region, and the code that lies off its main path.
+//! The ways into and out of a region, and the code that lies off its main path.
+//!
+//! A jump from another page has the linear address that it wants in R11, and the region's *far
+//! entry* checks that its page is bound there. So no link needs undoing when a mapping changes.
 
-use x86::{PAGE_OFFSET, PAGE_SIZE};
+use x86::PAGE_SIZE;
 
-use super::builder::{Builder, Loop, Point, Progress};
-use super::layout::{
-    MISS_IS_WIDE, MISS_SIZE, NEXT_ACCESS, NEXT_BRANCH, PAGE, SHADOW_BASE, TSC, TlbPlace,
-};
-use super::links::{self, NO_PAGE};
+use super::builder::{Builder, Point};
+use super::copies::Vectors;
+use super::flags::{Flags, Recipe};
+use super::item::{Fate, Item, Successor};
+use super::layout::{MISS_SIZE, R11, WIDE_MISS};
+use super::memory::Demand;
 use super::plan::End;
-use super::routines::stop;
 use super::section::{Condition, Site};
-use super::{Constant, pack};
-use crate::retired::{Access, Branch};
+use super::stop::{Reason, Stop};
+use super::tally::{Progress, Reserve};
 
-/// Code that seldom runs, which a jump from the main path leads to.
+/// Code that seldom runs, which a jump from the main path leads to. Those with a `resume` go back
+/// there or bail out.
 #[derive(Clone, Copy)]
 pub(super) enum Cold {
     Bail(Point),
-    /// Calls a routine that makes an access of `size` bytes possible, and goes back or bails out.
+    Spent {
+        offset: u64,
+        flags: Flags,
+    },
+    /// Makes an access possible, which lies at this distance from RAX and R11.
     Miss {
+        demand: Demand,
+        distance: i32,
+        resume: usize,
+        start: Point,
+    },
+    /// Calls a routine that makes the x87, or SSE and AVX, ready.
+    Unit {
         routine: usize,
-        size: u8,
         resume: usize,
         start: Point,
     },
-    /// Makes SSE and AVX ready, and goes back or bails out.
-    Vectors {
+    /// R11 is not in the ring's usual half of the addresses, and may be in neither.
+    Canonical {
         resume: usize,
         start: Point,
     },
-    /// A return to R11 that the shadow stack did not expect.
+    /// R11 is not the first choice of its pair among the targets.
+    Target {
+        resume: usize,
+    },
+    /// A return to R11 that the shadow stack did not expect. It pops so many bytes.
     Return {
-        resume: usize,
+        bytes: i32,
+        length: u8,
         start: Point,
+        progress: Progress,
     },
-    /// Stops at an offset within the page, and asks for the jump that ends at `site` to be linked.
-    Unlinked {
+    Stop {
+        reason: Reason,
         offset: u64,
-        site: usize,
     },
-    /// Likewise for an offset within another page, whose linear address is in R11.
-    UnlinkedAcross {
-        offset: u64,
-        site: usize,
-    },
+}
+
+/// The start of a loop's second copy, and what the host holds there.
+#[derive(Clone, Copy)]
+pub(super) struct Lap {
+    code: usize,
+    /// Without one, the flags are in the frame unless they are dead.
+    recipe: Option<Recipe>,
+    ignores_flags: bool,
+    vectors: Vectors,
+}
+
+/// Where a direct jump or call goes.
+#[derive(Clone, Copy)]
+pub(super) enum Destination {
+    Lap(Lap),
+    /// These two have an offset from the start of this page.
+    Near(u64, Successor),
+    Far(u64),
+}
+
+impl Destination {
+    pub fn needs_saved_flags(&self) -> bool {
+        match self {
+            Self::Lap(lap) => lap.recipe.is_none() && !lap.ignores_flags,
+            Self::Near(_, successor) => !successor.ignores_flags,
+            Self::Far(_) => true,
+        }
+    }
 }
 
 /// How control passes to another region.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Transfer {
-    Jump,
+    Jump(Condition),
     /// By a host call, so that the host predicts the guest's return.
     Call,
 }
 
 impl Builder {
-    /// The RIP-relative operand that ends the last instruction is this constant.
-    pub fn refer_to(&mut self, constant: Constant) {
-        self.constants.push((self.code.site(), constant));
+    /// Has these jumps lead to cold code.
+    pub fn defer(&mut self, sites: [Site; 2], cold: Cold) {
+        self.cold.push((sites, cold, self.vectors));
     }
 
     pub fn branch_to_cold(&mut self, condition: Condition, cold: Cold) {
         let site = self.code.jump(condition);
-        self.cold.push(([site; 3], cold, self.vectors));
+        self.defer([site; 2], cold);
     }
 
     /// A branch to cold code that may come back to just after it, or bail out.
     pub fn detour(&mut self, condition: Condition, cold: impl FnOnce(usize, Point) -> Cold) {
         let site = self.code.jump(condition);
-        self.cold.push(([site; 3], cold(site.0, self.start), self.vectors));
+        self.defer([site; 2], cold(site.0, self.start));
     }
 
     /// Leaves the current instruction to the interpreter. It must have changed nothing so far.
@@ -76,203 +119,173 @@ impl Builder {
         self.branch_to_cold(condition, Cold::Bail(self.start));
     }
 
-    fn bail(&mut self, Point { offset, progress, stride }: Point) {
-        if let Some(stride) = stride {
-            self.recover_flags(stride);
-        }
+    fn bail(&mut self, Point { offset, progress, flags }: Point) {
+        self.flags = flags;
+        self.save_flags();
         self.release_vectors();
         self.keep_records(progress);
-        self.stop(self.routines.bail, offset, pack(progress.counts));
+        self.stop(Reason::Bailed(progress.counts), offset);
     }
 
-    fn stop(&mut self, routine: usize, offset: u64, detail: u64) {
-        emit!(self.code ; mov rax, QWORD (offset << stop::OFFSET_SHIFT | detail) as i64);
-        self.code.jump_to(Condition::ALWAYS, routine);
+    fn stop(&mut self, reason: Reason, offset: u64) {
+        self.code.call_to(self.routines.stop);
+        let stop = Stop { reason, page: self.region.page, offset: offset as u16 };
+        self.code.ops.extend(stop.to_bytes());
     }
 
-    pub fn keep_records(&mut self, progress: Progress) {
-        let branches = (NEXT_BRANCH, progress.branch_records * size_of::<Branch>() as i32);
-        let accesses = (NEXT_ACCESS, progress.access_records * size_of::<Access>() as i32);
-        for (pointer, bytes) in [branches, accesses] {
-            if bytes != 0 {
-                emit!(self.code ; add QWORD [BYTE r15 + pointer], bytes);
+    pub fn far_entry(&mut self) {
+        let (offset, block) = (self.region.offset, self.region.block as u32);
+        let base = self.page_base();
+        emit!(self.code ; lea rax, [r11 - offset as i32] ; cmp rax, [r15 + base]);
+        self.branch_to_cold(Condition::NE, Cold::Stop { reason: Reason::Missed(block), offset });
+    }
+
+    /// The tally must have been charged, and no flag be in the host's.
+    pub fn begin_lap(&mut self, item: &Item) {
+        (self.shared, self.x87_ready) = (None, false);
+        self.lap = Some(Lap {
+            code: self.code.here(),
+            recipe: self.flags.recipe(),
+            ignores_flags: item.fate == Fate::Dead,
+            vectors: self.vectors,
+        });
+    }
+
+    /// Ends a region whose last instruction does not leave it.
+    pub fn fall_out(&mut self, last: &Item, end: End) {
+        let offset = last.instruction.next_ip();
+        match end {
+            End::Region => self.leave_to(offset, last.next),
+            End::Interpreter => {
+                self.bail(Point { offset, progress: self.progress, flags: self.flags });
             }
         }
     }
 
-    /// Ends a region whose last instruction does not leave it.
-    pub fn fall_out(&mut self, offset: u64, end: End) {
-        self.clobber_flags();
-        match end {
-            End::Region => self.leave_to(offset, Transfer::Jump),
-            End::Interpreter => self.bail(Point { offset, progress: self.progress, stride: None }),
-        }
-    }
-
-    /// What every exit does. It leaves ZF set if the slice has cycles left.
-    pub fn settle(&mut self) {
-        self.release_vectors();
-        self.charge();
-    }
-
-    /// Moves the progress to the tally, and leaves ZF set if the slice has cycles left.
-    fn charge(&mut self) {
-        let progress = std::mem::take(&mut self.progress);
-        self.keep_records(progress);
-        if self.variant.traces_branches() {
-            emit!(self.code ; add QWORD [BYTE r15 + TSC], progress.counts.cycles as i32);
-        }
-        let counts = Constant::Tally(pack(progress.counts));
-        if self.vectors.wide {
-            emit!(self.code ; vpsubw xmm15, xmm15, [rip + 0]);
-            self.refer_to(counts);
-            emit!(self.code ; vmovd eax, xmm15 ; test eax, 1 << 15);
-        } else {
-            emit!(self.code ; psubw xmm15, [rip + 0]);
-            self.refer_to(counts);
-            emit!(self.code ; pmovmskb eax, xmm15 ; test al, 2);
-        }
-    }
-
-    fn transfer(&mut self, transfer: Transfer) -> Site {
-        match transfer {
-            Transfer::Jump => self.code.jump(Condition::ALWAYS),
-            Transfer::Call => self.code.call(),
-        }
-    }
-
-    /// Goes on at an offset from the start of this page. The flags must be saved.
-    pub fn leave_to(&mut self, offset: u64, transfer: Transfer) {
-        if offset >= PAGE_SIZE {
-            return self.leave_page(offset, transfer);
-        }
-        if let Some(own) = self.own_loop
-            && (offset, transfer) == (own.offset, Transfer::Jump)
-            && self.vectors.are_as_ready_as(&own.vectors)
-        {
-            return self.go_round(own);
-        }
-        let (link, spent) = if self.progress.counts.cycles == 0 {
-            let link = self.transfer(transfer);
-            (link, link)
-        } else if transfer == Transfer::Jump {
-            self.settle();
-            (self.code.jump(Condition::E), self.code.jump(Condition::ALWAYS))
-        } else {
-            self.settle();
-            let spent = self.code.jump(Condition::NE);
-            (self.code.call(), spent)
+    /// What a jump to this offset from the start of the page leads to, given these flags.
+    pub fn destination(&self, offset: u64, successor: Successor, flags: Flags) -> Destination {
+        let suits = |lap: &Lap| {
+            self.vectors.are_as_ready_as(&lap.vectors)
+                && (lap.recipe.is_none() || lap.recipe == flags.recipe())
         };
-        self.cold.push((
-            [link, spent, spent],
-            Cold::Unlinked { offset, site: link.0 },
-            self.vectors,
-        ));
-    }
-
-    fn go_round(&mut self, own: Loop) {
-        self.rearrange_vectors(&own.vectors);
-        self.charge();
-        self.code.jump_to(Condition::E, own.code);
-        self.release_vectors();
-        self.address_in_page(own.offset);
-        self.code.jump_to(Condition::ALWAYS, self.routines.stop_at);
-    }
-
-    /// A link to another page holds while the code TLB has that page at the expected frame.
-    fn leave_page(&mut self, offset: u64, transfer: Transfer) {
-        let tlb = TlbPlace::code(self.variant.is_user());
-        self.address_in_page(offset & !PAGE_OFFSET);
-        self.settle();
-        let spent = self.code.jump(Condition::NE);
-        emit!(self.code
-            ; mov eax, r11d
-            ; shr eax, TlbPlace::SHIFT
-            ; and eax, tlb.mask
-            ; cmp r11, [r15 + rax + tlb.tag(false)]
-        );
-        let absent = self.code.jump(Condition::NE);
-        emit!(self.code
-            ; mov [BYTE r15 + PAGE], r11
-            ; cmp DWORD [r15 + rax + tlb.physical() + links::FRAME_BYTE], NO_PAGE as i32
-        );
-        let frame = self.code.site();
-        let other = self.code.jump(Condition::NE);
-        let Site(site) = self.transfer(transfer);
-        assert_eq!(site - frame.0, links::FRAME_TO_JUMP);
-        let offset = offset & PAGE_OFFSET;
-        self.cold.push((
-            [spent, absent, other],
-            Cold::UnlinkedAcross { offset, site },
-            self.vectors,
-        ));
-    }
-
-    /// Goes on at the linear address in R11.
-    pub fn leave_to_r11(&mut self, transfer: Transfer) {
-        self.settle();
-        self.code.jump_to(Condition::NE, self.routines.stop_at);
-        self.routines.find_target(&mut self.code, self.variant);
-        match transfer {
-            Transfer::Jump => emit!(self.code ; jmp QWORD [rax + 8]),
-            Transfer::Call => emit!(self.code ; call QWORD [rax + 8]),
+        match self.lap.filter(suits) {
+            _ if offset != self.region.offset => self.other_region(offset, successor),
+            Some(lap) => Destination::Lap(lap),
+            None => {
+                let entry = Some(self.near_entry as u32);
+                Destination::Near(offset, Successor { entry, ..successor })
+            }
         }
+    }
+
+    pub fn other_region(&self, offset: u64, successor: Successor) -> Destination {
+        if offset < PAGE_SIZE {
+            Destination::Near(offset, successor)
+        } else {
+            Destination::Far(offset)
+        }
+    }
+
+    /// Does all that a destination needs but for saving the flags, and keeps the host's unless
+    /// something is traced.
+    pub fn prepare(&mut self, destination: &Destination, reserve: Reserve) {
+        match destination {
+            Destination::Lap(lap) => self.rearrange_vectors(&lap.vectors),
+            _ => self.release_vectors(),
+        }
+        self.charge(reserve);
+    }
+
+    /// R11 must have the address of a far one.
+    pub fn depart(&mut self, destination: &Destination, transfer: Transfer) {
+        let site = self.keeping_scratch(|builder| match transfer {
+            Transfer::Jump(condition) => builder.code.jump(condition),
+            Transfer::Call => builder.code.call(),
+        });
+        let (reason, offset) = match *destination {
+            Destination::Lap(lap) => return self.code.aim(site, lap.code),
+            Destination::Near(_, Successor { entry: Some(entry), .. }) => {
+                return self.code.aim(site, entry as usize);
+            }
+            Destination::Near(offset, _) => (Reason::Unlinked(site.0 as u32), offset),
+            Destination::Far(_) => (Reason::UnlinkedFar(site.0 as u32), 0),
+        };
+        self.defer([site; 2], Cold::Stop { reason, offset });
+    }
+
+    /// Goes on at an offset from the start of this page.
+    pub fn leave_to(&mut self, offset: u64, successor: Successor) {
+        let destination = self.destination(offset, successor, self.flags);
+        if destination.needs_saved_flags() {
+            self.save_flags();
+        }
+        self.prepare(&destination, Reserve::Keep);
+        if let Destination::Far(offset) = destination {
+            self.address_in_page(R11, offset);
+        }
+        self.depart(&destination, Transfer::Jump(Condition::ALWAYS));
     }
 
     /// Emits the side exits after the main path, and then the cold code.
     pub fn finish(&mut self) {
-        while let Some((site, edge)) = self.side_exits.pop() {
-            self.code.land(site);
-            self.leave_by(edge);
-        }
+        self.side_exits.sort_by(|(_, one), (_, other)| one.share().total_cmp(&other.share()));
+        self.emit_side_exits(f32::MIN_POSITIVE);
         std::mem::swap(&mut self.code, &mut self.other_code);
+        self.emit_side_exits(0.0);
         while let Some((sites, cold, vectors)) = self.cold.pop() {
             self.vectors = vectors;
-            sites.into_iter().for_each(|site| self.other_code.aim(site, self.code.here()));
+            sites.into_iter().for_each(|site| self.aim(site, self.code.here()));
             self.emit_cold(cold);
         }
         std::mem::swap(&mut self.code, &mut self.other_code);
     }
 
-    fn emit_cold(&mut self, cold: Cold) {
-        match cold {
-            Cold::Bail(start) => self.bail(start),
-            Cold::Miss { routine, size, resume, start } => {
-                emit!(self.code ; mov BYTE [BYTE r15 + MISS_SIZE], size as i8);
-                if self.vectors.wide {
-                    emit!(self.code ; mov BYTE [BYTE r15 + MISS_IS_WIDE], 1);
-                }
-                self.code.call_to(routine);
-                if self.vectors.wide {
-                    emit!(self.code ; mov BYTE [BYTE r15 + MISS_IS_WIDE], 0);
-                }
-                self.resume_or_bail(resume, start);
-            }
-            Cold::Vectors { resume, start } => {
-                self.code.call_to(self.routines.ready_vectors);
-                self.resume_or_bail(resume, start);
-            }
-            Cold::Return { resume, start } => {
-                self.test_canonical();
-                let not_canonical = self.code.jump(Condition::A);
-                // A frame of its own makes the return come back here.
-                emit!(self.code ; mov rsp, [r15 + SHADOW_BASE] ; push r11);
-                self.code.call_to(resume);
-                self.code.jump_to(Condition::ALWAYS, self.routines.dispatch(self.variant));
-                self.code.land(not_canonical);
-                self.bail(start);
-            }
-            Cold::Unlinked { offset, site } => {
-                self.stop(self.routines.unlinked, offset, site as u64);
-            }
-            Cold::UnlinkedAcross { offset, site } => {
-                self.stop(self.routines.unlinked_across, offset, site as u64);
-            }
+    fn emit_side_exits(&mut self, least_share: f32) {
+        while let Some((site, edge)) =
+            self.side_exits.pop_if(|(_, edge)| edge.share() >= least_share)
+        {
+            self.aim(site, self.code.here());
+            self.leave_by(edge);
         }
     }
 
-    fn resume_or_bail(&mut self, resume: usize, start: Point) {
-        self.code.jump_to(Condition::E, resume);
-        self.bail(start);
+    fn emit_cold(&mut self, cold: Cold) {
+        match cold {
+            Cold::Bail(start) => self.bail(start),
+            Cold::Spent { offset, flags } => {
+                self.flags = flags;
+                self.save_flags();
+                self.release_vectors();
+                self.stop(Reason::Spent, offset);
+            }
+            Cold::Miss { demand, distance, resume, start } => {
+                self.reach(demand, distance, resume);
+                self.bail(start);
+            }
+            Cold::Unit { routine, resume, start } => {
+                let width = if self.vectors.wide { WIDE_MISS } else { 0 };
+                emit!(self.code ; mov BYTE [BYTE r15 + MISS_SIZE], width as i8);
+                self.code.call_to(routine);
+                self.code.jump_to(Condition::E, resume);
+                self.bail(start);
+            }
+            Cold::Canonical { resume, start } => {
+                self.test_canonical();
+                self.code.jump_to(Condition::BE, resume);
+                self.bail(start);
+            }
+            Cold::Target { resume } => {
+                self.code.call_to(self.routines.target_miss);
+                self.code.jump_to(Condition::ALWAYS, resume);
+            }
+            Cold::Return { bytes, length, start, progress } => {
+                self.test_canonical();
+                self.branch_to_cold(Condition::A, Cold::Bail(start));
+                self.progress = progress;
+                self.finish_return(bytes, start.offset, length, Reserve::Keep);
+                self.code.jump_to(Condition::ALWAYS, self.routines.lost_return);
+            }
+            Cold::Stop { reason, offset } => self.stop(reason, offset),
+        }
     }
 }

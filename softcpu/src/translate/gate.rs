@@ -6,12 +6,14 @@
 
 use iced_x86::{
     Code, ConditionCode, CpuidFeature, Encoder, EncodingKind, FlowControl, Instruction,
-    InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register, UsedMemory,
+    InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register, UsedMemory, UsedRegister,
 };
 
 use super::layout::{HOST_REGISTERS, R11, RAX, SCRATCH_VECTOR};
 use super::memory::Checked;
+use super::operands::host_register;
 use super::section::Section;
+use super::x87;
 
 /// A set of the host's general and vector registers.
 #[derive(Clone, Copy, Default)]
@@ -67,12 +69,13 @@ impl Registers {
 /// What the code before an instruction has made ready for it.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Grant<'a> {
-    /// The guest memory that R11 points to.
     pub memory: Option<&'a Checked>,
     /// The scratch registers that stand in for the guest's.
     pub lent: Registers,
-    /// The host's MXCSR is the guest's, and masks every exception.
+    /// The host's MXCSR is the guest's, and masks every exception unless a trap will bail out.
     pub vectors_ready: bool,
+    /// The host's x87 has the guest's state, and masks every exception.
+    pub x87_ready: bool,
 }
 
 /// Why an instruction is left to the interpreter.
@@ -85,7 +88,8 @@ pub(super) enum Refusal {
     Memory,
     /// It names a register that is neither the guest's nor lent, or uses one unnamed.
     Register,
-    VectorsNotReady,
+    /// That of the x87, or of SSE and AVX.
+    UnitNotReady,
     /// Its operands do not suit its opcode.
     Encoding,
     /// It passes every other check.
@@ -125,16 +129,21 @@ impl Gate {
     }
 
     fn check(&mut self, instruction: &Instruction, grant: Grant) -> Result<(), Refusal> {
-        let mut usable = Registers::GUEST.with(Registers(grant.lent.0 & Registers::SCRATCH.0));
+        let place = grant.memory.map(Checked::place).unwrap_or_default();
+        let addressing = [place.base, place.index].into_iter().flatten().map(Registers::general);
+        let addressing = addressing.fold(Registers::NONE, Registers::with);
+        let lent = Registers(grant.lent.0 & Registers::SCRATCH.0 & !addressing.0);
+        let is_x87 = x87::kind(instruction).is_some();
+        let is_usable = |register: Register| {
+            Registers::GUEST.with(lent).holds(register) || is_x87 && register.is_st()
+        };
         let (mut has_memory, mut has_vectors) = (false, false);
         for operand in 0..instruction.op_count() {
             use OpKind::*;
             match instruction.op_kind(operand) {
                 Register => {
                     let register = instruction.op_register(operand);
-                    let is_address = grant.memory.is_some()
-                        && register.full_register() == iced_x86::Register::R11;
-                    require(usable.holds(register) && !is_address, Refusal::Register)?;
+                    require(is_usable(register), Refusal::Register)?;
                     has_vectors |= register.is_vector_register();
                 }
                 Memory => has_memory = true,
@@ -143,8 +152,9 @@ impl Gate {
                 _ => return Err(Refusal::Unknown),
             }
         }
-        require(is_known(instruction, has_vectors), Refusal::Unknown)?;
-        require(!has_vectors || grant.vectors_ready, Refusal::VectorsNotReady)?;
+        require(is_x87 || is_known(instruction, has_vectors), Refusal::Unknown)?;
+        require(!has_vectors || grant.vectors_ready, Refusal::UnitNotReady)?;
+        require(!is_x87 || grant.x87_ready, Refusal::UnitNotReady)?;
         // A REP can make it another instruction, FS and GS are the host's, and a host may punish
         // or kill for a LOCK across cache lines.
         let prefixed = instruction.has_rep_prefix()
@@ -155,19 +165,17 @@ impl Gate {
 
         // These include the operands that it does not name.
         let info = self.info.info(instruction);
-        let is_lea = instruction.mnemonic() == Mnemonic::Lea;
         match (info.used_memory(), grant.memory) {
             ([], _) if !has_memory => {}
-            ([], _) if is_lea && !instruction.is_ip_rel_memory_operand() => {}
             ([access], Some(checked))
-                if has_memory && stays_within(instruction, access, checked) =>
-            {
-                usable = usable.with(Registers::general(R11));
-            }
+                if has_memory && stays_within(instruction, access, checked) => {}
             _ => return Err(Refusal::Memory),
         }
-        let mut used = info.used_registers().iter();
-        require(used.all(|used| usable.holds(used.register())), Refusal::Register)
+        let is_allowed = |used: &UsedRegister| {
+            is_usable(used.register())
+                || addressing.holds(used.register()) && used.access() == OpAccess::Read
+        };
+        require(info.used_registers().iter().all(is_allowed), Refusal::Register)
     }
 }
 
@@ -181,6 +189,7 @@ fn host_has(feature: CpuidFeature) -> Option<bool> {
     use CpuidFeature::*;
     Some(match feature {
         INTEL8086 | INTEL186 | INTEL286 | INTEL386 | INTEL486 | X64 | CMOV | SSE | SSE2 => true,
+        FPU | FPU387 => true,
         SSE3 => is_x86_feature_detected!("sse3"),
         SSSE3 => is_x86_feature_detected!("ssse3"),
         SSE4_1 => is_x86_feature_detected!("sse4.1"),
@@ -210,7 +219,7 @@ fn is_known(instruction: &Instruction, has_vectors: bool) -> bool {
     use Mnemonic::*;
     let (&[feature] | &[feature, AVX]) = instruction.cpuid_features() else { return false };
     let listed = match instruction.mnemonic() {
-        Mov | Movnti | Movzx | Movsx | Lea | Xchg | Xadd | Cmpxchg | Bswap => true,
+        Mov | Movnti | Movzx | Movsx | Xchg | Xadd | Cmpxchg | Bswap => true,
         Add | Adc | Sub | Sbb | Inc | Dec | Neg | Cmp | Mul | Imul | Popcnt | Crc32 => true,
         And | Or | Xor | Not | Test | Bt | Bts | Btr | Btc | Clc | Stc | Cmc => true,
         Rol | Ror | Shl | Sal | Shr | Sar | Shld | Shrd => true,
@@ -238,7 +247,10 @@ fn stays_within(instruction: &Instruction, access: &UsedMemory, checked: &Checke
     let writes = !matches!(access.access(), OpAccess::Read | OpAccess::CondRead);
     let locks_lines = instruction.mnemonic() == Mnemonic::Xchg && size > 1;
     let offset_is_cut = instruction.op1_register().full_register() == Register::RAX;
-    (access.base(), access.index(), access.displacement()) == (Register::R11, Register::None, 0)
+    let place = checked.place();
+    let named = |host: Option<u8>| host.map_or(Register::None, |host| host_register(host, 8));
+    (access.base(), access.index(), access.scale()) == (named(place.base), named(place.index), 1)
+        && access.displacement() == i64::from(place.displacement) as u64
         && checked.covers(0, size, writes)
         && checked.is_aligned_to(alignment(instruction))
         && !locks_lines

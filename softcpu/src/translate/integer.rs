@@ -2,19 +2,22 @@
 
 use iced_x86::{Code, Mnemonic, OpKind, Register};
 
+use super::address::{Address, home};
 use super::builder::Builder;
-use super::flags;
+use super::encode::Binary;
+use super::flags::Flags;
 use super::gate::{self, Registers};
-use super::layout::{GUEST_RAX, HOST_REGISTERS, R11, RAX, SCRATCH, STATUS};
-use super::operands::{Usage, host_register, only_general_registers, rename};
-use super::plan::Item;
+use super::item::{Fate, Item};
+use super::layout::{GUEST_RAX, R11, RAX, SCRATCH, STATUS};
+use super::memory::Demand;
+use super::operands::{Usage, aim_at, host_register, only_general_registers, rename};
 use super::section::Condition;
 use crate::exec::{is_hint, operand_size};
 use crate::op::{IMMEDIATE, MEMORY, Op};
 use crate::status::Status;
 
-/// These two lists stand in for `Code::op_code`, whose first use builds a table that costs as much
-/// as translating thousands of instructions. The gate refuses a form that is missing from either.
+/// These lists stand in for `Code::op_code`, whose first use builds a table that costs as much
+/// as translating thousands of instructions. The gate refuses a form that is missing from one.
 #[rustfmt::skip]
 fn is_tied_to_accumulator(code: Code) -> bool {
     use Code::*;
@@ -33,20 +36,33 @@ fn is_tied_to_accumulator(code: Code) -> bool {
     )
 }
 
-#[rustfmt::skip]
-fn has_absolute_address(code: Code) -> bool {
+/// The form that 64-bit code has for one of 32-bit code.
+fn in_64_bit_code(code: Code) -> Code {
     use Code::*;
-    matches!(
-        code,
-        Mov_AL_moffs8 | Mov_AX_moffs16 | Mov_EAX_moffs32 | Mov_RAX_moffs64
-            | Mov_moffs8_AL | Mov_moffs16_AX | Mov_moffs32_EAX | Mov_moffs64_RAX
-    )
+    match code {
+        Inc_r16 => Inc_rm16,
+        Inc_r32 => Inc_rm32,
+        Dec_r16 => Dec_rm16,
+        Dec_r32 => Dec_rm32,
+        Add_rm8_imm8_82 => Add_rm8_imm8,
+        Adc_rm8_imm8_82 => Adc_rm8_imm8,
+        Sub_rm8_imm8_82 => Sub_rm8_imm8,
+        Sbb_rm8_imm8_82 => Sbb_rm8_imm8,
+        And_rm8_imm8_82 => And_rm8_imm8,
+        Or_rm8_imm8_82 => Or_rm8_imm8,
+        Xor_rm8_imm8_82 => Xor_rm8_imm8,
+        Cmp_rm8_imm8_82 => Cmp_rm8_imm8,
+        same => same,
+    }
 }
 
 impl Builder {
     /// Emits `item` and returns true, or emits nothing.
-    pub fn integer(&mut self, item: &Item, following: &[Item]) -> bool {
+    pub fn integer(&mut self, item: &Item, following: &[Item], after: Fate) -> bool {
         use Mnemonic::*;
+        let mut item = *item;
+        item.instruction.set_code(in_64_bit_code(item.instruction.code()));
+        let item = &item;
         let instruction = &item.instruction;
         if is_hint(instruction) || matches!(instruction.mnemonic(), Lfence | Mfence | Sfence) {
             return true;
@@ -57,7 +73,6 @@ impl Builder {
         let mut usage = match instruction.mnemonic() {
             // Vendors differ on how much this reads.
             Movsxd if operand_size(instruction, 0) == 2 => return false,
-            Mov if has_absolute_address(instruction.code()) => return false,
             Mov | Movnti | Movzx | Movsx | Movsxd | Popcnt => Usage::REPLACE,
             Add | Adc | Sub | Sbb | And | Or | Xor | Inc | Dec | Neg | Not | Crc32 => Usage::UPDATE,
             Movbe | Lzcnt | Tzcnt | Andn | Bextr | Blsi | Blsmsk | Blsr => Usage::REPLACE,
@@ -74,10 +89,11 @@ impl Builder {
             // Vendors differ on what becomes of the upper half of a register destination.
             Cmpxchg if item.op.dst == MEMORY => Usage::READ.with_accumulator(),
             Bswap if operand_size(instruction, 0) >= 4 => Usage::UPDATE,
-            Lea => return self.lea(item),
-            Rol | Ror | Shl | Sal | Shr | Sar | Shld | Shrd => return self.shift(item, following),
-            Bt => return self.bit_test(item, Usage::READ),
-            Bts | Btr | Btc => return self.bit_test(item, Usage::UPDATE),
+            Rol | Ror | Shl | Sal | Shr | Sar | Shld | Shrd => {
+                return self.shift(item, following, after);
+            }
+            Bt => return self.bit_test(item, Usage::READ, following),
+            Bts | Btr | Btc => return self.bit_test(item, Usage::UPDATE, following),
             Bsf | Bsr => return self.bit_scan(item),
             Div | Idiv => return self.divide(item),
             Cmovo | Cmovno | Cmovb | Cmovae | Cmove | Cmovne | Cmovbe | Cmova | Cmovs | Cmovns
@@ -87,20 +103,7 @@ impl Builder {
             _ => return false,
         };
         usage.accumulator |= is_tied_to_accumulator(instruction.code());
-        self.emit_as_it_is(item, usage)
-    }
-
-    fn lea(&mut self, item: &Item) -> bool {
-        let size = operand_size(&item.instruction, 0);
-        if size < 4 {
-            return false;
-        }
-        let resident = HOST_REGISTERS[usize::from(item.op.dst)];
-        self.effective_address(item, resident.unwrap_or(R11), size);
-        if resident.is_none() {
-            self.write_register(item.op.dst, R11);
-        }
-        true
+        self.emit_as_it_is(item, usage, following)
     }
 
     /// The host's XCHG would lock, and a host may punish or kill for a lock across cache lines.
@@ -109,19 +112,19 @@ impl Builder {
         if size < 4 {
             return false;
         }
-        let memory = self.host_address(item, item.op.traits);
+        let memory = self.check(Demand::of(item));
+        let memory = self.free_rax(memory);
+        let place = self.within(&memory, 0, size, true);
+        self.code.into_register(Binary::Mov, size, RAX, place);
+        emit!(self.code ; mov [BYTE r15 + SCRATCH], rax);
         let new = self.read_register(item.op.src, RAX);
-        self.free_scratch_vector();
-        self.narrow_vectors();
-        emit!(self.code ; movq xmm14, Rq(new));
-        self.load(RAX, &memory, 0, size);
+        self.code.with_register(Binary::Mov, size, place, new);
+        emit!(self.code ; mov rax, [BYTE r15 + SCRATCH]);
         self.write_register(item.op.src, RAX);
-        emit!(self.code ; movq rax, xmm14);
-        self.store(&memory, 0, size, RAX);
         true
     }
 
-    fn shift(&mut self, item: &Item, following: &[Item]) -> bool {
+    fn shift(&mut self, item: &Item, following: &[Item], after: Fate) -> bool {
         let instruction = &item.instruction;
         let bits = 8 * operand_size(instruction, 0) as u64;
         let count_mask = if bits == 64 { 63 } else { 31 };
@@ -129,20 +132,19 @@ impl Builder {
         let changed = if rotates { Status::CF | Status::OF } else { Status::ALL };
         let by_cl = instruction.op_kind(instruction.op_count() - 1) == OpKind::Register;
         let count = item.op.imm & count_mask;
-        let plain =
-            if by_cl { bits >= 32 && !item.has_memory() } else { (1..bits).contains(&count) };
+        let plain = if by_cl { bits >= 32 && !item.has_memory } else { (1..bits).contains(&count) };
         let Some(renamed) = rename(item, Usage::UPDATE).filter(|_| plain) else { return false };
 
         if !by_cl {
-            let memory = self.memory_operand(item);
+            let memory = self.provide_operands(item, &renamed, following);
             self.emit_renamed(&renamed, memory);
             let undefined = changed & (Status::AF | if count == 1 { 0 } else { Status::OF });
             self.note_written(changed & !undefined, undefined);
-        } else if flags::are_dead(following) {
-            self.discard_flags();
+        } else if after == Fate::Dead {
+            self.flags = Flags::default();
             self.emit_renamed(&renamed, None);
         } else {
-            self.clobber_flags();
+            self.retire_flags();
             emit!(self.code ; mov [BYTE r15 + SCRATCH], ecx);
             self.emit_renamed(&renamed, None);
             emit!(self.code
@@ -165,26 +167,21 @@ impl Builder {
         true
     }
 
-    fn bit_test(&mut self, item: &Item, usage: Usage) -> bool {
-        let Item { instruction, op } = item;
+    fn bit_test(&mut self, item: &Item, usage: Usage, following: &[Item]) -> bool {
+        let Item { instruction, op, .. } = item;
         if op.dst != MEMORY || op.src == IMMEDIATE {
-            return self.emit_as_it_is(item, usage);
+            return self.emit_as_it_is(item, usage, following);
         }
         // The bit offset can reach anywhere, so it goes into the address that is checked.
         let size = operand_size(instruction, 0);
-        let segmented = op.segment.keeps_base();
-        let suits = size >= 4 && (op.is(Op::FLAT) || segmented && op.address_size == 8);
+        let suits = size >= 4 && usize::from(op.address_size) == self.word();
         let Some(mut renamed) = rename(item, usage).filter(|_| suits) else { return false };
-        self.linear_address(item);
-        let offset = self.read_register(op.src, RAX);
-        if size == 8 {
-            emit!(self.code ; mov rax, Rq(offset) ; sar rax, 6 ; lea r11, [r11 + rax * 8]);
-        } else {
-            emit!(self.code ; movsxd rax, Rd(offset) ; sar rax, 5 ; lea r11, [r11 + rax * 4]);
-        }
-        let memory = self.check_access(size, op.traits);
-        let offset = self.read_register(op.src, RAX);
-        emit!(self.code ; mov eax, Rd(offset));
+        let address = Address { bit_offset: Some((op.src, size as u8)), ..Address::of(item) };
+        self.retire_flags();
+        let memory = self.check(Demand::new(address, size, op.traits));
+        let memory = self.free_rax(memory);
+        self.code.into_register(Binary::Mov, 4, RAX, home(op.src));
+        aim_at(&mut renamed.instruction, &memory);
         renamed.instruction.set_op1_register(host_register(RAX, size));
         self.emit_gated(&renamed.instruction, Some(&memory), Registers::general(RAX));
         self.note_flags(instruction);
@@ -193,16 +190,13 @@ impl Builder {
 
     /// Loads the first or second operand, of 4 or 8 bytes, into R11.
     pub fn operand_to_r11(&mut self, item: &Item, place: u8, size: usize) {
-        if place == MEMORY {
-            let memory = self.host_address(item, Op::LOADS);
-            self.load_r11(memory, size);
+        let source = if place == MEMORY {
+            let memory = self.check(Demand::new(Address::of(item), size, Op::LOADS));
+            self.within(&memory, 0, size, false)
         } else {
-            let host = self.read_register(place, R11);
-            match size {
-                8 => emit!(self.code ; mov r11, Rq(host)),
-                _ => emit!(self.code ; mov r11d, Rd(host)),
-            }
-        }
+            home(place)
+        };
+        self.code.into_register(Binary::Mov, size, R11, source);
     }
 
     /// What a zero source does to the destination is not left to the host.

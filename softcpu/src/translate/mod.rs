@@ -1,24 +1,24 @@
-//! The translator from guest x86-64 to host x86-64.
+//! The translator from 64-bit and flat 32-bit guest code to host x86-64.
 //!
 //! A block that the interpreter has run often enough starts a *region*: a path through the blocks
 //! of one page, with side exits. Most instructions are emitted as they are, with their registers
 //! renamed and their memory operand behind an inline TLB check; the rest call the interpreter's
-//! handler. Whatever is unusual, such as a fault, a device or an access that crosses pages, *bails
+//! handler. Whatever is unusual, such as a fault, a device or a watchpoint, *bails
 //! out*: the region is left just before that instruction, and the interpreter takes over.
 //!
 //! Host code has two sources. An instruction whose encoding comes from the guest passes the
-//! [`gate`]. A fixed sequence is written with `emit!`: it takes from the guest only numbers, and
+//! [`gate`]. A fixed sequence is written with `emit!` or [`encode`]: it takes from the guest only numbers, and
 //! registers by way of [`layout::HOST_REGISTERS`], and reaches guest memory only through
 //! [`memory::Checked`]. A region with a refusal from either is never run.
 //!
-//! Translated code never ends a run. It is entered only while more than a whole region's cycles
-//! are left, so the interpreter makes every stop, and the guest cannot tell the two apart.
+//! Translated code never ends a run. It stops some cycles short, so the interpreter makes every
+//! stop, and the guest cannot tell the two apart.
 //!
 //! | host register | holds |
 //! |---|---|
 //! | R15 | the core, see [`layout`] |
-//! | RAX, R11, XMM14 | scratch; R11 is the address of a memory operand |
-//! | XMM15 | the tally: cycles left in the slice, and the other counts negated |
+//! | RAX, R11, XMM14 | scratch; the first two make up the address of a [`memory`] operand |
+//! | XMM15 | the [`tally`] |
 //! | YMM0 to YMM14 | [`copies`] of guest vector registers, within a region |
 //! | the other twelve | guest registers, see [`layout::HOST_REGISTERS`] |
 
@@ -32,15 +32,20 @@ macro_rules! emit {
     }};
 }
 
+mod address;
 mod arena;
+mod basic;
 mod builder;
 mod cache;
 mod copies;
+mod encode;
+mod estimates;
 mod exits;
 mod flags;
 mod flow;
 mod gate;
 mod integer;
+mod item;
 mod layout;
 mod links;
 mod memory;
@@ -48,29 +53,33 @@ mod operands;
 mod plan;
 mod routines;
 mod section;
+mod simd_traps;
 mod stack;
+mod stop;
 mod system;
+mod tally;
 mod targets;
 #[cfg(test)]
 mod tests;
 mod vector;
+mod x87;
 
 use std::io;
 
-use x86::Linear;
-
 use crate::arch::RIP;
-use crate::blocks::{Blocks, Key, Variant};
+use crate::blocks::{Block, Blocks};
 use crate::core::Core;
-use crate::memory::Intent;
-use crate::op::Op;
+use crate::op::{FLAGS_HORIZON, Op};
 use crate::retired::Counts;
 use crate::statistics::Statistics;
 use builder::Builder;
 use cache::Cache;
-pub(crate) use layout::Frame;
-use plan::Plan;
-use routines::{Stopped, stop};
+pub(crate) use layout::{CORE_ALIGNMENT, CORE_PHASE, Frame};
+use plan::{Plan, Start};
+use routines::SHADOW_FRAME;
+pub(crate) use simd_traps::host_traps_simd;
+use stop::Reason;
+use tally::{Charge, MAX_SLICE, MAX_UNCHECKED, Tally};
 
 /// When code is translated. The guest sees no difference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,33 +92,29 @@ pub enum Translation {
     Eager,
 }
 
-/// No region retires more between two looks at the tally. The interpreter runs about this many
-/// cycles before each stop.
-pub(crate) const MAX_REGION_CYCLES: u64 = 64;
-/// The cycles of one stay in translated code fit a signed lane of the tally.
-const MAX_SLICE: u64 = i16::MAX as u64;
+/// A slice ends so many cycles before the run. Translated code may overrun it, and may stop with
+/// stale flags before a block that ignores them, so the interpreter needs time to replace those.
+pub(crate) const MAX_OVERRUN: u64 = MAX_UNCHECKED + FLAGS_HORIZON as u64 + 1;
 /// The interpreted runs of a block before it is hot.
 const HOT: u16 = 24;
+/// Hot code that does not fit would only displace other hot code. So the cache starts afresh only
+/// once so many blocks have been interpreted for want of room, which takes as long as filling it.
+const PATIENCE: u32 = 20_000_000;
 
-/// What should follow a stay in translated code.
+/// How control has come to the code at RIP.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Next {
-    /// The code at RIP, translated or not.
-    Any,
-    /// The interpreter, since the instruction at RIP bailed out.
+    /// By a direct jump within its page, or by none.
+    Near,
+    Far,
+    /// It has bailed out, so the interpreter must run it.
     Interpreter,
 }
 
 /// Data that a region refers to.
 enum Constant {
-    /// What to subtract from the tally, as [`pack`] gives it.
-    Tally(u64),
+    Charge(Charge),
     Op(Op),
-}
-
-impl Constant {
-    /// Two quadwords of 8.
-    const WORD_IN_EACH_HALF: Self = Self::Tally(8 << 32 | 8);
 }
 
 /// It knows a block by its index in [`Blocks`].
@@ -118,6 +123,16 @@ pub(crate) struct Translator {
     plan: Plan,
     builder: Builder,
     pub threshold: u16,
+    /// What is left of [`PATIENCE`].
+    patience: u32,
+}
+
+impl Start {
+    #[inline(always)]
+    fn of(index: usize, Block { key, page, .. }: &Block) -> Self {
+        let offset = key.physical().page_offset();
+        Self { block: index, variant: key.variant(), page: *page, offset }
+    }
 }
 
 impl Translator {
@@ -128,14 +143,27 @@ impl Translator {
             builder: Builder::new(cache.routines()),
             cache,
             threshold: if translation == Translation::Eager { 0 } else { HOT },
+            patience: PATIENCE,
         })
     }
 
+    /// It must then be cleared before it translates or runs again.
+    #[inline(always)]
     pub fn is_full(&self) -> bool {
-        self.cache.is_full()
+        self.cache.is_full() || self.patience == 0
+    }
+
+    /// Whether a hot block can be translated. If not, it must be interpreted.
+    pub fn has_room(&mut self) -> bool {
+        let has_room = self.cache.takes_regions();
+        if !has_room {
+            self.patience = if self.threshold == 0 { 0 } else { self.patience - 1 };
+        }
+        has_room
     }
 
     pub fn clear(&mut self) {
+        self.patience = PATIENCE;
         self.cache.clear();
     }
 
@@ -145,26 +173,21 @@ impl Translator {
         self.cache.has(block)
     }
 
-    /// Call for each block of a page whose blocks are dropped.
-    pub fn forget(&mut self, block: usize, key: Key) {
-        self.cache.forget(block, key);
-    }
-
     /// Translates the region that starts with the block at RIP, unless its first instruction is
-    /// left to the interpreter. The translator must not be full.
+    /// left to the interpreter.
     pub fn translate(
         &mut self,
-        block: usize,
+        index: usize,
+        arrival: Next,
         blocks: &mut Blocks,
         core: &Core,
         statistics: &mut Statistics,
     ) -> bool {
-        let key = blocks.get(block).0.key;
-        self.plan.make(key, blocks, &self.cache, core);
+        self.plan.make(Start::of(index, blocks.get(index)), blocks, &self.cache, core);
         while !self.plan.items.is_empty() {
-            match self.builder.build(key.variant(), &self.plan, self.cache.origins()) {
+            match self.builder.build(&self.plan, arrival == Next::Far, self.cache.origins()) {
                 Ok(region) => {
-                    self.cache.insert(block, region);
+                    self.cache.insert(index, region);
                     statistics.regions += 1;
                     return true;
                 }
@@ -177,80 +200,67 @@ impl Translator {
         false
     }
 
-    /// Runs from the block at RIP, which has a region. More than [`MAX_REGION_CYCLES`] of `budget`
-    /// must be left, and some will remain.
+    /// Runs from the block at RIP, which has a region. The budget must be more than
+    /// [`MAX_OVERRUN`], and some of it will remain.
     pub fn run(
         &mut self,
-        block: usize,
-        blocks: &mut Blocks,
+        index: usize,
+        block: &Block,
         core: &mut Core,
         budget: u64,
         statistics: &mut Statistics,
     ) -> Next {
-        let slice = (budget - MAX_REGION_CYCLES - 1).min(MAX_SLICE);
-        let key = blocks.get(block).0.key;
-        core.frame.page = Linear(core.arch.regs[RIP]).page();
+        let (start, linear) = (Start::of(index, block), core.arch.linear_ip());
+        let (variant, privilege) = (start.variant, core.arch.privilege());
+        if self.cache.wants_far_entry(index, linear, variant) {
+            self.add_far_entry(start);
+        }
+        self.cache.supply(&start, linear);
+        core.tlb.bind(linear, privilege, block.page);
+
+        let slice = (budget - MAX_OVERRUN).min(MAX_SLICE);
+        core.frame.tally = Tally::new(slice as i64, Counts::default()).0;
         core.frame.tsc = core.records.tsc();
         core.frame.tsc_at_slice_end = core.frame.tsc.wrapping_add(slice);
-        let traced = key.variant().is_traced();
-        if traced {
-            core.open_trace((slice + MAX_REGION_CYCLES) as usize);
+        core.frame.canonical_bound = if variant.is_user() { 1 << 47 } else { u64::MAX << 47 };
+        if variant.is_traced() {
+            core.open_trace((slice + MAX_UNCHECKED) as usize);
         }
         core.run.stepping = false;
-        // SAFETY: the block is at RIP, so its key has this core's ring and tracing, and the trace
-        // has just been given room. Regions touch only that room, the core, the cache, and pages
-        // that the TLB vouches for.
-        let stopped = unsafe { self.cache.enter(core, block, key, slice as u32) };
+        // SAFETY: the block is at RIP, so its variant is this core's, and the rest has just been
+        // seen to. Regions touch only the trace's room, the core, the cache, and bytes of RAM that
+        // the TLB or `reach` vouches for.
+        let (next, reason) =
+            simd_traps::expecting(|| unsafe { self.cache.enter(core, index, variant) });
+        core.take_back_x87();
         core.run.stepping = true;
-        if traced {
+        if variant.is_traced() {
             // SAFETY: the regions have written a whole record for each place that they moved by.
             unsafe { core.close_trace() };
         }
-        let mut tally = core.frame.tally.map(u16::wrapping_neg);
-        tally[0] = tally[0].wrapping_add(slice as u16);
-        let retired = &mut core.records.retired.rings[core.arch.privilege()];
-        let mut retire = |lanes| {
-            let counts = counts(lanes);
-            *retired += counts;
-            statistics.translated += counts.instructions;
-        };
-        retire(tally.map(u64::from));
+        core.arch.regs[RIP] = next.0;
 
-        if stopped.kind == stop::AT {
-            core.arch.regs[RIP] = stopped.value;
-            return Next::Any;
-        }
-        core.arch.regs[RIP] = (core.frame.page + (stopped.value >> stop::OFFSET_SHIFT)).0;
-        if stopped.kind == stop::BAILED {
-            retire(stopped.value.to_le_bytes().map(u64::from));
+        let calls =
+            core.frame.shadow_base.wrapping_sub(core.frame.shadow_top) as i64 / SHADOW_FRAME;
+        let mut counts =
+            Tally(core.frame.tally).counts(slice as i64 - calls * MAX_UNCHECKED as i64);
+        if let Some(Reason::Bailed(uncharged)) = reason {
+            counts += tally::unpack(uncharged);
             statistics.bailouts += 1;
-            return Next::Interpreter;
         }
-        self.link(&stopped, core, blocks, key.variant());
-        Next::Any
-    }
-
-    /// Points the jump that has stopped to the region at RIP, if there is one yet.
-    fn link(&mut self, stopped: &Stopped, core: &Core, blocks: &mut Blocks, variant: Variant) {
-        let site = stopped.value as u32 as usize;
-        if let Some(physical) =
-            core.tlb.physical(Linear(core.arch.regs[RIP]), Intent::Fetch, core.arch.privilege())
-            && let Some(block) = blocks.find(Key::new(physical, variant))
-        {
-            self.cache.link(site, block, (stopped.kind != stop::UNLINKED).then_some(physical));
+        core.records.retired.rings[privilege] += counts;
+        statistics.translated += counts.instructions;
+        match reason {
+            Some(Reason::Bailed(_)) => Next::Interpreter,
+            Some(Reason::Spent | Reason::Unlinked(_)) => Next::Near,
+            _ => Next::Far,
         }
     }
-}
 
-/// A region's counts, a byte each, in the order of the tally's lanes.
-fn pack(counts: Counts) -> u64 {
-    let Counts { cycles, instructions, branches, conditional_branches, loads, stores } = counts;
-    let lanes = [cycles, instructions, branches, conditional_branches, loads, stores];
-    lanes.iter().rfold(0, |packed, count| packed << 8 | count)
-}
-
-#[inline(always)]
-fn counts(lanes: [u64; 8]) -> Counts {
-    let [cycles, instructions, branches, conditional_branches, loads, stores, ..] = lanes;
-    Counts { cycles, instructions, branches, conditional_branches, loads, stores }
+    #[cold]
+    fn add_far_entry(&mut self, start: Start) {
+        let near = self.cache.near_entry(start.block).expect("it has a region");
+        let entry = self.builder.build_far_entry(start, near as usize, self.cache.origins());
+        self.cache.insert(start.block, entry);
+    }
 }

@@ -1,13 +1,14 @@
 //! Emitting a guest instruction as it is, with its operands renamed to the host's.
 
-use iced_x86::{Instruction, OpKind, Register};
+use iced_x86::{CodeSize, Instruction, OpKind, Register};
 use x86::Gpr::{RBP, RBX, RDI, RSI};
 
 use super::builder::Builder;
+use super::flags::builds_on_flags;
 use super::gate::Registers;
-use super::layout::{self, GUEST_RAX, HOST_REGISTERS, R11, RAX};
+use super::item::{Fate, Item};
+use super::layout::{self, GUEST_RAX, HIGH_BYTE_PARENT, HOST_REGISTERS, R11, RAX};
 use super::memory::Checked;
-use super::plan::Item;
 use crate::decode::register_number;
 use crate::op::HIGH_BYTE;
 
@@ -48,13 +49,6 @@ struct Loan {
     written: bool,
 }
 
-impl Loan {
-    /// Where the guest register that has made room waits.
-    fn displaced(&self) -> Option<i8> {
-        SPARE.contains(&self.host).then(|| layout::register(self.host))
-    }
-}
-
 /// No translated instruction uses these unnamed. Each has the same number in the guest and the host.
 const SPARE: [u8; 4] = [RBX as u8, RBP as u8, RSI as u8, RDI as u8];
 
@@ -67,6 +61,12 @@ pub(super) struct Renamed {
     accumulator: bool,
 }
 
+impl Renamed {
+    fn needs_scratch(&self) -> bool {
+        self.accumulator || self.loans[0].is_some()
+    }
+}
+
 pub(super) fn registers(instruction: &Instruction) -> impl Iterator<Item = (u32, Register)> {
     (0..instruction.op_count())
         .filter(|&operand| instruction.op_kind(operand) == OpKind::Register)
@@ -75,6 +75,10 @@ pub(super) fn registers(instruction: &Instruction) -> impl Iterator<Item = (u32,
 
 pub(super) fn only_general_registers(instruction: &Instruction) -> bool {
     registers(instruction).all(|(_, register)| register.is_gpr())
+}
+
+pub(super) fn names_vectors(instruction: &Instruction) -> bool {
+    registers(instruction).any(|(_, register)| register.is_vector_register())
 }
 
 pub(super) fn host_register(number: u8, size: usize) -> Register {
@@ -89,11 +93,10 @@ pub(super) fn host_register(number: u8, size: usize) -> Register {
     first + u32::from(number)
 }
 
-/// Renames the general registers and makes the memory operand `[r11]`, unless a high byte is in
-/// the way.
+/// Renames the general registers, unless a high byte is in the way.
 pub(super) fn rename(item: &Item, usage: Usage) -> Option<Renamed> {
     let mut instruction = item.instruction;
-    let has_memory = item.has_memory();
+    let has_memory = item.has_memory;
     // A high byte cannot go with a REX prefix, which the first eight registers do not need.
     let high_bytes_stay = !has_memory
         && registers(&instruction).any(|(_, name)| register_number(name) & HIGH_BYTE != 0)
@@ -139,13 +142,7 @@ pub(super) fn rename(item: &Item, usage: Usage) -> Option<Renamed> {
         };
         instruction.set_op_register(operand, host_register(host, register.size()));
     }
-    if has_memory {
-        instruction.set_memory_base(Register::R11);
-        instruction.set_memory_index(Register::None);
-        instruction.set_memory_index_scale(1);
-        instruction.set_memory_displacement64(0);
-        instruction.set_memory_displ_size(0);
-    }
+    instruction.set_code_size(CodeSize::Code64);
     // One processor runs at a time, so nothing needs LOCK. A stray REP would turn BSF into TZCNT.
     instruction.set_segment_prefix(Register::None);
     instruction.set_has_lock_prefix(false);
@@ -158,17 +155,48 @@ pub(super) fn rename(item: &Item, usage: Usage) -> Option<Renamed> {
 }
 
 impl Builder {
+    /// Sees to an instruction's memory operand, and then to its flags.
+    pub fn provide_operands(
+        &mut self,
+        item: &Item,
+        renamed: &Renamed,
+        following: &[Item],
+    ) -> Option<Checked> {
+        let needs_flags = builds_on_flags(&item.instruction);
+        let mut memory = self.memory_operand(item, following);
+        if needs_flags || renamed.needs_scratch() {
+            memory = memory.map(|checked| self.free_rax(checked));
+        }
+        if needs_flags {
+            let after = following.first().map_or(Fate::Saved, |next| next.fate);
+            self.provide_flags(&item.instruction, after);
+        }
+        memory
+    }
+
     /// Emits an instruction between the moves for its loans. Of the host's flags only the
     /// instruction itself changes any.
     pub fn emit_renamed(&mut self, renamed: &Renamed, memory: Option<Checked>) {
+        let mut instruction = renamed.instruction;
+        if let Some(checked) = &memory {
+            aim_at(&mut instruction, checked);
+        }
+        let emit =
+            |builder: &mut Self| builder.emit_gated(&instruction, memory.as_ref(), renamed.lent);
+        if !renamed.needs_scratch() {
+            return self.keeping_scratch(emit);
+        }
         let loans = || renamed.loans.iter().flatten();
-        let displaced = || loans().filter_map(|loan| Some((loan.host, loan.displaced()?)));
+        let displaced = || {
+            let hosts = loans().map(|loan| loan.host).filter(|host| SPARE.contains(host));
+            hosts.zip((0..).map(layout::displaced))
+        };
         displaced().for_each(|(host, place)| emit!(self.code ; mov [BYTE r15 + place], Rq(host)));
         loans().filter(|loan| loan.read).for_each(|loan| self.lend(loan));
         if renamed.accumulator {
             emit!(self.code ; mov rax, Rq(GUEST_RAX));
         }
-        self.emit_gated(&renamed.instruction, memory.as_ref(), renamed.lent);
+        emit(self);
         if renamed.accumulator {
             emit!(self.code ; mov Rq(GUEST_RAX), rax);
         }
@@ -177,42 +205,47 @@ impl Builder {
     }
 
     /// The whole of an ordinary instruction: its memory operand, its flags and itself.
-    pub fn emit_as_it_is(&mut self, item: &Item, usage: Usage) -> bool {
+    pub fn emit_as_it_is(&mut self, item: &Item, usage: Usage, following: &[Item]) -> bool {
         let Some(renamed) = rename(item, usage) else { return false };
-        let memory = self.memory_operand(item);
-        self.provide_flags(&item.instruction);
+        let memory = self.provide_operands(item, &renamed, following);
         self.emit_renamed(&renamed, memory);
         self.note_flags(&item.instruction);
         true
     }
 
-    /// The host register and the place in the core of the register that has this high byte.
-    fn parent(guest: u8) -> (u8, i8) {
-        let parent = guest & !HIGH_BYTE;
-        (HOST_REGISTERS[usize::from(parent)].expect("it is resident"), layout::register(parent))
+    /// The host register that has this high byte.
+    fn parent(guest: u8) -> u8 {
+        HOST_REGISTERS[usize::from(guest & !HIGH_BYTE)].expect("it is resident")
     }
 
     fn lend(&mut self, &Loan { guest, host, .. }: &Loan) {
         if guest & HIGH_BYTE == 0 {
-            return emit!(self.code ; mov Rq(host), [BYTE r15 + layout::register(guest)]);
+            return emit!(self.code ; mov Rq(host), [BYTE r15 + layout::spilled(guest)]);
         }
-        let (parent, place) = Self::parent(guest);
-        emit!(self.code ; mov [BYTE r15 + place], Rq(parent) ; movzx Rd(host), BYTE [BYTE r15 + place + 1]);
+        emit!(self.code
+            ; mov [BYTE r15 + HIGH_BYTE_PARENT], Rq(Self::parent(guest))
+            ; movzx Rd(host), BYTE [BYTE r15 + HIGH_BYTE_PARENT + 1]
+        );
     }
 
     fn take_back(&mut self, &Loan { guest, host, .. }: &Loan) {
         if guest & HIGH_BYTE == 0 {
-            return emit!(self.code ; mov [BYTE r15 + layout::register(guest)], Rq(host));
+            return self.write_register(guest, host);
         }
-        let (parent, place) = Self::parent(guest);
-        emit!(self.code ; mov [BYTE r15 + place + 1], Rb(host) ; mov Rq(parent), [BYTE r15 + place]);
+        emit!(self.code
+            ; mov [BYTE r15 + HIGH_BYTE_PARENT + 1], Rb(host)
+            ; mov Rq(Self::parent(guest)), [BYTE r15 + HIGH_BYTE_PARENT]
+        );
     }
+}
 
-    /// Sets all 64 bits of a guest register from a host register.
-    pub fn write_register(&mut self, number: u8, from: u8) {
-        match HOST_REGISTERS[usize::from(number)] {
-            Some(host) => emit!(self.code ; mov Rq(host), Rq(from)),
-            None => emit!(self.code ; mov [BYTE r15 + layout::register(number)], Rq(from)),
-        }
-    }
+/// Makes the memory operand the place that was checked.
+pub(super) fn aim_at(instruction: &mut Instruction, checked: &Checked) {
+    let place = checked.place();
+    let named = |host: Option<u8>| host.map_or(Register::None, |host| host_register(host, 8));
+    instruction.set_memory_base(named(place.base));
+    instruction.set_memory_index(named(place.index));
+    instruction.set_memory_index_scale(1);
+    instruction.set_memory_displacement64(i64::from(place.displacement) as u64);
+    instruction.set_memory_displ_size(u32::from(place.displacement != 0));
 }

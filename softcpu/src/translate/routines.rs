@@ -1,96 +1,85 @@
 //! The host code that all regions share: the ways in and out, and the calls into Rust.
 
-use x86::{Cr0, Cr4, Linear, PAGE_OFFSET, PAGE_SIZE, Xcr0};
+use x86::{Cr0, Cr4, Linear, PAGE_SIZE, Xcr0};
 
 use super::arena::Arena;
 use super::copies::COPIES;
 use super::layout::{self, *};
 use super::section::{Condition, Section};
-use super::targets::{MULTIPLIER, SLOT_BITS, Slot};
-use crate::blocks::{Key, Variant};
+use super::tally::{MAX_UNCHECKED, SLICE_SHIFT};
+use super::targets::{self, Slot};
+use super::{estimates, x87};
 use crate::core::Core;
+use crate::memory::Intent;
 use crate::op::Op;
-
-/// Why translated code returned, and what [`Stopped::value`] then holds.
-pub(super) mod stop {
-    /// The linear address of the next instruction.
-    pub const AT: u64 = 0;
-    /// The next instruction's offset, and below it a byte for each count that is not in the tally.
-    pub const BAILED: u64 = 1;
-    /// The next instruction's offset, and below it the end of the jump that could lead there.
-    pub const UNLINKED: u64 = 2;
-    /// The same, for a jump from another page.
-    pub const UNLINKED_ACROSS: u64 = 3;
-    pub const OFFSET_SHIFT: u32 = 48;
-}
+use crate::status::Status;
 
 #[repr(C)]
 pub(super) struct Stopped {
-    pub value: u64,
-    pub kind: u64,
+    /// The address of a `Stop`, or 0 if there is no region for the linear address in R11.
+    pub record: usize,
+    pub r11: Linear,
 }
 
 /// The MXCSR that Rust code runs under: every exception masked.
 const DEFAULT_MXCSR: i32 = x86::mxcsr::MASKS as i32;
 
-/// Each ring, reading and writing.
-const ACCESS_KINDS: [(bool, bool); 4] =
-    [(false, false), (false, true), (true, false), (true, true)];
+/// The bytes that a call takes on the shadow stack.
+pub(super) const SHADOW_FRAME: i64 = 16;
 
-/// The bytes of the host's stack that the shadow stack may take.
-const SHADOW_STACK: i32 = 16 << 10;
-
-/// Offsets in the arena. Those that are called report success in ZF and keep the guest registers.
+/// Offsets in the arena. Those that come back report success in ZF and keep the guest registers.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Routines {
     enter: usize,
-    /// Jumped to with the linear address in R11.
-    pub stop_at: usize,
-    /// Jumped to with the value in RAX.
-    pub bail: usize,
-    pub unlinked: usize,
-    /// Likewise, and with the new page in R11.
-    pub unlinked_across: usize,
-    /// By ring. Jumped to when the check of the code TLB fails.
-    code_miss: [usize; 2],
-    /// Called with a key in R11, and in RAX its slot, which holds another. It may not return.
-    target_miss: usize,
-    dispatch: [usize; Variant::IN_64_BIT_MODE],
-    /// By ring and whether it is a write. Called when the check of the data TLB fails; turns R11
-    /// back into the linear address.
-    pub data_miss: [[usize; 2]; 2],
-    /// Likewise, when the check of the frame's stack page fails. R11 becomes an offset in the new.
-    pub stack_miss: [[usize; 2]; 2],
+    /// Called, with a `Stop` after the call.
+    pub stop: usize,
+    /// Jumped to with a linear address in R11.
+    stop_at: usize,
+    /// Called when [`targets::look_up`] fails. Points RAX at a slot that leads there, or to a stop.
+    pub target_miss: usize,
+    /// Jumped to with the linear address in R11, to empty the shadow stack and go on there.
+    pub lost_return: usize,
+    reach: [[usize; 2]; 2],
     /// Called with the address of an [`Op`] in R11.
     pub interpret: usize,
-    /// Called to set `Frame::vector_ready`. It fails if that is set already.
-    pub ready_vectors: usize,
+    /// Called to set `Frame::vector_ready`. They fail if that is set already, and the first does if
+    /// an exception is unmasked.
+    pub ready_vectors: [usize; 2],
+    pub ready_x87: usize,
+    /// For reciprocals, and for those of square roots.
+    pub estimates: [usize; 2],
 }
 
 impl Routines {
-    /// The routines, for the start of the arena.
-    pub fn assemble() -> (Self, Vec<u8>) {
+    /// The routines, for the start of an arena at this address.
+    pub fn assemble(arena: usize) -> (Self, Vec<u8>) {
         let code = &mut Section::new();
         let mut routines = Self::default();
         routines.assemble_entry_and_exits(code);
-        routines.assemble_lookup_misses(code);
-        routines.assemble_data_miss(code);
-        for (user, write) in ACCESS_KINDS {
-            routines.assemble_stack_miss(code, user, write);
-        }
+        routines.assemble_lookup_misses(code, arena);
+        routines.assemble_reach(code);
         routines.assemble_interpret(code);
-        routines.assemble_ready_vectors(code);
+        routines.ready_vectors =
+            [DEFAULT_MXCSR, 0].map(|masks| assemble_ready_vectors(code, masks));
+        routines.assemble_ready_x87(code);
+        routines.estimates = [false, true].map(|of_root| estimates::assemble(code, of_root));
         (routines, std::mem::take(&mut code.ops))
+    }
+
+    /// Called with a linear address in RAX, and `Frame::miss_size` in R11B. If it succeeds, RAX is
+    /// -1, and RAX and R11 add up to the host address.
+    pub fn reach(&self, user: bool, write: bool) -> usize {
+        self.reach[usize::from(user)][usize::from(write)]
     }
 
     /// # Safety
     ///
     /// `arena` must start with these routines, and `code` must be a region in it that suits `core`.
-    pub unsafe fn enter(&self, arena: &Arena, core: &mut Core, code: usize, slice: u32) -> Stopped {
-        type Enter = unsafe extern "sysv64" fn(*mut Core, usize, u32) -> Stopped;
+    pub unsafe fn enter(&self, arena: &Arena, core: &mut Core, code: usize) -> Stopped {
+        type Enter = unsafe extern "sysv64" fn(*mut Core, usize) -> Stopped;
         let address = std::ptr::with_exposed_provenance::<()>(arena.address(self.enter));
         // SAFETY: the routine has this signature and keeps to its calling convention.
-        unsafe { std::mem::transmute::<*const (), Enter>(address)(core, code, slice) }
+        unsafe { std::mem::transmute::<*const (), Enter>(address)(core, code) }
     }
 
     fn assemble_entry_and_exits(&mut self, code: &mut Section) {
@@ -98,7 +87,6 @@ impl Routines {
         emit!(code
             ; push rbx ; push rbp ; push r12 ; push r13 ; push r14 ; push r15
             ; lea r15, [rdi + BIAS]
-            ; movd xmm15, edx
             ; mov r11, rsi
             // Regions run with the stack aligned for a call. The bottom frame of the shadow stack
             // expects a return to address 0, and stops there.
@@ -106,214 +94,92 @@ impl Routines {
             ; lea rax, [rip + 0]
         );
         let bottom = code.site();
-        emit!(code
-            ; push rax
-            ; mov [r15 + SHADOW_BASE], rsp
-            ; lea rax, [rsp - SHADOW_STACK]
-            ; mov [BYTE r15 + SHADOW_LIMIT], rax
-        );
-        forget_stack_page(code);
+        emit!(code ; push rax ; mov [BYTE r15 + SHADOW_BASE], rsp);
         load_guest(code);
         emit!(code ; jmp r11);
 
-        let leave = code.here();
+        code.land(bottom);
+        self.stop_at = code.here();
+        emit!(code ; push 0);
+        self.stop = code.here();
         store_guest(code);
         emit!(code
+            ; pop rax
             ; mov rdx, r11
-            ; mov rsp, [r15 + SHADOW_BASE]
+            ; mov [BYTE r15 + SHADOW_TOP], rsp
+            ; mov rsp, [BYTE r15 + SHADOW_BASE]
             ; add rsp, 24
             ; pop r15 ; pop r14 ; pop r13 ; pop r12 ; pop rbp ; pop rbx
             ; ret
         );
-        let stop_with = |code: &mut Section, kind: u64| {
-            let start = code.here();
-            emit!(code ; mov r11d, kind as i32);
-            code.jump_to(Condition::ALWAYS, leave);
-            start
-        };
-        code.land(bottom);
-        self.stop_at = code.here();
-        emit!(code ; mov rax, r11);
-        stop_with(code, stop::AT);
-        self.bail = stop_with(code, stop::BAILED);
-        self.unlinked = stop_with(code, stop::UNLINKED);
-        self.unlinked_across = code.here();
-        emit!(code ; mov [BYTE r15 + PAGE], r11);
-        stop_with(code, stop::UNLINKED_ACROSS);
     }
 
-    fn assemble_lookup_misses(&mut self, code: &mut Section) {
-        for user in [false, true] {
-            self.code_miss[usize::from(user)] = code.here();
-            emit!(code ; add r11, [r15 + rax + TlbPlace::code(user).tag(false)]);
-            code.jump_to(Condition::ALWAYS, self.stop_at);
-        }
+    fn assemble_lookup_misses(&mut self, code: &mut Section, arena: usize) {
+        const SECOND: i8 = size_of::<Slot>() as i8;
+        let stopping_slot = code.here();
+        code.ops.extend([0, arena + self.stop_at].map(usize::to_le_bytes).as_flattened());
+
         self.target_miss = code.here();
-        emit!(code ; xor rax, BYTE size_of::<Slot>() as i8 ; cmp r11, [rax]);
+        emit!(code ; cmp r11, [BYTE rax + SECOND]);
         let absent = code.jump(Condition::NE);
-        emit!(code ; ret);
+        emit!(code
+            ; movups xmm0, [rax]
+            ; movups xmm1, [BYTE rax + SECOND]
+            ; movups [rax], xmm1
+            ; movups [BYTE rax + SECOND], xmm0
+            ; ret
+        );
         code.land(absent);
-        emit!(code
-            ; shr r11, Key::PHYSICAL_SHIFT as i8
-            ; and r11d, PAGE_OFFSET as i32
-            ; add r11, [BYTE r15 + PAGE]
-        );
-        code.jump_to(Condition::ALWAYS, self.stop_at);
+        emit!(code ; lea rax, [rip + 0]);
+        code.aim(code.site(), stopping_slot);
+        emit!(code ; ret);
 
-        for variant in Variant::all_in_64_bit_mode() {
-            self.dispatch[variant.number()] = code.here();
-            self.find_target(code, variant);
-            emit!(code ; jmp QWORD [rax + 8]);
-        }
-    }
-
-    /// Jumped to with a linear address in R11, to go on there.
-    pub fn dispatch(&self, variant: Variant) -> usize {
-        self.dispatch[variant.number()]
-    }
-
-    /// Emits code that points RAX at the slot of the region at the linear address in R11, and
-    /// makes its page the frame's. It stops at that address if there is none.
-    pub fn find_target(&self, code: &mut Section, variant: Variant) {
-        let tlb = TlbPlace::code(variant.is_user());
-        tlb.look_up(code, false);
-        emit!(code ; cmp r11, PAGE_OFFSET as i32);
-        code.jump_to(Condition::A, self.code_miss[usize::from(variant.is_user())]);
-        const { assert!(Key::PHYSICAL_SHIFT == 3) };
+        self.lost_return = code.here();
+        let refund = (MAX_UNCHECKED / SHADOW_FRAME as u64).ilog2() + SLICE_SHIFT;
         emit!(code
-            ; add r11, [r15 + rax + tlb.physical()]
-            ; mov rax, [r15 + rax + tlb.tag(false)]
-            ; mov [BYTE r15 + PAGE], rax
-            ; lea r11, [r11 * 8 + i32::from(variant.low_bits())]
+            ; mov rax, [BYTE r15 + SHADOW_BASE]
+            ; xchg rax, rsp
+            ; neg rax
+            ; add rax, rsp
+            ; shl rax, refund as i8
+            ; movq xmm0, rax
+            ; paddq xmm15, xmm0
         );
-        if variant.counts_arithmetic() {
-            const { assert!(Variant::COUNTS_ARITHMETIC == 1 << 55) };
-            emit!(code ; bts r11, BYTE 55);
-        }
-        emit!(code
-            ; imul eax, r11d, MULTIPLIER as i32
-            ; shr eax, (32 - SLOT_BITS) as i8
-            ; shl eax, size_of::<Slot>().ilog2() as i8
-            ; add rax, [BYTE r15 + TARGETS]
-            ; cmp r11, [rax]
-        );
+        targets::look_up(code);
         let found = code.jump(Condition::E);
         code.call_to(self.target_miss);
         code.land(found);
+        emit!(code ; jmp QWORD [rax + targets::CODE]);
     }
 
-    fn assemble_stack_miss(&mut self, code: &mut Section, user: bool, write: bool) {
-        const USABLE: i32 = (PAGE_SIZE as usize - MAX_STACK_ACCESS + 1) as i32;
-        let tlb = TlbPlace::data(user);
-        self.stack_miss[usize::from(user)][usize::from(write)] = code.here();
-        emit!(code ; add r11, [BYTE r15 + STACK_PAGE] ; push rcx);
-        let retry = code.here();
-        tlb.look_up(code, write);
-        emit!(code
-            ; movzx ecx, BYTE [BYTE r15 + MISS_SIZE]
-            ; neg rcx
-            ; add rcx, PAGE_SIZE as i32
-            ; cmp r11, rcx
-        );
-        let hit = code.jump(Condition::BE);
-        code.call_to(self.data_miss[usize::from(user)][usize::from(write)]);
-        code.jump_to(Condition::E, retry);
-        emit!(code ; pop rcx ; ret);
-        code.land(hit);
-        emit!(code
-            ; mov rcx, [r15 + rax + tlb.host()]
-            ; mov [BYTE r15 + STACK_HOST], rcx
-            ; mov rcx, [r15 + rax + tlb.physical()]
-            ; mov [BYTE r15 + STACK_PHYSICAL], rcx
-            ; mov rcx, [r15 + rax + tlb.tag(false)]
-            ; mov [BYTE r15 + STACK_PAGE], rcx
-            ; mov QWORD [BYTE r15 + STACK_READABLE], USABLE
-            ; cmp rcx, [r15 + rax + tlb.tag(true)]
-            ; mov ecx, 0
-            ; cmove rcx, [BYTE r15 + STACK_READABLE]
-            ; mov [BYTE r15 + STACK_WRITABLE], rcx
-            ; pop rcx
-            ; xor eax, eax
-            ; ret
-        );
-    }
+    fn assemble_reach(&mut self, code: &mut Section) {
+        let found = code.here();
+        emit!(code ; lea r11, [rax + 1] ; or rax, -1 ; cmp eax, eax ; ret);
+        let slowly = code.here();
+        call_keeping_all(code, reach as *const ());
+        emit!(code ; test rax, rax);
+        code.jump_to(Condition::NE, found);
+        emit!(code ; inc eax ; ret);
 
-    fn assemble_data_miss(&mut self, code: &mut Section) {
-        /// The guest's registers among those that a call may change, and the address.
-        const SAVED: [u8; 8] = [1, 2, 6, 7, 8, 9, 10, R11];
-        /// The copies of vector registers, then the guest's MXCSR and the default one.
-        const GUEST_MXCSR: i32 = 32 * COPIES as i32;
-        const VECTOR_ROOM: i32 = GUEST_MXCSR + 8;
-        let copies = || (0..COPIES).map(|number| (number, 32 * i32::from(number)));
-        let if_vectors_are_ready = |code: &mut Section, body: &dyn Fn(&mut Section)| {
-            emit!(code ; cmp BYTE [BYTE r15 + VECTOR_READY], 0);
-            let unused = code.jump(Condition::E);
-            body(code);
-            code.land(unused);
-        };
-        let wide_or_not =
-            |code: &mut Section, wide: &dyn Fn(&mut Section), narrow: &dyn Fn(&mut Section)| {
-                emit!(code ; cmp BYTE [BYTE r15 + MISS_IS_WIDE], 0);
-                let is_narrow = code.jump(Condition::E);
-                wide(code);
-                let done = code.jump(Condition::ALWAYS);
-                code.land(is_narrow);
-                narrow(code);
-                code.land(done);
-            };
-        let common = code.here();
-        SAVED.into_iter().for_each(|number| emit!(code ; push Rq(number)));
-        emit!(code ; sub rsp, VECTOR_ROOM);
-        if_vectors_are_ready(code, &|code| {
-            wide_or_not(
-                code,
-                &|code| {
-                    copies().for_each(|(number, at)| emit!(code ; vmovdqu [rsp + at], Ry(number)));
-                    emit!(code ; vzeroupper);
-                },
-                &|code| {
-                    copies().for_each(|(number, at)| emit!(code ; movdqa [rsp + at], Rx(number)))
-                },
-            );
+        for (user, write) in [(false, false), (false, true), (true, false), (true, true)] {
+            let tlb = TlbPlace::data(user);
+            self.reach[usize::from(user)][usize::from(write)] = code.here();
             emit!(code
-                ; stmxcsr [rsp + GUEST_MXCSR]
-                ; mov DWORD [rsp + GUEST_MXCSR + 4], DEFAULT_MXCSR
-                ; ldmxcsr [rsp + GUEST_MXCSR + 4]
+                ; mov [BYTE r15 + MISS_SIZE], r11b
+                ; mov [BYTE r15 + MISS_ADDRESS], rax
+                ; push rcx
+                ; and r11d, (WIDE_MISS - 1).into()
+                ; mov ecx, PAGE_SIZE as i32
+                ; sub ecx, r11d
             );
-        });
-        emit!(code
-            ; movdqu [r15 + TALLY], xmm15
-            ; lea rdi, [r15 - BIAS]
-            ; mov rsi, r11
-            ; mov edx, eax
-            ; mov rax, QWORD fill_tlb as *const () as i64
-            ; call rax
-            ; movdqu xmm15, [r15 + TALLY]
-        );
-        if_vectors_are_ready(code, &|code| {
-            emit!(code ; ldmxcsr [rsp + GUEST_MXCSR]);
-            wide_or_not(
-                code,
-                &|code| {
-                    copies().for_each(|(number, at)| emit!(code ; vmovdqu Ry(number), [rsp + at]))
-                },
-                &|code| {
-                    copies().for_each(|(number, at)| emit!(code ; movdqa Rx(number), [rsp + at]))
-                },
-            );
-        });
-        forget_stack_page(code);
-        emit!(code ; add rsp, VECTOR_ROOM);
-        SAVED.into_iter().rev().for_each(|number| emit!(code ; pop Rq(number)));
-        emit!(code ; cmp al, 1 ; ret);
-
-        for (user, write) in ACCESS_KINDS {
-            self.data_miss[usize::from(user)][usize::from(write)] = code.here();
-            emit!(code
-                ; add r11, [r15 + rax + TlbPlace::data(user).tag(write)]
-                ; mov eax, i32::from(write)
-            );
-            code.jump_to(Condition::ALWAYS, common);
+            tlb.look_up(code, write);
+            emit!(code ; cmp rax, rcx ; pop rcx);
+            let missed = code.jump(Condition::A);
+            emit!(code ; add rax, [r15 + r11 * 8 + tlb.hosts()]);
+            code.jump_to(Condition::ALWAYS, found);
+            code.land(missed);
+            emit!(code ; mov eax, i32::from(write));
+            code.jump_to(Condition::ALWAYS, slowly);
         }
     }
 
@@ -327,72 +193,146 @@ impl Routines {
             ; mov rax, QWORD interpret as *const () as i64
             ; call rax
             ; pop rcx
-            ; movdqu xmm15, [r15 + TALLY]
+            ; mov r11d, eax
         );
-        forget_stack_page(code);
         load_guest(code);
-        emit!(code ; cmp al, 1 ; ret);
+        emit!(code ; cmp r11b, 1 ; ret);
     }
 
-    fn assemble_ready_vectors(&mut self, code: &mut Section) {
-        /// The exception masks and the reserved bits.
-        const CHECKED: i32 = DEFAULT_MXCSR | !x86::mxcsr::WRITABLE as i32;
-        self.ready_vectors = code.here();
-        emit!(code
-            ; mov eax, [r15 + MXCSR]
-            ; xor eax, DEFAULT_MXCSR
-            ; and eax, CHECKED
-            ; mov r11d, [r15 + CR0]
-            ; and r11d, (Cr0::EM | Cr0::TS).0 as i32
-            ; or eax, r11d
-            ; mov r11d, [r15 + CR4]
-            ; not r11d
-            ; and r11d, Cr4::OSFXSR.0 as i32
-            ; or eax, r11d
-            ; or al, [BYTE r15 + VECTOR_READY]
-            ; test eax, eax
-        );
+    fn assemble_ready_x87(&mut self, code: &mut Section) {
+        self.ready_x87 = code.here();
+        call_keeping_all(code, x87::make_image as *const ());
+        emit!(code ; cmp eax, 1);
         let unusable = code.jump(Condition::NE);
         emit!(code
-            ; ldmxcsr [r15 + MXCSR]
-            ; mov eax, [r15 + XCR0]
-            ; not eax
-            ; and eax, (Xcr0::SSE | Xcr0::AVX).0 as i32
-            ; mov r11d, [r15 + CR4]
-            ; not r11d
-            ; and r11d, Cr4::OSXSAVE.0 as i32
-            ; or eax, r11d
-            ; mov eax, ready::SSE.into()
-            ; mov r11d, (ready::SSE | ready::AVX).into()
-            ; cmovz eax, r11d
-            ; mov [BYTE r15 + VECTOR_READY], al
-            ; xor eax, eax
+            ; frstor [r15 + X87_IMAGE]
+            ; mov BYTE [BYTE r15 + X87_PLACE], x87::Place::Host as i8
         );
         code.land(unusable);
         emit!(code ; ret);
     }
 }
 
-/// The TLB may have dropped the entry that the frame has a copy of.
-fn forget_stack_page(code: &mut Section) {
+/// The routine needs these bits of MXCSR set.
+fn assemble_ready_vectors(code: &mut Section, masks: i32) -> usize {
+    let start = code.here();
     emit!(code
-        ; mov QWORD [BYTE r15 + STACK_READABLE], 0
-        ; mov QWORD [BYTE r15 + STACK_WRITABLE], 0
+        ; mov eax, [r15 + MXCSR]
+        ; xor eax, masks
+        ; and eax, masks | !x86::mxcsr::WRITABLE as i32
+        ; mov r11d, [r15 + CR0]
+        ; and r11d, (Cr0::EM | Cr0::TS).0 as i32
+        ; or eax, r11d
+        ; mov r11d, [r15 + CR4]
+        ; not r11d
+        ; and r11d, Cr4::OSFXSR.0 as i32
+        ; or eax, r11d
+        ; or al, [BYTE r15 + VECTOR_READY]
+        ; test eax, eax
+    );
+    let unusable = code.jump(Condition::NE);
+    emit!(code
+        ; ldmxcsr [r15 + MXCSR]
+        ; mov eax, [r15 + XCR0]
+        ; not eax
+        ; and eax, (Xcr0::SSE | Xcr0::AVX).0 as i32
+        ; mov r11d, [r15 + CR4]
+        ; not r11d
+        ; and r11d, Cr4::OSXSAVE.0 as i32
+        ; or eax, r11d
+        ; mov eax, ready::SSE.into()
+        ; mov r11d, (ready::SSE | ready::AVX).into()
+        ; cmovz eax, r11d
+        ; mov [BYTE r15 + VECTOR_READY], al
+        ; xor eax, eax
+    );
+    code.land(unusable);
+    emit!(code ; ret);
+    start
+}
+
+/// Calls a function with the core and EAX, and keeps all that a region holds in registers. The
+/// function must not compute in floating point, since MXCSR and the x87 stay the guest's.
+fn call_keeping_all(code: &mut Section, function: *const ()) {
+    /// The guest's registers among those that a call may change.
+    const SAVED: [u8; 7] = [1, 2, 6, 7, 8, 9, 10];
+    const VECTOR_ROOM: i32 = 32 * COPIES as i32;
+    let copies = || (0..COPIES).map(|number| (number, 32 * i32::from(number)));
+    let by_width = |code: &mut Section, body: &dyn Fn(&mut Section, bool)| {
+        emit!(code ; cmp BYTE [BYTE r15 + VECTOR_READY], 0);
+        let unused = code.jump(Condition::E);
+        emit!(code ; test BYTE [BYTE r15 + MISS_SIZE], WIDE_MISS as i8);
+        let is_narrow = code.jump(Condition::E);
+        body(code, true);
+        let done = code.jump(Condition::ALWAYS);
+        code.land(is_narrow);
+        body(code, false);
+        code.land(done);
+        code.land(unused);
+    };
+    SAVED.into_iter().for_each(|number| emit!(code ; push Rq(number)));
+    emit!(code ; sub rsp, VECTOR_ROOM);
+    by_width(code, &|code, wide| {
+        if wide {
+            copies().for_each(|(number, at)| emit!(code ; vmovdqu [rsp + at], Ry(number)));
+            emit!(code ; vzeroupper);
+        } else {
+            copies().for_each(|(number, at)| emit!(code ; movdqa [rsp + at], Rx(number)));
+        }
+    });
+    emit!(code
+        ; movdqu [r15 + TALLY], xmm15
+        ; lea rdi, [r15 - BIAS]
+        ; mov esi, eax
+        ; mov rax, QWORD function as i64
+        ; call rax
+        ; movdqu xmm15, [r15 + TALLY]
+    );
+    by_width(code, &|code, wide| match wide {
+        true => copies().for_each(|(number, at)| emit!(code ; vmovdqu Ry(number), [rsp + at])),
+        false => copies().for_each(|(number, at)| emit!(code ; movdqa Rx(number), [rsp + at])),
+    });
+    emit!(code ; add rsp, VECTOR_ROOM);
+    SAVED.into_iter().rev().for_each(|number| emit!(code ; pop Rq(number)));
+}
+
+/// Each guest register's place in the core, and its host register.
+fn guest_registers() -> impl Iterator<Item = (u8, i32, Option<u8>)> {
+    (0..)
+        .zip(HOST_REGISTERS)
+        .map(|(guest, host)| (guest, layout::arch_register(guest.into()), host))
+}
+
+/// Keeps R11.
+fn load_guest(code: &mut Section) {
+    for (guest, place, host) in guest_registers() {
+        emit!(code ; mov Rq(host.unwrap_or(RAX)), [r15 + place]);
+        if host.is_none() {
+            emit!(code ; mov [BYTE r15 + layout::spilled(guest)], rax);
+        }
+    }
+    emit!(code
+        ; movzx eax, WORD [r15 + ARCH_STATUS]
+        ; mov [BYTE r15 + STATUS], eax
+        ; movdqu xmm15, [r15 + TALLY]
     );
 }
 
-fn resident_registers() -> impl Iterator<Item = (u8, i8)> {
-    (0..).zip(HOST_REGISTERS).filter_map(|(guest, host)| Some((host?, layout::register(guest))))
-}
-
-fn load_guest(code: &mut Section) {
-    resident_registers().for_each(|(host, place)| emit!(code ; mov Rq(host), [BYTE r15 + place]));
-}
-
-/// Leaves the host as Rust code expects it. Keeps RAX and R11.
+/// Leaves the host as Rust code expects it. Keeps R11.
 fn store_guest(code: &mut Section) {
-    resident_registers().for_each(|(host, place)| emit!(code ; mov [BYTE r15 + place], Rq(host)));
-    emit!(code ; movdqu [r15 + TALLY], xmm15 ; cmp BYTE [BYTE r15 + VECTOR_READY], 0);
+    for (guest, place, host) in guest_registers() {
+        if host.is_none() {
+            emit!(code ; mov rax, [BYTE r15 + layout::spilled(guest)]);
+        }
+        emit!(code ; mov [r15 + place], Rq(host.unwrap_or(RAX)));
+    }
+    emit!(code
+        ; mov eax, [BYTE r15 + STATUS]
+        ; and eax, Status::ALL.into()
+        ; mov [r15 + ARCH_STATUS], ax
+        ; movdqu [r15 + TALLY], xmm15
+        ; cmp BYTE [BYTE r15 + VECTOR_READY], 0
+    );
     let unused = code.jump(Condition::E);
     emit!(code
         ; stmxcsr [r15 + MXCSR]
@@ -401,18 +341,45 @@ fn store_guest(code: &mut Section) {
         ; mov BYTE [BYTE r15 + VECTOR_READY], 0
     );
     code.land(unused);
+    emit!(code ; cmp BYTE [BYTE r15 + X87_PLACE], x87::Place::Host as i8);
+    let unused = code.jump(Condition::NE);
+    emit!(code ; fnsave [r15 + X87_IMAGE] ; mov BYTE [BYTE r15 + X87_PLACE], x87::Place::Image as i8);
+    code.land(unused);
 }
 
-/// Whether the access can take the fast path now.
-extern "sysv64" fn fill_tlb(core: &mut Core, linear: Linear, write: bool) -> bool {
-    let (size, privilege) = (core.frame.miss_size, core.arch.privilege());
-    usize::from(size) <= linear.left_in_page()
-        && core.data_address(linear, write, privilege).is_ok()
-        && core.tlb.host_address(linear, size.into(), write, privilege).is_some()
+/// The host address of the access that missed, or 0 if the interpreter must make it.
+extern "sysv64" fn reach(core: &mut Core, write: bool) -> usize {
+    let size = usize::from(core.frame.miss_size & !WIDE_MISS);
+    let (linear, privilege) = (core.frame.miss_address, core.arch.privilege());
+    let (in_page, is_64_bit) = (size.min(linear.left_in_page()), core.arch.bitness() == 64);
+    let in_ram = |core: &Core, physical, size| {
+        core.ram.host_address(physical).filter(|_| !(write && core.ram.holds_code(physical, size)))
+    };
+    let host = if core.is_watched(linear, size as u64, write) {
+        None
+    } else if in_page == size {
+        core.data_address(linear, write, privilege).ok().and_then(|at| in_ram(core, at, size))
+    } else {
+        // A run of pushes would reach the second page first, so neither is walked here.
+        let intent = if write { Intent::Write } else { Intent::Read };
+        let mut piece = |at, size| {
+            let physical = core.tlb.physical(at, intent, privilege)?;
+            if write {
+                core.ram.will_write(physical);
+            }
+            in_ram(core, physical, size)
+        };
+        let next = linear + in_page as u64;
+        let wraps = !is_64_bit && next != next.wrapped_to_32_bits();
+        piece(linear, in_page)
+            .filter(|first| !wraps && piece(next, size - in_page) == Some(first + in_page))
+    };
+    host.unwrap_or(0)
 }
 
 /// Whether the instruction finished.
 extern "sysv64" fn interpret(core: &mut Core, op: &Op) -> bool {
+    core.take_back_x87();
     if !core.run.limits.trace_accesses {
         return (op.handler)(core, op).is_ok();
     }

@@ -15,6 +15,8 @@ impl Condition {
     pub const NE: Self = Self(5);
     pub const BE: Self = Self(6);
     pub const A: Self = Self(7);
+    pub const P: Self = Self(10);
+    pub const L: Self = Self(12);
     pub const ALWAYS: Self = Self(16);
 
     pub fn inverse(self) -> Self {
@@ -50,6 +52,10 @@ impl Section {
     /// The displacement that ends the last instruction.
     pub fn site(&self) -> Site {
         Site(self.here())
+    }
+
+    pub fn holds(&self, Site(site): Site) -> bool {
+        (self.origin + 1..=self.here()).contains(&site)
     }
 
     pub fn jump(&mut self, condition: Condition) -> Site {

@@ -1,99 +1,109 @@
-//! Pushes and pops of 64 bits. A run of them shares one TLB check.
+//! Pushes and pops of whole words. A run of them has one TLB check.
 
 use iced_x86::Code;
-use x86::Gpr::{RBP, RSP};
+use x86::Gpr::RBP;
 
+use super::address::{Address, home};
 use super::builder::Builder;
-use super::layout::{GUEST_RSP, HOST_REGISTERS, MAX_STACK_ACCESS, RAX, SCRATCH};
-use super::memory::Checked;
-use super::plan::Item;
+use super::encode::{Binary, Rm, Sum};
+use super::item::Item;
+use super::layout::{GUEST_RSP, RAX, SCRATCH};
+use super::memory::{Checked, Demand, MAX_ACCESS};
 use crate::op::{IMMEDIATE, MEMORY, Op};
 
-fn is_push(item: &Item) -> bool {
-    use Code::{Push_r64, Pushq_imm8, Pushq_imm32};
-    matches!(item.instruction.code(), Push_r64 | Pushq_imm8 | Pushq_imm32)
-}
-
-fn is_pop(item: &Item) -> bool {
-    item.instruction.code() == Code::Pop_r64
-}
-
 impl Builder {
-    /// Emits some of the first of `items` and returns how many, or emits nothing.
-    pub fn stack(&mut self, items: &[Item]) -> Option<usize> {
-        let run = |kind: fn(&Item) -> bool| {
-            let member = |item: &&Item| kind(item) && item.op.dst != RSP as u8;
-            &items[..items.iter().take(MAX_STACK_ACCESS / 8).take_while(member).count()]
-        };
-        let first = &items[0];
-        match first.instruction.code() {
-            Code::Push_rm64 if first.op.dst == MEMORY => {
-                self.operand_to_r11(first, MEMORY, 8);
-                self.push_r11();
-                Some(1)
-            }
-            Code::Leaveq => {
-                self.clobber_flags();
-                emit!(self.code ; mov r11, rbp);
-                let frame = self.check_stack_access(8, Op::LOADS);
-                emit!(self.code ; lea Rq(GUEST_RSP), [rbp + 8]);
-                self.load(RBP as u8, &frame, 0, 8);
-                Some(1)
-            }
-            _ if is_push(first) => self.pushes(run(is_push)),
-            _ => self.pops(run(is_pop)),
+    /// How many of the first of `items` are emitted together.
+    pub fn run_length(&self, items: &[Item]) -> usize {
+        let kind = if items[0].is_push() { Item::is_push } else { Item::is_pop };
+        if !kind(&items[0]) || self.variant.traces_accesses() {
+            return 1;
         }
+        let more = items[1..].iter().take(MAX_ACCESS / self.word() - 1);
+        1 + more.take_while(|item| kind(item) && !item.is_guarded()).count()
     }
 
-    /// Checks the room for `count` words and moves the stack pointer down to it. R11 points there.
-    pub fn grow_stack(&mut self, count: usize) -> Checked {
-        let bytes = 8 * count as i8;
-        self.clobber_flags();
-        emit!(self.code ; lea r11, [BYTE Rq(GUEST_RSP) - bytes]);
-        let room = self.check_stack_words(count, Op::STORES);
-        emit!(self.code ; sub Rq(GUEST_RSP), BYTE bytes);
+    /// Emits `run` and returns true, or emits nothing.
+    pub fn stack(&mut self, run: &[Item]) -> bool {
+        let (first, word) = (&run[0], self.word());
+        match first.instruction.code() {
+            _ if first.is_push() => self.pushes(run),
+            _ if first.is_pop() => self.pops(run),
+            Code::Push_rm64 | Code::Push_rm32 if first.op.dst == MEMORY => {
+                self.operand_to_r11(first, MEMORY, word);
+                emit!(self.code ; mov [BYTE r15 + SCRATCH], r11);
+                let room = self.push_one();
+                emit!(self.code ; mov rax, [BYTE r15 + SCRATCH]);
+                self.code.with_register(Binary::Mov, word, room, RAX);
+            }
+            Code::Leaveq | Code::Leaved => {
+                let address = Address::based(RBP as u8, 0, word);
+                let saved = self.check(Demand::new(address, word, Op::LOADS));
+                let saved = self.within(&saved, 0, word, false);
+                self.code.lea(word, GUEST_RSP, Sum::of(RBP as u8, word as i32));
+                self.code.into_register(Binary::Mov, word, RBP as u8, saved);
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    /// Keeps the flags.
+    pub fn move_stack(&mut self, bytes: i32) {
+        let word = self.word();
+        self.keeping_scratch(|builder| {
+            builder.code.lea(word, GUEST_RSP, Sum::of(GUEST_RSP, bytes))
+        });
+    }
+
+    /// Checks the room for `count` words and moves the stack pointer down to it.
+    fn grow_stack(&mut self, count: usize) -> Checked {
+        let bytes = count * self.word();
+        let room = self.check(Demand::new(self.on_stack(-(bytes as i64)), bytes, Op::STORES));
+        self.move_stack(-(bytes as i32));
         room
     }
 
-    /// Points R11 at the top `count` words.
-    pub fn peek_stack(&mut self, count: usize) -> Checked {
-        self.clobber_flags();
-        emit!(self.code ; mov r11, Rq(GUEST_RSP));
-        self.check_stack_words(count, Op::LOADS)
-    }
-
-    fn push_r11(&mut self) {
-        emit!(self.code ; mov [BYTE r15 + SCRATCH], r11);
+    /// Likewise for one word, with RAX free for its value.
+    pub fn push_one(&mut self) -> Rm {
         let room = self.grow_stack(1);
-        emit!(self.code ; mov rax, [BYTE r15 + SCRATCH]);
-        self.store(&room, 0, 8, RAX);
+        let room = self.free_rax(room);
+        self.within(&room, 0, self.word(), true)
     }
 
-    fn pushes(&mut self, run: &[Item]) -> Option<usize> {
-        run.first()?;
-        let room = self.grow_stack(run.len());
-        for (place, Item { op, .. }) in (0..).step_by(8).zip(run.iter().rev()) {
-            if op.dst == IMMEDIATE {
-                self.store_immediate(&room, place, op.imm as i32);
-            } else {
-                let host = self.read_register(op.dst, RAX);
-                self.store(&room, place, 8, host);
-            }
-        }
-        Some(run.len())
+    /// Checks the top `count` words.
+    pub fn peek_stack(&mut self, count: usize) -> Checked {
+        self.check(Demand::new(self.on_stack(0), count * self.word(), Op::LOADS))
     }
 
-    fn pops(&mut self, run: &[Item]) -> Option<usize> {
-        run.first()?;
-        let words = self.peek_stack(run.len());
-        for (place, Item { op, .. }) in (0..).step_by(8).zip(run) {
-            let resident = HOST_REGISTERS[usize::from(op.dst)];
-            self.load(resident.unwrap_or(RAX), &words, place, 8);
-            if resident.is_none() {
-                self.write_register(op.dst, RAX);
+    fn pushes(&mut self, run: &[Item]) {
+        let (room, word) = (self.grow_stack(run.len()), self.word());
+        self.keeping_scratch(|builder| {
+            for (number, Item { op, .. }) in run.iter().rev().enumerate() {
+                let place = builder.within(&room, number * word, word, true);
+                match (op.dst != IMMEDIATE).then(|| home(op.dst)) {
+                    None => builder.code.with_immediate(Binary::Mov, word, place, op.imm as i32),
+                    Some(Rm::Register(host)) => {
+                        builder.code.with_register(Binary::Mov, word, place, host);
+                    }
+                    Some(spilled) => builder.code.copy(place, spilled),
+                }
             }
-        }
-        emit!(self.code ; add Rq(GUEST_RSP), BYTE 8 * run.len() as i8);
-        Some(run.len())
+        });
+    }
+
+    fn pops(&mut self, run: &[Item]) {
+        let (words, word) = (self.peek_stack(run.len()), self.word());
+        self.keeping_scratch(|builder| {
+            for (number, Item { op, .. }) in run.iter().enumerate() {
+                let place = builder.within(&words, number * word, word, false);
+                match home(op.dst) {
+                    Rm::Register(host) => {
+                        builder.code.into_register(Binary::Mov, word, host, place)
+                    }
+                    spilled => builder.code.copy(spilled, place),
+                }
+            }
+        });
+        self.move_stack((run.len() * word) as i32);
     }
 }

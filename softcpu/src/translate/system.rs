@@ -4,9 +4,12 @@ use iced_x86::{Instruction, Mnemonic};
 use x86::{Cr4, Rflags};
 
 use super::builder::Builder;
+use super::encode::Binary;
+use super::item::Item;
 use super::layout::*;
-use super::plan::Item;
+use super::routines::SHADOW_FRAME;
 use super::section::Condition;
+use super::tally::{MAX_UNCHECKED, SLICE_SHIFT};
 use crate::blocks::Variant;
 
 /// Whether an instruction that the interpreter runs alone can be part of a region.
@@ -29,27 +32,33 @@ impl Builder {
             // With no interrupt waiting the shadow cannot matter, as the run goes on past it.
             Sti => {
                 self.bail_if_set(INTERRUPT_WINDOW, 1);
-                emit!(self.code ; or QWORD [BYTE r15 + RFLAGS], Rflags::IF.0 as i32);
+                emit!(self.code ; or QWORD [r15 + RFLAGS], Rflags::IF.0 as i32);
             }
             Pushfq => {
-                let room = self.grow_stack(1);
+                self.retire_flags();
+                let room = self.push_one();
                 emit!(self.code
                     ; movzx eax, BYTE [BYTE r15 + STATUS]
                     ; shl eax, Rflags::OF.0.ilog2() as i8
                     ; mov al, [BYTE r15 + STATUS + 1]
-                    ; or rax, [BYTE r15 + RFLAGS]
+                    ; or rax, [r15 + RFLAGS]
                     ; and rax, !Rflags::VM.0 as i32
                 );
-                self.store(&room, 0, 8, RAX);
+                self.code.with_register(Binary::Mov, 8, room, RAX);
             }
             Rdtsc | Rdtscp => {
                 self.bail_if_set(CR4, if self.variant.is_user() { Cr4::TSD.0 as i8 } else { 0 });
                 self.narrow_vectors();
                 emit!(self.code
-                    ; pextrw eax, xmm15, 0
-                    ; mov rdx, [r15 + TSC_AT_SLICE_END]
+                    ; movq rax, xmm15
+                    ; sar rax, SLICE_SHIFT as i8
+                    // What calls have set aside is not spent.
+                    ; mov rdx, rsp
+                    ; sub rdx, [BYTE r15 + SHADOW_BASE]
+                    ; imul rdx, rdx, (MAX_UNCHECKED as i64 / SHADOW_FRAME) as i32
                     ; sub rdx, rax
-                    ; add rdx, self.progress.counts.cycles as i32
+                    ; add rdx, [BYTE r15 + TSC_AT_SLICE_END]
+                    ; add rdx, self.progress.cycles().into()
                     ; mov Rd(GUEST_RAX), edx
                     ; shr rdx, 32
                 );
@@ -64,10 +73,10 @@ impl Builder {
 
     fn clear_flag(&mut self, flag: Rflags) {
         self.clobber_flags();
-        emit!(self.code ; and QWORD [BYTE r15 + RFLAGS], !flag.0 as i32);
+        emit!(self.code ; and QWORD [r15 + RFLAGS], !flag.0 as i32);
     }
 
-    fn bail_if_set(&mut self, byte: i32, bits: i8) {
+    pub fn bail_if_set(&mut self, byte: i32, bits: i8) {
         self.clobber_flags();
         emit!(self.code ; test BYTE [r15 + byte], bits);
         self.bail_if(Condition::NE);

@@ -1,15 +1,14 @@
-//! SSE and AVX on the host's own unit, under the guest's MXCSR, while that masks every exception.
+//! SSE and AVX on the host's own unit, under the guest's MXCSR.
 
 use iced_x86::{
     CpuidFeature, EncodingKind, Instruction, InstructionInfoOptions, Mnemonic, OpAccess, Register,
 };
 
-use super::builder::{Builder, Loop};
+use super::builder::Builder;
 use super::copies::{Part, vector_registers};
 use super::gate::{self, Registers};
+use super::item::Item;
 use super::operands::{Usage, registers, rename};
-use super::plan::Item;
-use crate::retired::BranchKind;
 
 /// Whether this host gives the interpreter's result, from the operands that are named.
 fn host_can_run(instruction: &Instruction) -> bool {
@@ -49,13 +48,18 @@ fn is_vex(item: &Item) -> bool {
 impl Builder {
     /// Emits `item` and returns true, or emits nothing.
     pub fn vector(&mut self, item: &Item, following: &[Item]) -> bool {
-        use Mnemonic::{Blendvpd, Blendvps, Pblendvb, Sha256rnds2, Vzeroupper};
+        use Mnemonic::{Blendvpd, Blendvps, Pblendvb, Sha256rnds2, Vcvtps2ph, Vzeroupper};
         let instruction = &item.instruction;
-        if instruction.mnemonic() == Vzeroupper && gate::host_has_all_of(instruction) {
+        if instruction.mnemonic() == Vzeroupper
+            && self.word() == 8
+            && gate::host_has_all_of(instruction)
+        {
             self.zero_upper_halves();
             return true;
         }
-        if !host_can_run(instruction) {
+        // This one traps before its store marks a page accessed.
+        let traps_first = instruction.mnemonic() == Vcvtps2ph && self.variant.has_unmasked_simd();
+        if !host_can_run(instruction) || traps_first {
             return false;
         }
         // A general register in first place is a result.
@@ -65,7 +69,10 @@ impl Builder {
         let first = self.info.info_options(instruction, options).op0_access();
 
         self.ready_vectors(is_vex(item));
-        let memory = self.memory_operand(item);
+        if self.variant.has_unmasked_simd() {
+            self.clobber_flags();
+        }
+        let memory = self.provide_operands(item, &renamed, following);
         if matches!(instruction.mnemonic(), Blendvps | Blendvpd | Pblendvb | Sha256rnds2) {
             self.copy_of(0, Part::Lower, 0, following);
         }
@@ -87,7 +94,7 @@ impl Builder {
             renamed.instruction.set_op_register(operand, file + u32::from(host));
             result = (operand == 0 && first != OpAccess::Read).then_some(host);
         }
-        self.vectors.wide |= instruction.memory_size().size() > 16 && item.has_memory();
+        self.vectors.wide |= instruction.memory_size().size() > 16 && item.has_memory;
         if !is_vex(item) {
             self.narrow_vectors();
         }
@@ -98,28 +105,5 @@ impl Builder {
             self.vectors.note_written(host, if is_vex(item) { Part::Whole } else { Part::Lower });
         }
         true
-    }
-
-    /// If the region comes back to its start, loads the vector registers that it needs on the way
-    /// just once, before the first lap.
-    pub fn begin_loop(&mut self, items: &[Item]) -> Option<Loop> {
-        use BranchKind::{Conditional, Jump};
-        let offset = items.first()?.instruction.ip();
-        let goes_back = |Item { instruction, op }: &Item| {
-            matches!(op.branch, None | Some(Conditional)) && instruction.next_ip() == offset
-                || matches!(op.branch, Some(Conditional | Jump))
-                    && instruction.near_branch_target() == offset
-        };
-        let is_local = |item: &&Item| matches!(item.op.branch, None | Some(Conditional | Jump));
-        let before_calls = &items[..items.iter().take_while(is_local).count()];
-        let lap = &items[..=before_calls.iter().rposition(goes_back)?];
-        let vectors = || lap.iter().filter(|item| host_can_run(&item.instruction));
-        let vex = is_vex(vectors().next()?);
-        if vectors().any(|item| is_vex(item) != vex) {
-            return None;
-        }
-        self.ready_vectors(vex);
-        self.preload_vectors(vectors(), if vex { Part::Whole } else { Part::Lower });
-        Some(Loop { offset, code: self.code.here(), vectors: self.vectors })
     }
 }

@@ -187,8 +187,8 @@ fn a_return_past_the_last_canonical_page_faults() {
 
 #[test]
 fn a_full_cache_starts_afresh() {
-    // Each STD takes 32 of the 2 MiB that translated code has for constants.
-    const PIECES: u64 = 10_000;
+    // Each STD takes 32 of the 4 MiB that translated code has for constants.
+    const PIECES: u64 = 15_000;
     let piece = code!(; std ; std ; std ; std ; std ; std ; std ; std ; call rsi);
     let body = piece.repeat(PIECES as usize);
     let callee = MAIN - PAGE;
@@ -209,8 +209,8 @@ fn a_full_cache_starts_afresh() {
 
 #[test]
 fn a_full_cache_of_blocks_starts_afresh() {
-    // Each JNZ ends a block, and there is room for 196,608.
-    const BLOCKS: u64 = 200_000;
+    // Each JNZ ends a block, and there is room for 786,432.
+    const BLOCKS: u64 = 800_000;
     let body = [0x75, 0].repeat(BLOCKS as usize);
     let mut machine = Machine::new(Translation::Off);
     machine.put(MAIN, &code!(; inc eax ; .bytes &body ; inc eax ; hlt));
@@ -241,23 +241,22 @@ fn statistics_tell_how_each_instruction_ran() {
 }
 
 #[test]
-fn a_load_across_pages_bails_out() {
-    let mut machine = Machine::new(Translation::Eager);
-    let [within, across] = [0, 1].map(|overhang| {
+fn a_load_across_pages_bails_out_unless_their_frames_adjoin() {
+    for (frame, expected) in [(OTHER_PAGE, 1), (SPARE_FRAME, CALLS)] {
+        let mut machine = Machine::new(Translation::Eager);
+        machine.put(entry_of(OTHER_PAGE), &entry_for(frame).to_le_bytes());
+        machine.put(frame, &[0x12, 0x34]);
         machine.put(
             MAIN,
             &code!(
                 ; mov ecx, CALLS as i32
-                ; lap: ; mov eax, [OTHER_PAGE as i32 - 4 + overhang] ; dec ecx ; jnz <lap
-                ; hlt
+                ; lap: ; mov eax, [OTHER_PAGE as i32 - 2] ; dec ecx ; jnz <lap
+                ; shr eax, 16 ; hlt
             ),
         );
-        let before = machine.cpu.statistics().bailouts;
-        machine.cpu.set_state(&state(0, 64));
-        machine.result();
-        machine.cpu.statistics().bailouts - before
-    });
-    assert_eq!((within, across), (0, CALLS));
+        // The first load has to fill the TLB.
+        assert_eq!((machine.result(), machine.cpu.statistics().bailouts), (0x3412, expected));
+    }
 }
 
 #[test]

@@ -11,6 +11,7 @@ macro_rules! code {
     }};
 }
 
+mod cliffs;
 mod code_cache;
 mod deliveries;
 mod extensions;

@@ -10,6 +10,8 @@ pub struct Debugger {
     rng: Option<Rng>,
     /// Chooses the runs that start with empty caches of code.
     forgetting: Option<Rng>,
+    /// Chooses how far a run looks ahead first.
+    rewinding: Option<Rng>,
     /// At breakpoints, at watchpoints and after steps.
     pub stops: [u64; 3],
 }
@@ -24,10 +26,20 @@ impl Debugger {
         Self { forgetting: Some(Rng::with_seed(seed)), ..Self::default() }
     }
 
+    /// One that sets no traps, and takes back a run before each that counts.
+    pub fn rewinding(seed: u64) -> Self {
+        Self { rewinding: Some(Rng::with_seed(seed)), ..Self::default() }
+    }
+
     /// One run, however often it stops.
     pub fn run(&mut self, cpu: &mut Cpu, limits: &Limits) -> Exit {
         if self.forgetting.as_mut().is_some_and(|rng| rng.u8(..8) == 0) {
             cpu.memory_changed(Physical(0)..Physical(u64::MAX));
+        }
+        if let Some(rng) = &mut self.rewinding {
+            assert!(cpu.checkpoint());
+            cpu.run(&Limits { cycles: rng.u64(1..3000), ..*limits });
+            cpu.rewind();
         }
         self.meddle(cpu);
         let mut exit = cpu.run(limits);

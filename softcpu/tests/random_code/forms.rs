@@ -7,16 +7,17 @@ use iced_x86::{
     Code, CpuidFeature, Decoder, DecoderOptions, EncodingKind, MandatoryPrefix, OpCodeTableKind,
 };
 
-/// Those of SSE, and of all that came after x86-64-v2.
+/// Those of the x87 and SSE, and of all that came after x86-64-v2.
 pub static ALL: LazyLock<Vec<Code>> = LazyLock::new(|| {
     use CpuidFeature::*;
     let is_wanted = |code: &Code| {
         let features = code.cpuid_features();
         let is_sse = matches!(features, [SSE | SSE2 | SSE3 | SSSE3 | SSE4_1 | SSE4_2]);
+        let is_x87 = matches!(features, [FPU | FPU387, ..]) && !code.op_code().fwait();
         let all_in = |set: x86::Features| features.iter().all(|&feature| set.decodes(feature));
         code.op_code().mode64()
             && all_in(softcpu::IMPLEMENTED)
-            && (is_sse || !all_in(x86::Features::V2))
+            && (is_sse || is_x87 || !all_in(x86::Features::V2))
     };
     Code::values().filter(is_wanted).collect()
 });
@@ -41,6 +42,16 @@ fn candidate(code: Code, rng: &mut Rng) -> Vec<u8> {
     const VEX: u8 = 0xC4;
     const NO_VVVV: u8 = 0x78;
     let form = code.op_code();
+    if matches!(code.cpuid_features(), [CpuidFeature::FPU | CpuidFeature::FPU387, ..]) {
+        let size = (form.operand_size() == 16).then_some(0x66);
+        let opcode = match (form.op_code() as u16).to_be_bytes() {
+            [0, escape] => [escape, rng.u8(..)],
+            [escape, modrm] => [escape, modrm & !7 | rng.u8(..8)],
+        };
+        let rex = rng.bool().then(|| rng.u8(0x40..0x50));
+        let bytes = size.into_iter().chain(rex).chain(opcode);
+        return bytes.chain([(); 6].map(|()| rng.u8(..))).collect();
+    }
     let (prefix, pp): (&[u8], u8) = match form.mandatory_prefix() {
         MandatoryPrefix::P66 => (&[0x66], 1),
         MandatoryPrefix::PF3 => (&[0xF3], 2),

@@ -101,7 +101,7 @@ fn long_programs_do_the_same_when_translated_or_debugged() {
     for seed in seeds() {
         println!("seed {seed}");
         let mut rng = Rng::with_seed(seed);
-        let code = regions::code(&mut rng);
+        let code = regions::program(&mut rng);
         let image = regions::image(&mut rng);
         let mut debugger = Debugger::new(seed);
         let Agreed { steps, translated } = agreed(seed, &mut debugger, |way, debugger| {
@@ -118,6 +118,22 @@ fn long_programs_do_the_same_when_translated_or_debugged() {
     assert!(seeds < 100 || stops.iter().all(|&stops| stops > seeds), "too few stops: {stops:?}");
 }
 
+#[test]
+fn a_run_that_is_taken_back_leaves_no_mark() {
+    for seed in seeds().take(100) {
+        println!("seed {seed}");
+        let mut rng = Rng::with_seed(seed);
+        let (program, image) = (regions::program(&mut rng), regions::image(&mut rng));
+        let play = |way, mut debugger| {
+            regions::play(&image, &program, RUNS, rng.clone(), way, &mut debugger)
+        };
+        let plain = play(Translation::Off, Debugger::default());
+        for way in [Translation::Off, Translation::Eager] {
+            plain.assert_same(&play(way, Debugger::rewinding(seed)), "rewound");
+        }
+    }
+}
+
 /// Each form runs in a loop of several instances, which is translated from its first lap.
 #[test]
 fn every_form_does_the_same_when_translated() {
@@ -128,7 +144,8 @@ fn every_form_does_the_same_when_translated() {
     for &form in &*forms::ALL {
         println!("{form:?}");
         let instances = [(); 8].map(|()| [vec![ADDRESS_SIZE], forms::instance(form, &mut rng)]);
-        let (code, rng) = (instances.concat().concat(), rng.fork());
+        let code = regions::Program { bitness: 64, code: instances.concat().concat() };
+        let rng = rng.fork();
         let [interpreted, other] = [Translation::Off, Translation::Eager]
             .map(|way| regions::play(&image, &code, 2, rng.clone(), way, &mut Debugger::default()));
         interpreted.assert_same(&other, "translated");

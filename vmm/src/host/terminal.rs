@@ -13,12 +13,12 @@ use super::signals::is_ignored;
 /// Clears from the cursor to the end of its line.
 pub const ERASE_LINE: &str = "\x1b[K";
 
-/// Signals that end the process and that the event thread does not take.
-const FATAL_SIGNALS: [c_int; 11] = [
+/// Signals that end the process and that the event thread does not take. SIGFPE is the software
+/// CPU's.
+const FATAL_SIGNALS: [c_int; 10] = [
     libc::SIGABRT,
     libc::SIGALRM,
     libc::SIGBUS,
-    libc::SIGFPE,
     libc::SIGILL,
     libc::SIGSEGV,
     libc::SIGSYS,

@@ -17,6 +17,12 @@ const PREDICTOR_WARM_UP: usize = 128;
 impl Pmu {
     /// What the next run must do. Ask again after every run and every register write.
     pub fn demand(&self, guest: &mut impl Guest) -> Demand {
+        self.demand_of(self.active.counters, guest)
+    }
+
+    /// With limits for these counters only.
+    #[inline]
+    pub(super) fn demand_of(&self, counters: u64, guest: &mut impl Guest) -> Demand {
         let mut demand = Demand {
             counting: self.active.counters != 0 || self.active.branches || self.is_skidding(),
             cycles: self.skid.left().unwrap_or(u64::MAX),
@@ -26,7 +32,7 @@ impl Pmu {
             ..Demand::NONE
         };
         let slots = self.config.model().spec().slots;
-        for id in counters_in(self.active.counters) {
+        for id in counters_in(counters) {
             let counter = &self.counters[id.index()];
             let events = counter.until_overflow(self.config.counter_mask());
             let cycles = match counter.program.fastest_rate(slots) {
@@ -139,16 +145,21 @@ impl Pmu {
         }
     }
 
+    #[inline]
+    pub(super) fn set_totals(&mut self, rings: &[Counts; 2]) {
+        let slots = self.config.model().spec().slots;
+        for (tally, counts) in self.tallies.iter_mut().zip(rings) {
+            tally.set_totals(counts, slots);
+        }
+    }
+
     /// Ends a run, of which all else has been reported, with its totals for each ring.
     ///
     /// `last_ip` is the linear address of its last instruction. It is used only if the run
     /// reached a limit of its [`Demand`]. A run that went past one loses no count, but its PMI is
     /// late and its PEBS records all describe that last instruction.
     pub fn retire(&mut self, rings: &[Counts; 2], last_ip: u64, guest: &mut impl Guest) {
-        let slots = self.config.model().spec().slots;
-        for (tally, counts) in self.tallies.iter_mut().zip(rings) {
-            tally.set_totals(counts, slots);
-        }
+        self.set_totals(rings);
         if self.active.arithmetic && !self.sees_arithmetic {
             self.note_unseen_arithmetic();
         }

@@ -15,23 +15,24 @@ pub struct Cache {
     ways: usize,
     /// Each set's tags, most recently used first. A tag's low bits are its set's number.
     tags: Box<[u64]>,
+    /// While changes may be undone: before each, the tags of its set and then one that names the set.
+    journal: Option<Vec<u64>>,
 }
 
 impl Cache {
     pub fn new(geometry: CacheGeometry) -> Self {
         let (sets, ways) = (geometry.sets as usize, geometry.ways as usize);
-        Self { set_mask: sets - 1, ways, tags: vec![EMPTY; sets * ways].into() }
+        Self { set_mask: sets - 1, ways, tags: vec![EMPTY; sets * ways].into(), journal: None }
     }
 
     /// Makes `tag` the most recently used of its set. Returns whether it was there.
     #[inline]
     pub fn touch(&mut self, tag: u64) -> bool {
-        let set = self.set(tag);
-        if set[0] == tag {
+        if self.set(tag)[0] == tag {
             return true;
         }
         let mut displaced = tag;
-        for way in set {
+        for way in self.set_to_change(tag) {
             displaced = std::mem::replace(way, displaced);
             if displaced == tag {
                 return true;
@@ -41,11 +42,32 @@ impl Cache {
     }
 
     pub fn evict(&mut self, tag: u64) {
-        let set = self.set(tag);
+        let set = self.set_to_change(tag);
         if let Some(way) = set.iter().position(|&held| held == tag) {
             set[way] = EMPTY;
             set[way..].rotate_left(1);
         }
+    }
+
+    pub fn begin_journal(&mut self) {
+        self.journal = Some(Vec::new());
+    }
+
+    pub fn end_journal(&mut self, undo: bool) {
+        let journal = self.journal.take().filter(|_| undo).unwrap_or_default();
+        for entry in journal.rchunks(self.ways + 1) {
+            let (tags, set) = entry.split_at(self.ways);
+            self.set(set[0]).copy_from_slice(tags);
+        }
+    }
+
+    #[inline]
+    fn set_to_change(&mut self, tag: u64) -> &mut [u64] {
+        let set = &mut self.tags[(tag as usize & self.set_mask) * self.ways..][..self.ways];
+        if let Some(journal) = &mut self.journal {
+            journal.extend(set.iter().chain([&tag]));
+        }
+        set
     }
 
     #[inline]
@@ -75,6 +97,10 @@ impl Tlb {
             first: Cache::new(CacheGeometry { sets: 16, ways: 4 }),
             second: Cache::new(CacheGeometry { sets: 128, ways: 12 }),
         }
+    }
+
+    pub fn caches(&mut self) -> [&mut Cache; 2] {
+        [&mut self.first, &mut self.second]
     }
 
     #[inline]

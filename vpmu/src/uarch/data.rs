@@ -91,6 +91,19 @@ impl DataSide {
         }
     }
 
+    /// All its state but its [`Self::caches`].
+    pub fn mark(&self) -> [Served; 2] {
+        [self.last_load, self.last_store]
+    }
+
+    pub fn at(self, [last_load, last_store]: [Served; 2]) -> Self {
+        Self { last_load, last_store, ..self }
+    }
+
+    pub fn caches(&mut self) -> impl Iterator<Item = &mut Cache> {
+        self.tlb.caches().into_iter().chain([&mut self.l1, &mut self.llc]).chain(&mut self.l2)
+    }
+
     /// Takes accesses through the caches and the TLB. A load is slow if its latency is above
     /// `slow_above`.
     pub fn serve_all(

@@ -22,6 +22,19 @@ impl FetchSide {
         Self { l1: Cache::new(caches.l1i), tlb: Tlb::new(), next_line: None }
     }
 
+    /// All its state but its [`Self::caches`].
+    pub fn mark(&self) -> Option<u64> {
+        self.next_line
+    }
+
+    pub fn at(self, mark: Option<u64>) -> Self {
+        Self { next_line: mark, ..self }
+    }
+
+    pub fn caches(&mut self) -> impl Iterator<Item = &mut Cache> {
+        self.tlb.caches().into_iter().chain([&mut self.l1])
+    }
+
     /// Some code is about to run unseen.
     pub fn lose_track(&mut self) {
         self.next_line = None;

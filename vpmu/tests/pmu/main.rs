@@ -16,3 +16,4 @@ mod reference;
 mod registers;
 mod rig;
 mod skid;
+mod trials;

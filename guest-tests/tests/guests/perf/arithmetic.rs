@@ -28,7 +28,11 @@ pub fn register(suite: &mut Suite) {
             })
         }));
         let samples = |name: &str, event: &'static str, labels: [&'static str; 2]| {
-            Check::new(name, move |guest| samples_are_exact(guest, event, labels))
+            Check::new(name, move |guest| {
+                samples_are_exact(guest, event, labels, [LAPS, 100_003], "")?;
+                // So rare an event is run ahead of, on trial.
+                samples_are_exact(guest, event, labels, [200, 7], "-DGAP=5000")
+            })
         };
         if model == "skylake" {
             checks.push(samples("a_pmi_follows_its_instruction", "r01c7:u", ["second", "last"]));
@@ -55,16 +59,21 @@ fn is_exact(guest: &mut Guest, (part, counts): Lap) -> Result {
 }
 
 /// With an odd period, the samples fall on the lap's two instructions in turn.
-fn samples_are_exact(guest: &mut Guest, event: &str, labels: [&str; 2]) -> Result {
-    const PERIOD: u64 = 100_003;
-    let program = guest.program("arithmetic.S", &format!("-DN={LAPS} -DSCALAR"))?;
-    let record = format!("perf record -q -e {event} -c {PERIOD} {program} && cat perf.data");
+fn samples_are_exact(
+    guest: &mut Guest,
+    event: &str,
+    labels: [&str; 2],
+    [laps, period]: [u64; 2],
+    flags: &str,
+) -> Result {
+    let program = guest.program("arithmetic.S", &format!("-DN={laps} -DSCALAR {flags}"))?;
+    let record = format!("perf record -q -e {event} -c {period} {program} && cat perf.data");
     let data = files::new_file("perf.data", guest.run(record)?.stdout)?;
     let script = run(files::host_perf()?.args(["script", "-F", "ip", "-i"]).arg(&data))?;
     let sampled = script.success()?.stdout();
     let sampled = sampled.split_whitespace().map(|ip| u64::from_str_radix(ip, 16));
     let places = [program.symbol(labels[0])?, program.symbol(labels[1])?];
-    let expected = places.into_iter().cycle().take((2 * LAPS / PERIOD) as usize);
+    let expected = places.into_iter().cycle().take((2 * laps / period) as usize);
     assert_eq!(sampled.collect::<Result<Vec<_>, _>>()?, expected.collect::<Vec<_>>());
     Ok(())
 }

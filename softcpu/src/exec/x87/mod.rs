@@ -59,7 +59,9 @@ fn run_numeric(core: &mut Core, op: &Op, body: Handler) -> Result {
     // Real mode's images hold linear addresses, and the others offsets.
     let next =
         if core.arch.protected_mode() { core.arch.regs[RIP] } else { core.arch.linear_ip().0 };
-    core.arch.fpu.last_ip = next.wrapping_sub(op.length.into());
+    let last = Linear(next.wrapping_sub(op.length.into()));
+    core.arch.fpu.last_ip =
+        if core.arch.bitness() == 64 { last } else { last.wrapped_to_32_bits() }.0;
     if core.arch.fpu.status & ES != 0 {
         record_exception(core, op);
     }

@@ -8,7 +8,7 @@ use super::extended::{Extended, Outcome};
 use super::words::{BUSY, C1, DE, ES, IE, Mode, SF, STACK_OVERFLOW, TOP, ZE, when};
 
 /// The floating-point registers, with the x87's operations on them.
-#[derive(Default)]
+#[derive(Clone, Default)]
 #[repr(transparent)]
 pub(crate) struct FloatUnit(pub Fpu);
 
@@ -104,7 +104,7 @@ impl FloatUnit {
     /// Pushes what an instruction has loaded. An unmasked denormal exception does not stop a load.
     #[inline]
     pub(super) fn load(&mut self, outcome: Outcome) {
-        let overflows = self.is_full() && outcome.flags & SF == 0;
+        let overflows = self.is_full();
         let outcome = if overflows { Outcome::indefinite(STACK_OVERFLOW) } else { outcome };
         if self.raise(outcome.flags) || outcome.flags == DE {
             self.push(outcome.value);

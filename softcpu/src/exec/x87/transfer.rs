@@ -151,13 +151,15 @@ pub fn exchange(core: &mut Core, op: &Op) -> Result {
     Ok(())
 }
 
-/// FCMOVcc, which moves if whether any of `flags` is set equals `wanted`.
+/// FCMOVcc, which moves if whether any of `flags` is set equals `wanted`. C1 is undefined, and
+/// cleared.
 pub fn move_if(core: &mut Core, op: &Op, flags: u16, wanted: bool) -> Result {
     match core.arch.fpu.st(0).and(core.arch.fpu.st(op.src)) {
         None => core.arch.fpu.deliver(0, Outcome::indefinite(STACK_UNDERFLOW), 0),
         Some(value) if core.arch.status.has(flags) == wanted => core.arch.fpu.set_st(0, value),
         Some(_) => {}
     }
+    core.arch.fpu.status &= !C1;
     Ok(())
 }
 

@@ -18,7 +18,11 @@ fn pass(
     lent: Registers,
 ) -> Result<Vec<Instruction>, Refusal> {
     let mut code = Section::new();
-    match gate.emit(&mut code, instruction, Grant { memory, lent, vectors_ready: true }) {
+    match gate.emit(
+        &mut code,
+        instruction,
+        Grant { memory, lent, vectors_ready: true, x87_ready: true },
+    ) {
         Ok(()) | Err(Refusal::HostLacksIt) => Ok(as_the_host_decodes(&code.ops)),
         Err(refusal) => Err(refusal),
     }
@@ -33,6 +37,7 @@ fn assert_harmless(code: &[Instruction], form: Code, size: usize, writable: bool
         | RflagsBits::AF
         | RflagsBits::CF
         | RflagsBits::PF;
+    const X87_CODES: u32 = RflagsBits::C0 | RflagsBits::C1 | RflagsBits::C2 | RflagsBits::C3;
     let [one] = code else { panic!("{form:?} became {code:?}") };
     let facts = one.op_code();
     assert_eq!(one.code(), form);
@@ -41,7 +46,7 @@ fn assert_harmless(code: &[Instruction], form: Code, size: usize, writable: bool
     assert!(!facts.is_save_restore() && !facts.is_input_output(), "{form:?}");
     assert!(one.flow_control() == FlowControl::Next && !one.is_stack_instruction(), "{form:?}");
     assert!(!one.has_lock_prefix() && !one.has_segment_prefix(), "{form:?}");
-    assert_eq!((one.rflags_read() | one.rflags_modified()) & !STATUS, 0, "{form:?}");
+    assert_eq!((one.rflags_read() | one.rflags_modified()) & !(STATUS | X87_CODES), 0, "{form:?}");
 
     let mut factory = InstructionInfoFactory::new();
     let info = factory.info(one);
@@ -57,7 +62,9 @@ fn assert_harmless(code: &[Instruction], form: Code, size: usize, writable: bool
         match used.register().full_register() {
             R11 if used.access() == OpAccess::Read && addresses > 0 => addresses -= 1,
             RAX | RSP | R11 | R15 | ZMM14 | ZMM15 => panic!("{form:?} uses {used:?}"),
-            other => assert!(other.is_gpr() || other.is_zmm(), "{form:?} uses {used:?}"),
+            other => {
+                assert!(other.is_gpr() || other.is_zmm() || other.is_st(), "{form:?} uses {used:?}")
+            }
         }
     }
 }
@@ -118,7 +125,7 @@ fn whatever_the_gate_admits_is_harmless() {
     }
     assert_eq!(untried, [], "no sound instance of these was made");
     use Mnemonic::*;
-    for expected in [Add, Cmovne, Setb, Lea, Shld, Pblendvb, Mulx, Andn, Vaddps, Vpblendvb] {
+    for expected in [Add, Cmovne, Setb, Shld, Pblendvb, Mulx, Andn, Vaddps, Vpblendvb] {
         assert!(admitted.contains(&expected), "{expected:?}");
     }
     for expected in [Movbe, Lzcnt, Adox, Vfmadd231ps, Vcvtps2ph, Vaesenc, Pclmulqdq, Sha1msg1] {
@@ -134,6 +141,8 @@ fn whatever_the_gate_admits_is_harmless() {
         Vzeroupper,
         Emms,
         Fninit,
+        Fldcw,
+        Fldenv,
         Rdtsc,
         Cpuid,
         Sldt,
@@ -166,6 +175,7 @@ fn each_way_past_a_check_is_refused_for_its_own_reason() {
     const VPGATHERDD: &[u8] = &[0xC4, 0xC2, 0x61, 0x90, 0x0C, 0x13];
     let read = |size, alignment| Some(Checked::pretend(size, false, alignment));
     let write = |size| Some(Checked::pretend(size, true, 1));
+    let split = |at| write(4).map(|checked| checked.with_offset_in_rax(at));
     let mut gate = Gate::new();
     for (bytes, memory, expected) in [
         (MULX, read(8, 1), Ok(())),
@@ -187,7 +197,12 @@ fn each_way_past_a_check_is_refused_for_its_own_reason() {
         (&code!(; mov r11, [r11]), read(8, 1), Err(Register)),
         (&code!(; mul rcx), None, Err(Register)),
         (&code!(; xor r15d, r15d), None, Err(Register)),
-        (&code!(; lea rcx, [rsp]), None, Err(Register)),
+        (&code!(; mov rcx, rsp), None, Err(Register)),
+        (&code!(; add [r11 + rax - 8], ecx), split(-8), Ok(())),
+        (&code!(; add [r11 + rax], ecx), split(-8), Err(Memory)),
+        (&code!(; add [r11 + rax * 2], ecx), split(0), Err(Memory)),
+        (&code!(; add [r11], ecx), split(0), Err(Memory)),
+        (&code!(; mul DWORD [r11 + rax]), split(0), Err(Register)),
         (&code!(; pxor xmm15, xmm15), None, Err(Register)),
     ] {
         let instruction = as_the_host_decodes(bytes)[0];
@@ -196,8 +211,12 @@ fn each_way_past_a_check_is_refused_for_its_own_reason() {
     }
 
     let one = |bytes: Vec<u8>| as_the_host_decodes(&bytes)[0];
-    let unready = gate.emit(&mut Section::new(), &one(code!(; addps xmm1, xmm2)), Grant::default());
-    assert_eq!(unready, Err(VectorsNotReady));
+    for bytes in [code!(; addps xmm1, xmm2), code!(; fadd st0, st1)] {
+        assert_eq!(
+            gate.emit(&mut Section::new(), &one(bytes), Grant::default()),
+            Err(UnitNotReady)
+        );
+    }
     let reserved = pass(&mut gate, &one(code!(; inc r15)), None, Registers::general(15));
     assert_eq!(reserved, Err(Register), "only a scratch register can be lent");
     let cut = pass(&mut gate, &one(code!(; bts [r11], rax)), write(8).as_ref(), Registers::SCRATCH);

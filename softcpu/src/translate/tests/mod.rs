@@ -9,23 +9,25 @@ macro_rules! code {
     }};
 }
 
+mod audit;
 mod forms;
 mod gate;
 mod regions;
 
 use iced_x86::{Decoder, DecoderOptions, Instruction};
 
-use super::plan::{Item, Plan};
+use super::item::Item;
+use super::plan::Plan;
 use crate::decode::{IMPLEMENTED, OpMaker, decoder};
 
 /// The plan of straight code at the start of a page.
 pub(super) fn plan(bytes: &[u8]) -> Plan {
     let mut maker = OpMaker::new(IMPLEMENTED);
-    let item = |instruction| Item { op: maker.make(&instruction), instruction };
-    Plan {
-        items: decoder(IMPLEMENTED, 64, bytes, 0).into_iter().map(item).collect(),
-        ..Plan::default()
-    }
+    let item = |instruction| Item::new(instruction, maker.make(&instruction));
+    let mut plan = Plan::default();
+    plan.items = decoder(IMPLEMENTED, 64, bytes, 0).into_iter().map(item).collect();
+    plan.annotate();
+    plan
 }
 
 fn as_the_host_decodes(bytes: &[u8]) -> Vec<Instruction> {

@@ -9,6 +9,7 @@ mod pace;
 mod report;
 mod saved;
 mod translation;
+mod trials;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -30,6 +31,7 @@ use crate::seed::{Seed, Stream};
 use pace::Pace;
 use report::View;
 pub use saved::Saved;
+use trials::Trials;
 
 /// The most cycles in a turn, when another processor wants to run. The seed chooses how many.
 const LONGEST_TURN: u64 = 100_000;
@@ -72,6 +74,8 @@ pub struct Soft {
     awake: u64,
     fruitless_timers: u32,
     pace: Pace,
+    /// For each processor.
+    trials: Vec<Trials>,
     /// The demand of a run that a debugger has stopped.
     suspended: Option<Demand>,
     /// The last few instructions that raised #UD for want of an extension, newest first.
@@ -111,6 +115,7 @@ impl Soft {
             awake: 0,
             fruitless_timers: 0,
             pace: Pace::default(),
+            trials: vec![Trials::default(); cpus],
             suspended: None,
             missing: VecDeque::new(),
             time: Duration::ZERO,
@@ -260,15 +265,20 @@ impl Soft {
         let tsc = processor.tsc(self.now);
         self.cpu.set_tsc(tsc);
         let demand = processor.pmu.demand(&mut View { cpu: &mut self.cpu, tsc });
-        let exit = self.cpu.run(&Limits {
-            cycles: limits.cycles.min(demand.cycles),
-            ring_cycles: demand.ring_cycles,
-            trace_branches: demand.branches,
-            trace_accesses: demand.accesses,
-            count_arithmetic: processor.pmu.counts_arithmetic(),
-            branch_step: demand.branch_step,
-            ..limits
-        });
+        if let Some(stride) = self.trials[self.current].stride(&demand) {
+            let bolder = processor.pmu.demand_on_trial(&mut View { cpu: &mut self.cpu, tsc });
+            let limits = Limits { cycles: limits.cycles.min(stride), ..limits };
+            let gains = trials::allowance(&bolder).min(limits.cycles) > trials::allowance(&demand);
+            if gains && self.cpu.checkpoint() {
+                let exit = self.cpu.run(&within(limits, &bolder, &processor.pmu));
+                let is_kept = report::try_run(&mut self.cpu, &mut processor.pmu);
+                self.trials[self.current].note(is_kept);
+                if is_kept {
+                    return self.conclude(parts, exit, &bolder);
+                }
+            }
+        }
+        let exit = self.cpu.run(&within(limits, &demand, &processor.pmu));
         self.conclude(parts, exit, &demand)
     }
 
@@ -397,6 +407,19 @@ impl Soft {
             }
         };
         (reply, None)
+    }
+}
+
+#[inline]
+fn within(limits: Limits, demand: &Demand, pmu: &Pmu) -> Limits {
+    Limits {
+        cycles: limits.cycles.min(demand.cycles),
+        ring_cycles: demand.ring_cycles,
+        trace_branches: demand.branches,
+        trace_accesses: demand.accesses,
+        count_arithmetic: pmu.counts_arithmetic(),
+        branch_step: demand.branch_step,
+        ..limits
     }
 }
 

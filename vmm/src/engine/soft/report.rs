@@ -14,10 +14,7 @@ impl View<'_> {
     /// Gives the PMU the run's records, and then its totals.
     pub fn report(mut self, retired: &Retired, pmu: &mut Pmu) {
         pass_records(self.cpu, pmu);
-        self.cpu.clear_arithmetic();
-        let trace = self.cpu.trace();
-        trace.branches.clear();
-        trace.accesses.clear();
+        drain(self.cpu);
         pmu.retire(&retired.rings.map(counts), retired.last_ip, &mut self);
     }
 }
@@ -43,6 +40,26 @@ impl Guest for View<'_> {
             tsc: self.tsc,
         }
     }
+}
+
+/// Gives the PMU the records of a run since a checkpoint. Tells whether that stands, or is undone.
+pub fn try_run(cpu: &mut Cpu, pmu: &mut Pmu) -> bool {
+    let is_kept = pmu.try_run(&cpu.retired().rings.map(counts), |pmu| pass_records(cpu, pmu));
+    if is_kept {
+        cpu.commit();
+        drain(cpu);
+    } else {
+        cpu.rewind();
+    }
+    is_kept
+}
+
+#[inline]
+fn drain(cpu: &mut Cpu) {
+    cpu.clear_arithmetic();
+    let trace = cpu.trace();
+    trace.branches.clear();
+    trace.accesses.clear();
 }
 
 #[inline]
