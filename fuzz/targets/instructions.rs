@@ -9,6 +9,7 @@ mod random_code {
     pub mod debugger;
     pub mod forms;
     pub mod machine;
+    pub mod observer;
     pub mod program;
     pub mod regions;
     pub mod system;
@@ -24,7 +25,7 @@ use libfuzzer_sys::fuzz_target;
 use random_code::debugger::{self, Debugger};
 use random_code::machine::{self, Mode};
 use random_code::transcript::{self, Transcript};
-use random_code::{forms, program, regions, system};
+use random_code::{forms, observer, program, regions, system};
 use softcpu::Translation;
 
 /// Making an image takes longer than running it, so there are few.
@@ -72,6 +73,15 @@ fn assemble(pieces: &[Piece], bitness: u32) -> Vec<u8> {
 
 /// Compares the interpreter with one other way of running, since each takes milliseconds.
 fn compare(seed: u16, play: impl Fn(Translation, &mut Debugger) -> Transcript) {
+    if seed % 8 == 3 {
+        let [(interpreted, seen), (other, also_seen)] =
+            [Translation::Off, Translation::Eager].map(|way| {
+                let mut debugger = Debugger::default().observing();
+                (play(way, &mut debugger).without_times(), debugger.observer.map(|it| it.digest()))
+            });
+        assert_eq!(seen, also_seen);
+        return interpreted.assert_same(&other, "observed");
+    }
     let (way, other) = match seed % 8 {
         0 => ("debugged", play(Translation::Eager, &mut Debugger::new(seed.into()))),
         1 | 2 => ("translated late", play(Translation::Hot, &mut Debugger::default())),

@@ -96,6 +96,7 @@ fn operation(instruction: &Instruction) -> Option<Operation> {
 }
 
 /// How many instructions of each class have retired in ring 0, and in the outer rings.
+#[derive(Clone)]
 #[repr(transparent)]
 pub(crate) struct Totals([[u64; CLASSES]; 2]);
 

@@ -14,6 +14,7 @@ use x86::{Features, MAX_INSTRUCTION_LENGTH, PHYSICAL_BITS, Physical};
 use crate::core::Core;
 use crate::decode::{OpMaker, decoder};
 use crate::memory::Ram;
+use crate::observe::{Piece, Shape, Shapes};
 use crate::op::{Op, flags_are_dead};
 use crate::retired::{BranchKind, Counts};
 use crate::translate::host_traps_simd;
@@ -34,8 +35,10 @@ impl Variant {
     const TRACES_ACCESSES: u8 = 1 << 2;
     const COUNTS_ARITHMETIC: u8 = 1 << 3;
     const UNMASKED_SIMD: u8 = 1 << 4;
+    /// Never without [`Self::TRACES_ACCESSES`].
+    const HAS_OBSERVER: u8 = 1 << 5;
     /// From here on is how often 64 is halved to give the bitness.
-    const BITNESS_SHIFT: u32 = 5;
+    const BITNESS_SHIFT: u32 = 6;
 
     #[cfg(test)]
     pub fn all_in_64_bit_mode() -> impl Iterator<Item = Self> {
@@ -52,6 +55,7 @@ impl Variant {
         let unmasked = core.arch.fpu.mxcsr & MASKS != MASKS && is_user && host_traps_simd();
         Self(
             (u8::from(is_user) * Self::USER)
+                | (u8::from(core.run.has_observer) * Self::HAS_OBSERVER)
                 | (u8::from(unmasked) * Self::UNMASKED_SIMD)
                 | (u8::from(core.run.limits.trace_branches) * Self::TRACES_BRANCHES)
                 | (u8::from(core.run.limits.trace_accesses) * Self::TRACES_ACCESSES)
@@ -82,6 +86,10 @@ impl Variant {
 
     pub fn has_unmasked_simd(self) -> bool {
         self.0 & Self::UNMASKED_SIMD != 0
+    }
+
+    pub fn has_observer(self) -> bool {
+        self.0 & Self::HAS_OBSERVER != 0
     }
 
     pub fn bitness(self) -> u8 {
@@ -152,6 +160,8 @@ pub(crate) struct Block {
     pub key: Key,
     /// Where its ops start, or [`EVICTED`].
     first_op: u32,
+    /// Where their shapes start, or [`EVICTED`] until those are first needed.
+    first_shape: u32,
     pub page: CodePage,
     cycles: u16,
     /// How often the interpreter has run it, and how often its last instruction then branched.
@@ -203,6 +213,7 @@ pub(crate) struct Blocks {
     /// A direct-mapped front to `by_key`, whose entries are checked against the block.
     recent: Box<[u32; RECENT_SLOTS]>,
     pub maker: OpMaker,
+    pub shapes: Shapes,
     /// An instruction at one of these offsets in any page is a block of its own, to be stepped.
     pub breakpoint_offsets: Vec<u64>,
     /// So is one at any of these addresses.
@@ -222,6 +233,7 @@ impl Blocks {
             pages_numbered: 0,
             recent: Box::new([0; RECENT_SLOTS]),
             maker: OpMaker::new(Features::V2),
+            shapes: Shapes::new(),
             breakpoint_offsets: Vec::new(),
             breakpoints: Vec::new(),
         }
@@ -257,13 +269,42 @@ impl Blocks {
         (block, ops)
     }
 
+    /// What translated code records of a block. No code may be stale.
+    pub fn piece(&mut self, index: usize, ram: &Ram, features: Features) -> Piece {
+        self.open(index, ram);
+        let block = &mut self.blocks[index];
+        let (physical, count) = (block.key.physical(), usize::from(block.instructions));
+        if block.first_shape == EVICTED {
+            let bytes = &mut [0; Self::MAX_BYTES][..block.length.into()];
+            ram.read(physical, bytes);
+            let instructions = decoder(features, block.key.variant().bitness(), bytes, 0);
+            let ops = &self.ops[block.first_op as usize..][..count];
+            block.first_shape = self.shapes.add(instructions.into_iter().zip(ops));
+        }
+        Piece::new(block.first_shape, count, block.page, physical)
+    }
+
+    pub fn open_with_shapes(
+        &mut self,
+        index: usize,
+        ram: &Ram,
+        features: Features,
+    ) -> (&mut Block, &[Op], &[Shape]) {
+        let piece = self.piece(index, ram, features);
+        let block = &mut self.blocks[index];
+        let ops = &self.ops[block.first_op as usize..][..block.instructions.into()];
+        (block, ops, self.shapes.of(piece))
+    }
+
     #[inline(always)]
     pub fn get_mut(&mut self, index: usize) -> &mut Block {
         &mut self.blocks[index]
     }
 
     pub fn is_full(&self) -> bool {
-        self.blocks.len() == MAX_BLOCKS || self.pages_numbered == CodePage::LIMIT
+        self.blocks.len() == MAX_BLOCKS
+            || self.pages_numbered == CodePage::LIMIT
+            || self.shapes.is_full()
     }
 
     pub fn is_breakpoint(&self, physical: Physical) -> bool {
@@ -274,13 +315,12 @@ impl Blocks {
     /// Has the instruction at this address stepped from now on, and returns false if it was already.
     /// Otherwise the code of its page must be dropped.
     pub fn add_breakpoint(&mut self, physical: Physical) -> bool {
-        /// One that is forgotten is added again when it next matters.
+        /// More than four debug registers can cover. One that is forgotten is added again in time.
         const KEPT: usize = 64;
         let is_new = !self.breakpoints.contains(&physical);
-        if is_new {
-            self.breakpoints.truncate(KEPT - 1);
-            self.breakpoints.insert(0, physical);
-        }
+        self.breakpoints.retain(|&other| other != physical);
+        self.breakpoints.truncate(KEPT - 1);
+        self.breakpoints.insert(0, physical);
         is_new
     }
 
@@ -289,6 +329,7 @@ impl Blocks {
         let index = self.blocks.len();
         let page = self.by_page.entry(key.physical().page()).or_insert_with(|| {
             self.pages_numbered += 1;
+            self.shapes.frames.push(key.physical().page());
             Page { number: CodePage((self.pages_numbered - 1) as u16), blocks: Vec::new() }
         });
         page.blocks.push(index as u32);
@@ -352,6 +393,7 @@ impl Blocks {
         Block {
             key,
             first_op: first_op as u32,
+            first_shape: EVICTED,
             page,
             cycles: counts.cycles as u16,
             heat: 0,
@@ -362,7 +404,10 @@ impl Blocks {
             length,
             branch,
             alone,
-            ignores_flags: !alone && flags_are_dead(&self.ops[first_op..]),
+            // An observer can end a run at any instruction.
+            ignores_flags: !alone
+                && !key.variant().has_observer()
+                && flags_are_dead(&self.ops[first_op..]),
             untranslatable: false,
         }
     }
@@ -381,6 +426,7 @@ impl Blocks {
     pub fn start_afresh(&mut self) {
         self.ops.clear();
         self.blocks.clear();
+        self.shapes.clear();
         self.pages_numbered = 0;
     }
 

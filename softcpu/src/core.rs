@@ -3,12 +3,13 @@
 use std::mem::MaybeUninit;
 use std::ops::{Deref, DerefMut};
 
-use x86::{Features, Linear, State};
+use x86::{Features, Linear, Physical, State};
 
 use crate::arch::Arch;
 use crate::exit::{Reply, Request};
 use crate::fault::{Fault, GP, Result, require};
-use crate::memory::{Ram, Tlb};
+use crate::memory::{Displaced, Ram, Tlb};
+use crate::observe::Shape;
 use crate::op::Op;
 use crate::retired::Records;
 use crate::run::Run;
@@ -27,6 +28,8 @@ pub(crate) struct Core<T = Tlb> {
     pub records: Records,
     /// Held by the selected core, and empty in the others. The TLB points into it.
     pub ram: Ram,
+    /// What filling the data TLB has changed since a checkpoint.
+    pub displaced: Vec<Displaced>,
     pub frame: Frame,
     pub tlb: T,
 }
@@ -85,6 +88,8 @@ pub(crate) struct Flight {
     pub accessed: u8,
     /// The traced accesses from here on are dropped if it does not retire.
     pub first_access: usize,
+    /// Its shape and its address, if an observer is to see it.
+    pub observed: (Shape, Physical),
 }
 
 impl Core {
@@ -98,6 +103,7 @@ impl Core {
             flight: Flight::default(),
             records: Records::default(),
             ram: Ram::default(),
+            displaced: Vec::new(),
             tlb: [],
         };
         // The TLB is too large for a stack, and its untouched pages should cost nothing.
@@ -114,7 +120,7 @@ impl Core {
 
     pub fn set_state(&mut self, state: &State) {
         self.arch = Arch::new(state);
-        self.flight = Flight::default();
+        (self.flight, self.records.delivered) = (Flight::default(), false);
         self.tlb.flush_all();
     }
 

@@ -11,6 +11,7 @@ use crate::blocks::Blocks;
 use crate::core::{BoxedCore, Core};
 use crate::exit::{Exit, Limits, Reply};
 use crate::memory::{Intent, Ram};
+use crate::observe::Observer;
 use crate::retired::{Retired, Trace};
 use crate::rewind::Checkpoint;
 use crate::statistics::Statistics;
@@ -112,8 +113,7 @@ impl Cpu {
 
     /// RDTSC gives `tsc` plus the cycles that retire from now on.
     pub fn set_tsc(&mut self, tsc: u64) {
-        self.core.records.tsc_base =
-            self.core.records.tsc_base.wrapping_add(tsc.wrapping_sub(self.core.records.tsc()));
+        self.core.records.set_tsc(tsc);
     }
 
     /// Runs until a limit is reached or the embedder is needed.
@@ -122,9 +122,18 @@ impl Cpu {
     ///
     /// If an instruction is waiting for [`Self::reply`].
     pub fn run(&mut self, limits: &Limits) -> Exit {
+        self.run_before(None, limits)
+    }
+
+    /// Likewise, and an observer may end the run sooner. It takes the place of a trace of accesses,
+    /// and gives the time. Give [`Self::reply_before`] and [`Self::resume`] the same one.
+    pub fn run_before(&mut self, observer: Option<&mut dyn Observer>, limits: &Limits) -> Exit {
         assert!(self.core.flight.waiting.is_none(), "an instruction is waiting for a reply");
-        self.core.run.limits = *limits;
-        self.run_to_limits()
+        let run = &mut self.core.run;
+        run.has_observer = observer.is_some();
+        run.limits =
+            Limits { trace_accesses: limits.trace_accesses || run.has_observer, ..*limits };
+        self.run_to_limits(observer)
     }
 
     /// Answers an [`Exit::Request`] and goes on with that instruction, but with no other.
@@ -133,9 +142,18 @@ impl Cpu {
     ///
     /// If no instruction is waiting.
     pub fn reply(&mut self, reply: Reply) -> Exit {
+        self.reply_before(None, reply)
+    }
+
+    pub fn reply_before(&mut self, observer: Option<&mut dyn Observer>, reply: Reply) -> Exit {
         let op = self.core.flight.waiting.take().expect("an instruction is waiting for a reply");
         self.core.flight.replies.push(reply);
-        self.core.step(&op).exit().unwrap_or(Exit::Yield)
+        let (shape, physical) = self.core.flight.observed;
+        let step = match observer {
+            Some(observer) => self.core.step_observed(&op, shape, physical, observer),
+            None => self.core.step(&op),
+        };
+        step.exit().unwrap_or(Exit::Yield)
     }
 
     /// What has retired since the last call.

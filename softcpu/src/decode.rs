@@ -74,6 +74,9 @@ impl OpMaker {
         }
         self.met_lzcnt |= instruction.mnemonic() == Mnemonic::Bsr && instruction.has_rep_prefix();
         op.traits = self.memory_traits(instruction) | flag_traits(instruction);
+        if op.is(Op::LOADS | Op::STORES) && !exec::is_hint(instruction) {
+            op.traits |= Op::REACHES_MEMORY;
+        }
         fill_operands(instruction, &mut op);
         op.handler = exec::decode(instruction, &mut op).unwrap_or_else(|| {
             op.traits |= Op::ALONE;

@@ -56,6 +56,8 @@ impl Op {
     pub const REPLACES_FLAGS: u8 = 1 << 4;
     /// It cannot fail, and has nothing to do with the status flags.
     pub const PASSES_FLAGS: u8 = 1 << 5;
+    /// It loads, stores or flushes, whether or not that counts.
+    pub const REACHES_MEMORY: u8 = 1 << 6;
     /// The top byte of [`Self::imm`] is the number of its [`Arithmetic`].
     const ARITHMETIC: u8 = 1 << 7;
 

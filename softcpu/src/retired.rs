@@ -4,6 +4,7 @@ use x86::{Linear, Physical};
 
 use crate::arithmetic::Totals;
 use crate::decode::missing::MissingInstruction;
+use crate::observe::Piece;
 
 /// Totals over retired instructions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -109,6 +110,8 @@ pub struct Access {
     pub user: bool,
     /// Whether this is its instruction's first access of this kind.
     pub first: bool,
+    /// Whether it is its instruction's last. Only an observer is told.
+    pub last: bool,
 }
 
 /// The records that [`Limits`](crate::Limits) asked for, oldest first.
@@ -127,9 +130,17 @@ pub(crate) struct Records {
     pub trace: Trace,
     pub arithmetic: Totals,
     pub missing: Option<MissingInstruction>,
+    /// The blocks of a stay in translated code, for an observer.
+    pub pieces: Vec<Piece>,
+    /// An event has been delivered since an observer last saw an instruction.
+    pub delivered: bool,
 }
 
 impl Records {
+    pub fn set_tsc(&mut self, tsc: u64) {
+        self.tsc_base = self.tsc_base.wrapping_add(tsc.wrapping_sub(self.tsc()));
+    }
+
     /// Exact between blocks only.
     #[inline]
     pub fn tsc(&self) -> u64 {

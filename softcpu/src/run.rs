@@ -1,6 +1,6 @@
 //! The run loop: events between instructions, then whole blocks while the limits allow.
 
-use x86::{Physical, Rflags, Shadow, Vector};
+use x86::{Dr7, Physical, Rflags, Shadow, Vector};
 
 use crate::arch::RIP;
 use crate::blocks::{Key, Variant};
@@ -10,6 +10,7 @@ use crate::exit::{Exit, Limits};
 use crate::fault::Result;
 use crate::interrupt::Event;
 use crate::memory::Intent;
+use crate::observe::Observer;
 use crate::op::Op;
 use crate::retired::BranchKind;
 use crate::step::Step;
@@ -28,7 +29,10 @@ pub(crate) const MAX_ITERATIONS: u64 = 1 << 20;
 /// What decides how a processor runs, and when it stops.
 pub(crate) struct Run {
     /// Every access takes the slow path, where it is traced and checked.
-    pub observed: bool,
+    pub checks_accesses: bool,
+    pub has_observer: bool,
+    /// How far translated code may next run ahead of the observer.
+    pub lead: u64,
     /// No block is running, so decoded code may be overwritten.
     pub stepping: bool,
     pub limits: Limits,
@@ -43,7 +47,9 @@ pub(crate) struct Run {
 impl Default for Run {
     fn default() -> Self {
         Self {
-            observed: false,
+            checks_accesses: false,
+            has_observer: false,
+            lead: 0,
             stepping: true,
             limits: Limits::cycles(0),
             deadline: Deadline::default(),
@@ -64,7 +70,7 @@ struct Deadline {
 impl Deadline {
     fn new(core: &Core) -> Self {
         let limits = &core.run.limits;
-        let traced = limits.trace_branches || limits.trace_accesses;
+        let traced = limits.trace_branches || limits.trace_accesses && !core.run.has_observer;
         let cycles = limits.cycles.min(if traced { MAX_TRACED_CYCLES } else { MAX_CYCLES });
         let spent = core.records.retired.rings.map(|ring| ring.cycles);
         let rings = [0, 1].map(|ring| spent[ring].saturating_add(limits.ring_cycles[ring].max(1)));
@@ -82,7 +88,7 @@ impl Deadline {
 }
 
 impl Cpu {
-    pub(crate) fn run_to_limits(&mut self) -> Exit {
+    pub(crate) fn run_to_limits(&mut self, observer: Option<&mut dyn Observer>) -> Exit {
         self.core.run.deadline = Deadline::new(&self.core);
         (self.core.run.deliveries, self.core.run.iterations) = (0, 0);
         if let Some(vector) = self.core.arch.sys.interrupt.take()
@@ -90,10 +96,10 @@ impl Cpu {
         {
             return exit;
         }
-        self.run_on()
+        self.run_on(observer)
     }
 
-    pub(crate) fn run_on(&mut self) -> Exit {
+    pub(crate) fn run_on(&mut self, mut observer: Option<&mut dyn Observer>) -> Exit {
         let deadline = self.core.run.deadline;
         loop {
             if let Some(exit) = self.core.take_nmi() {
@@ -113,10 +119,13 @@ impl Cpu {
             if budget > 0 && core.run.debugger.stop.is_some() {
                 return Exit::Stopped;
             }
-            core.run.observed = core.run.limits.trace_accesses || core.checks_alignment();
-            if budget > 0
-                && let Some(exit) = self.run_blocks(budget)
-            {
+            core.run.checks_accesses = core.run.limits.trace_accesses || core.checks_alignment();
+            let exit = match &mut observer {
+                _ if budget == 0 => None,
+                Some(observer) => self.run_observed(budget, *observer),
+                None => self.run_blocks(budget),
+            };
+            if let Some(exit) = exit {
                 return exit;
             }
             if deadline.budget(&self.core) == 0
@@ -129,14 +138,12 @@ impl Cpu {
     }
 
     /// Runs code in the current mode, until something happens that the outer loop must see.
-    fn run_blocks(&mut self, budget: u64) -> Option<Exit> {
+    pub(crate) fn run_blocks(&mut self, budget: u64) -> Option<Exit> {
         let privilege = self.core.arch.privilege();
         let end = self.core.records.retired.rings[privilege].cycles + budget;
         let once = self.core.must_step_once();
         let mut variant = Variant::of(&self.core);
-        let arch = &self.core.arch;
-        let translatable =
-            (arch.bitness() == 64 || arch.is_flat()) && !once && !self.core.checks_alignment();
+        let translatable = self.core.suits_translation() && !once;
         let armed = self.core.breakpoint_addresses().next().is_some();
         let mut next = Next::Far;
         loop {
@@ -166,13 +173,16 @@ impl Cpu {
             let (block, ops) = self.blocks.open(index, &core.ram);
             let Some(first) = ops.first() else { return self.step_uncached() };
             // Stepping is slow, so it goes no further than the instruction that bailed out.
-            if block.alone || once || bailed && core.run.observed {
+            if block.alone || once || bailed && core.run.checks_accesses {
                 return core.step_unless_trapped(first);
             }
             block.heat = block.heat.saturating_add(1);
             let (counts, from) = (block.counts(), core.arch.linear_ip());
             let fall_through = from + block.length.into();
-            if counts.cycles >= left || core.run.observed || !core.can_fetch(block.length.into()) {
+            if counts.cycles >= left
+                || core.run.checks_accesses
+                || !core.can_fetch(block.length.into())
+            {
                 let exit = core.step_through(ops, end);
                 block.taken =
                     block.taken.saturating_add((core.arch.linear_ip() != fall_through).into());
@@ -201,30 +211,45 @@ impl Cpu {
     /// Runs the region that starts with this block, if it has or now deserves one.
     #[inline(always)]
     fn run_translated(&mut self, index: usize, budget: u64, arrival: Next) -> Option<Next> {
-        let translator = self.translator.as_mut()?;
+        match self.has_region(index, arrival) {
+            Some(has) => has.then(|| self.run_region(index, budget)),
+            None => Some(arrival),
+        }
+    }
+
+    /// Whether this block has a region, or now gets one. `None` if all blocks have been dropped.
+    #[inline(always)]
+    pub(crate) fn has_region(&mut self, index: usize, arrival: Next) -> Option<bool> {
+        let Some(translator) = self.translator.as_mut() else { return Some(false) };
         if translator.is_full() {
             self.flush_full_caches();
-            return Some(arrival);
+            return None;
         }
-        if !translator.has(index) {
-            let block = self.blocks.get(index);
-            if block.heat < translator.threshold || block.untranslatable || !translator.has_room() {
-                return None;
-            }
-            let (blocks, statistics) = (&mut self.blocks, &mut self.statistics);
-            if !translator.translate(index, arrival, blocks, &self.core, statistics) {
-                blocks.get_mut(index).untranslatable = true;
-                return None;
-            }
+        if translator.has(index) {
+            return Some(true);
         }
         let block = self.blocks.get(index);
-        Some(translator.run(index, block, &mut self.core, budget, &mut self.statistics))
+        if block.heat < translator.threshold || block.untranslatable || !translator.has_room() {
+            return Some(false);
+        }
+        let (blocks, statistics) = (&mut self.blocks, &mut self.statistics);
+        let is_translated = translator.translate(index, arrival, blocks, &self.core, statistics);
+        blocks.get_mut(index).untranslatable = !is_translated;
+        Some(is_translated)
+    }
+
+    #[inline(always)]
+    pub(crate) fn run_region(&mut self, index: usize, budget: u64) -> Next {
+        let translator = self.translator.as_mut().expect("the block has a region");
+        translator.run(index, self.blocks.get(index), &mut self.core, budget, &mut self.statistics)
     }
 
     /// Sees to it that each instruction breakpoint in the page of RIP is at a block of its own.
-    #[cold]
-    fn isolate_breakpoints(&mut self) -> Result {
+    pub(crate) fn isolate_breakpoints(&mut self) -> Result {
         let core = &mut *self.core;
+        if !core.arch.sys.dr7.has_any(Dr7::ENABLES) {
+            return Ok(());
+        }
         let ip = core.arch.linear_ip();
         for address in core.breakpoint_addresses().filter(|address| address.page() == ip.page()) {
             let page = core.physical_address(ip, Intent::Fetch, core.arch.privilege())?.page();
@@ -238,7 +263,7 @@ impl Cpu {
 
     /// The block at RIP, unless that is outside RAM.
     #[inline(always)]
-    fn block_at_rip(&mut self, variant: Variant) -> Result<Option<usize>> {
+    pub(crate) fn block_at_rip(&mut self, variant: Variant) -> Result<Option<usize>> {
         let core = &mut *self.core;
         let physical =
             core.physical_address(core.arch.linear_ip(), Intent::Fetch, core.arch.privilege())?;
@@ -301,6 +326,11 @@ impl Cpu {
 
 impl Core {
     #[inline(always)]
+    pub fn suits_translation(&self) -> bool {
+        (self.arch.bitness() == 64 || self.arch.is_flat()) && !self.checks_alignment()
+    }
+
+    #[inline(always)]
     fn take_nmi(&mut self) -> Option<Exit> {
         let sys = &mut self.arch.sys;
         if !sys.nmi_pending || sys.nmi_blocked || sys.shadow != Shadow::None {
@@ -334,14 +364,18 @@ impl Core {
             if let Step::Diverted(exit) = self.step(op) {
                 return exit;
             }
-            if self.records.retired.rings[self.arch.privilege()].cycles >= end
-                || self.run.iterations >= MAX_ITERATIONS
-                || !self.ram.stale_pages.is_empty()
-                || self.run.debugger.stop.is_some()
-            {
+            if self.must_leave_block(end) {
                 break;
             }
         }
         None
+    }
+
+    #[inline(always)]
+    pub fn must_leave_block(&self, end: u64) -> bool {
+        self.records.retired.rings[self.arch.privilege()].cycles >= end
+            || self.run.iterations >= MAX_ITERATIONS
+            || !self.ram.stale_pages.is_empty()
+            || self.run.debugger.stop.is_some()
     }
 }

@@ -10,6 +10,7 @@ use crate::core::Core;
 use crate::cpu::Cpu;
 use crate::exit::Exit;
 use crate::fault::{Fault, Result, require};
+use crate::observe::Observer;
 use crate::op::Op;
 
 /// What stops one processor. Addresses need not be mapped yet.
@@ -63,6 +64,11 @@ impl Debugger {
         }
     }
 
+    /// An instruction has retired, though the time may not show it.
+    pub fn note_progress(&mut self) {
+        self.passed = None;
+    }
+
     /// The first watchpoint that an access hits.
     #[inline(always)]
     pub fn watchpoint(&self, linear: Linear, size: u64, write: bool) -> Option<Watchpoint> {
@@ -87,11 +93,17 @@ impl Core {
     /// Steps an instruction that may have a breakpoint.
     #[inline(always)]
     pub fn step_unless_trapped(&mut self, op: &Op) -> Option<Exit> {
-        if !self.run.debugger.traps.breakpoints.is_empty() && self.meets_breakpoint() {
-            return Some(Exit::Stopped);
+        if self.is_trapped() { Some(Exit::Stopped) } else { self.step(op).exit() }
+    }
+
+    /// Whether the instruction at RIP has a breakpoint. If not, it must be stepped next.
+    #[inline(always)]
+    pub fn is_trapped(&mut self) -> bool {
+        let meets = !self.run.debugger.traps.breakpoints.is_empty() && self.meets_breakpoint();
+        if !meets {
+            self.run.debugger.note_step();
         }
-        self.run.debugger.note_step();
-        self.step(op).exit()
+        meets
     }
 
     #[cold]
@@ -147,7 +159,7 @@ impl Cpu {
 
     /// Goes on with the run that ended in [`Exit::Stopped`], to the same limits. Take the stop
     /// first, and leave [`Self::take_retired`] and the trace until the run is over.
-    pub fn resume(&mut self) -> Exit {
-        self.run_on()
+    pub fn resume(&mut self, observer: Option<&mut dyn Observer>) -> Exit {
+        self.run_on(observer)
     }
 }

@@ -3,13 +3,15 @@
 use std::ops::RangeInclusive;
 
 use crate::counter::{FIRST_FIXED_BIT, MAX_GENERAL};
-use crate::model::{Model, PebsFormat, Perfmon, Vendor};
+use crate::model::{CacheGeometry, Caches, Model, PebsFormat, Perfmon, Vendor};
 use crate::registers::{PerfCapabilities, low_bits};
 
 /// Linux probes a counter with a 16-bit pattern, and cannot form a mask of 64 bits.
 const WIDTHS: RangeInclusive<u32> = 16..=63;
 /// Far more than any processor's. Interrupts wait for a skidding PMI, so it cannot be endless.
 const LONGEST_SKID: u32 = 1_000_000;
+const CACHE_SIZES: RangeInclusive<u64> = 4 << 10..=128 << 20;
+const MOST_WAYS: u32 = 32;
 
 /// A [`Model`], and how its PMU departs from the real one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +22,8 @@ pub struct Config {
     full_width_writes: bool,
     /// The least and the most.
     skid: [u32; 2],
+    caches: Caches,
+    timed: bool,
 }
 
 /// A departure that the model's registers cannot express.
@@ -41,6 +45,12 @@ pub enum ConfigError {
     /// The skid's range is empty.
     #[error("the range of a skid goes from low to high: {1}..{0}, not {0}..{1}")]
     EmptySkid(u32, u32),
+    /// The model has no cache at this level.
+    #[error("{0} has no cache at level {1}")]
+    NoCache(Model, u32),
+    /// No cache of this many bytes has a number of sets that is a power of two.
+    #[error("a cache can have 4K to 128M, in a power of two times 1 to 31, not {0} bytes")]
+    CacheSize(u64),
 }
 
 fn most_counters(model: Model) -> u8 {
@@ -66,6 +76,8 @@ impl Config {
             counters: spec.counters,
             full_width_writes: spec.full_width_writes,
             skid: [0; 2],
+            caches: spec.caches,
+            timed: false,
         }
     }
 
@@ -104,6 +116,41 @@ impl Config {
         }
     }
 
+    /// Makes the data cache at a level from 1 to 3 so large, with about as many ways as before.
+    pub fn with_cache_size(mut self, level: u32, bytes: u64) -> Result<Self, ConfigError> {
+        let cache = match level {
+            1 => Some(&mut self.caches.l1d),
+            2 => Some(&mut self.caches.l2),
+            3 => self.caches.l3.as_mut(),
+            _ => None,
+        };
+        let cache = cache.ok_or(ConfigError::NoCache(self.model, level))?;
+        let lines = (bytes / u64::from(CacheGeometry::LINE)) as u32;
+        let shapes = (1..=MOST_WAYS).map(|ways| CacheGeometry { sets: lines / ways, ways });
+        let fits = |shape: &CacheGeometry| {
+            shape.sets.is_power_of_two() && u64::from(shape.bytes()) == bytes
+        };
+        let nearest = shapes.filter(|shape| CACHE_SIZES.contains(&bytes) && fits(shape));
+        let nearest = nearest.min_by_key(|shape| shape.ways.abs_diff(cache.ways));
+        *cache = nearest.ok_or(ConfigError::CacheSize(bytes))?;
+        Ok(self)
+    }
+
+    /// See [`crate::modelled`].
+    #[doc(hidden)]
+    pub fn with_timing(self, timed: bool) -> Self {
+        Self { timed, ..self }
+    }
+
+    pub(crate) fn is_timed(&self) -> bool {
+        self.timed
+    }
+
+    /// The modelled caches.
+    pub fn caches(&self) -> Caches {
+        self.caches
+    }
+
     /// The model.
     pub fn model(&self) -> Model {
         self.model
@@ -131,7 +178,7 @@ impl Config {
 
     /// One sentence for each way in which Linux is known to go wrong under these settings.
     pub fn warnings(&self) -> Vec<String> {
-        let Self { model, width, counters, full_width_writes, skid: [_, skid] } = *self;
+        let Self { model, width, counters, full_width_writes, skid: [_, skid], .. } = *self;
         let spec = model.spec();
         let intel = model.vendor() == Vendor::Intel;
         let mut warnings = Vec::new();

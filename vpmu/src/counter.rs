@@ -90,6 +90,38 @@ pub(crate) struct Filter {
 }
 
 impl Program {
+    /// Under the timing model, a condition on single cycles is a signal of its own where there is one.
+    pub fn for_timing(self, slots: u64) -> Self {
+        let Some(filter) = self.filter else { return self };
+        let has = |signal| self.signals.contains(signal);
+        let signals = match () {
+            () if filter.edge && has(Signal::Recovery) => {
+                return Self { signals: Signals::FROM_PREDICTOR, filter: None, ..self };
+            }
+            () if has(Signal::UndeliveredSlot) => Signals::of(&[Signal::FetchStall]),
+            () if has(Signal::PendingMiss) => Signals::of(&[Signal::PendingCycle]),
+            () if has(Signal::MicroOp)
+                || has(Signal::Instruction) && filter.invert && !filter.edge =>
+            {
+                let is_reached = u64::from(filter.threshold) <= slots;
+                if is_reached { Signals::of(&[Signal::BusyCycle]) } else { Signals::NONE }
+            }
+            // Intel's CYCLE_ACTIVITY has a CMASK as a part of each event's number.
+            () if self.signals.intersects(Signals::ONLY_TIMED) => self.signals,
+            () => return self,
+        };
+        let filter =
+            Some(Filter { threshold: 1, ..filter }).filter(|filter| filter.invert || filter.edge);
+        Self { signals, filter, ..self }
+    }
+
+    /// Whether it would count otherwise under the timing model. A filter on an exact event does not,
+    /// unless it counts the cycles without one.
+    pub fn depends_on_timing(&self) -> bool {
+        let counts_gaps = self.filter.is_some_and(|filter| filter.invert && !filter.edge);
+        counts_gaps || self.signals.without(Signals::EXACT) != Signals::NONE
+    }
+
     /// Whether the counter can ever move.
     pub fn counts(&self) -> bool {
         let inverted = self.filter.is_some_and(|filter| filter.invert);
@@ -160,14 +192,18 @@ impl Counter {
             match self.program.filter {
                 None if counted => total += tally.sum(self.program.signals),
                 Some(filter) if counted => total += self.filtered(filter, tally),
-                _ => self.condition &= tally.get(Signal::Cycle) == 0,
+                _ => self.condition &= tally.get(Signal::OwnCycle) == 0,
             }
         }
         total
     }
 
     fn filtered(&mut self, filter: Filter, tally: &Tally) -> u64 {
-        let cycles = tally.get(Signal::Cycle);
+        let cycles = tally.get(if self.program.depends_on_timing() {
+            Signal::Cycle
+        } else {
+            Signal::OwnCycle
+        });
         if cycles == 0 {
             return 0;
         }

@@ -76,7 +76,16 @@ pub(crate) struct Catalogue {
 }
 
 impl Catalogue {
+    /// Those that need no timing model.
     pub fn events(&self) -> impl Iterator<Item = &'static Event> + use<> {
+        self.all().filter(|event| !event.quantity.needs_timing)
+    }
+
+    pub fn timed_events(&self) -> impl Iterator<Item = &'static Event> + use<> {
+        self.all().filter(|event| event.quantity.needs_timing)
+    }
+
+    fn all(&self) -> impl Iterator<Item = &'static Event> + use<> {
         self.tables.iter().copied().flatten()
     }
 
@@ -86,13 +95,16 @@ impl Catalogue {
         code: Code,
         spec: Option<&OffcoreSpec>,
         offcore_response: [u64; 2],
+        is_timed: bool,
     ) -> Option<Signals> {
-        let Some(Event { quantity, .. }) = self.events().find(|event| event.code == code) else {
+        let Some(Event { quantity, .. }) = self.all().find(|event| event.code == code) else {
             return self.arithmetic(code);
         };
         match quantity.offcore_register {
             Some(register) => offcore(spec?, offcore_response[register]),
-            None => Some(quantity.signals),
+            None if is_timed => Some(quantity.signals),
+            None => Some(quantity.signals.without(Signals::ONLY_TIMED))
+                .filter(|_| !quantity.needs_timing),
         }
     }
 

@@ -10,6 +10,8 @@
 //! 3. [`Pmu::retire`] takes the run's totals, and writes any records to guest memory.
 //! 4. [`Pmu::take_pmi`] says whether to raise the local APIC's LVTPC interrupt.
 //!
+//! A CPU that can undo a run may also make some on trial: see [`Pmu::demand_on_trial`].
+//!
 //! A VMM that counts with the host's counters uses [`Pmu::armed`] and [`Pmu::add`] in place of
 //! the first three steps. `examples/embed.rs` shows the whole loop.
 //!
@@ -40,14 +42,18 @@ mod ds;
 mod events;
 mod lbr;
 mod model;
+#[doc(hidden)]
+pub mod modelled;
 mod msr;
 mod notice;
 mod pmu;
 mod registers;
 mod reserved;
+#[doc(hidden)]
 mod signal;
 mod skid;
 mod topdown;
+#[doc(hidden)]
 mod uarch;
 
 pub use activity::{Activity, Records};

@@ -6,6 +6,7 @@
 mod access;
 mod host;
 mod run;
+mod timed;
 mod trial;
 
 pub use host::{Armed, Meaning};
@@ -83,6 +84,8 @@ struct Active {
     accesses: bool,
     /// Whether first-level hits, the data TLB or latencies matter, and not only cache misses.
     every_access: bool,
+    /// Whether the timing model is on offer, and something depends on it.
+    timed: bool,
 }
 
 impl Pmu {
@@ -220,6 +223,7 @@ impl Pmu {
                 continue;
             }
             active.counters |= id.bit();
+            active.timed |= program.depends_on_timing();
             signals = signals.with(program.signals);
             if self.pebs_enable & pebs_capable & id.bit() != 0 {
                 active.pebs |= id.bit();
@@ -240,6 +244,7 @@ impl Pmu {
         active.arithmetic = signals.intersects(Signals::FROM_ARITHMETIC);
         active.branch_kinds = signals.intersects(Signals::BRANCH_KINDS);
         active.every_access |= signals.intersects(Signals::BEYOND_CACHE_MISSES);
+        active.timed = self.config.is_timed() && (active.timed || active.every_access);
         active.accesses = active.every_access || signals.intersects(Signals::FROM_ACCESSES);
         if let (Some(fetch_side), false) = (&mut self.fetch_side, active.fetches) {
             fetch_side.lose_track();
@@ -262,12 +267,12 @@ impl Pmu {
         let model = self.config.model();
         let intel = model.vendor() == Vendor::Intel;
         let (code, offcore) = (model.code(select), self.config.perfmon().map(|it| &it.offcore));
-        let Some(signals) = model.spec().events.signals(code, offcore, self.offcore_response)
-        else {
+        let (events, is_timed) = (&model.spec().events, self.config.is_timed());
+        let Some(signals) = events.signals(code, offcore, self.offcore_response, is_timed) else {
             self.notices.unsupported(model, code);
             return None;
         };
-        Some(Program {
+        let program = Program {
             signals,
             rings: [select.os(), select.usr()],
             interrupt: select.int(),
@@ -277,7 +282,8 @@ impl Pmu {
                 invert: select.inv() && select.cmask() != 0,
                 edge: select.edge(),
             }),
-        })
+        };
+        Some(if is_timed { program.for_timing(model.spec().slots) } else { program })
     }
 
     fn program_fixed(&mut self, number: u8) {

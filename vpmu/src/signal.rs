@@ -70,13 +70,37 @@ pub enum Signal {
     MultiplyFlop,
     DivideFlop,
     MultiplyAddFlop,
+    // The rest come only from the timing model. Lines that a prefetcher brought from there.
+    StreamedLlc,
+    StreamedRam,
+    /// A first load that found its line modified in another processor's cache.
+    LoadModified,
+    // Slots.
+    WrongPathMicroOp,
+    UndeliveredSlot,
+    // Cycles in which nothing retired, by what the next instruction waited for.
+    CoreStall,
+    L1Stall,
+    L2Stall,
+    LlcStall,
+    RamStall,
+    StoreStall,
+    FetchStall,
+    Recovery,
+    /// The micro-ops that retire, in whole cycles' worth.
+    BusyCycle,
+    /// A cycle in which some load's first-level miss is outstanding, and one for each such miss.
+    PendingCycle,
+    PendingMiss,
+    /// A cycle by the CPU's own rule, in which at most one instruction retires.
+    OwnCycle,
 }
 
-const SIGNALS: usize = Signal::MultiplyAddFlop as usize + 1;
+const SIGNALS: usize = Signal::OwnCycle as usize + 1;
 
 /// A set of signals.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Signals(u64);
+pub struct Signals(u128);
 
 impl Signals {
     pub const NONE: Self = Self(0);
@@ -100,9 +124,29 @@ impl Signals {
     /// Those of which one instruction can cause any number.
     pub const BURSTS: Self =
         Self::FROM_FETCHES.with(Self::range(Signal::FurtherLoadL1, Signal::StoreWalk));
+    pub const EXACT: Self =
+        Self::range(Signal::Instruction, Signal::Far).with(Self::FROM_ARITHMETIC);
+    pub const FIRST_LEVEL_HITS: Self =
+        Self::of(&[Signal::FetchHit, Signal::LoadL1, Signal::FurtherLoadL1, Signal::StoreL1]);
+    /// Those without which an event means nothing unless the timing model runs.
+    pub const ONLY_TIMED: Self = Self::range(Signal::LoadModified, Signal::PendingMiss);
+    /// Under that model, those that grow with time.
+    pub const OF_CYCLES: Self = Self::range(Signal::CoreStall, Signal::PendingMiss)
+        .with(Self::range(Signal::Cycle, Signal::ReferenceCycle));
+    pub const OF_SLOTS: Self = Self::of(&[
+        Signal::Slot,
+        Signal::MicroOp,
+        Signal::WrongPathMicroOp,
+        Signal::UndeliveredSlot,
+    ]);
     /// Those whose PEBS record describes a load.
-    pub const OF_LOADS: Self = Self::range(Signal::LoadL1, Signal::FurtherLoadRam)
-        .with(Self::of(&[Signal::Load, Signal::LoadStlbHit, Signal::LoadWalk]));
+    pub const OF_LOADS: Self =
+        Self::range(Signal::LoadL1, Signal::FurtherLoadRam).with(Self::of(&[
+            Signal::Load,
+            Signal::LoadStlbHit,
+            Signal::LoadWalk,
+            Signal::LoadModified,
+        ]));
     /// Those whose PEBS record describes a store.
     pub const OF_STORES: Self = Self::range(Signal::StoreL1, Signal::StoreRam).with(Self::of(&[
         Signal::Store,
@@ -129,10 +173,16 @@ impl Signals {
         Self(self.0 & other.0)
     }
 
+    pub const fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
+    #[inline]
     pub fn intersects(self, other: Self) -> bool {
         self.0 & other.0 != 0
     }
 
+    #[inline]
     pub fn contains(self, signal: Signal) -> bool {
         self.0 & 1 << signal as u8 != 0
     }
@@ -154,15 +204,15 @@ impl Tally {
         self.0[signal as usize] += 1;
     }
 
+    #[inline]
     pub fn add(&mut self, signal: Signal, times: u64) {
         self.0[signal as usize] += times;
     }
 
     /// Fills in the signals that follow from a run's totals, at `slots` issue slots a cycle.
     pub fn set_totals(&mut self, counts: &Counts, slots: u64) {
-        self.0[Signal::Cycle as usize] = counts.cycles;
-        self.0[Signal::ReferenceCycle as usize] = counts.cycles;
-        self.0[Signal::Slot as usize] = counts.cycles * slots;
+        self.set_cycles(counts.cycles, slots);
+        self.0[Signal::OwnCycle as usize] = counts.cycles;
         self.0[Signal::MicroOp as usize] = counts.instructions;
         self.0[Signal::Instruction as usize] = counts.instructions;
         self.0[Signal::Branch as usize] = counts.branches;
@@ -171,11 +221,26 @@ impl Tally {
         self.0[Signal::Store as usize] = counts.stores;
     }
 
+    fn set_cycles(&mut self, cycles: u64, slots: u64) {
+        self.0[Signal::Cycle as usize] = cycles;
+        self.0[Signal::ReferenceCycle as usize] = cycles;
+        self.0[Signal::Slot as usize] = cycles * slots;
+    }
+
+    /// Takes in what the timing model has counted. Its cycles and micro-ops replace the totals'.
+    pub fn take_modelled(&mut self, modelled: &Self, cycles: u64, slots: u64) {
+        self.set_cycles(cycles, slots);
+        self.0[Signal::MicroOp as usize] = 0;
+        self.0.iter_mut().zip(&modelled.0).for_each(|(own, more)| *own += more);
+    }
+
     pub fn get(&self, signal: Signal) -> u64 {
         self.0[signal as usize]
     }
 
     pub fn sum(&self, signals: Signals) -> u64 {
-        set_bits(signals.0).map(|signal| self.0[signal]).sum()
+        let (low, high) = self.0.split_at(u64::BITS as usize);
+        let sum = |bits, counts: &[u64]| set_bits(bits).map(|signal| counts[signal]).sum::<u64>();
+        sum(signals.0 as u64, low) + sum((signals.0 >> u64::BITS) as u64, high)
     }
 }

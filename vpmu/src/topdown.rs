@@ -1,12 +1,11 @@
 //! IA32_PERF_METRICS: how the issue slots since the register was last written divide up.
 //!
-//! The modelled pipeline never speculates or starves. Each micro-op fills one retiring slot, and
-//! every other slot is back-end bound. The other two shares come only from a written value.
+//! Each micro-op fills one retiring slot. Without the timing model, every other is back-end bound.
+
+use crate::signal::{Signal, Tally};
 
 /// The four shares add up to this.
 const WHOLE: u128 = 0xFF;
-const RETIRING: usize = 0;
-const BACKEND_BOUND: usize = 3;
 
 /// Slots that were retiring, bad speculation, front-end bound and back-end bound, in 255ths of
 /// a slot so that a written value reads back unchanged.
@@ -14,9 +13,15 @@ const BACKEND_BOUND: usize = 3;
 pub struct Metrics([u128; 4]);
 
 impl Metrics {
-    pub fn add(&mut self, slots: u64, micro_ops: u64) {
-        self.0[RETIRING] += u128::from(micro_ops) * WHOLE;
-        self.0[BACKEND_BOUND] += u128::from(slots.saturating_sub(micro_ops)) * WHOLE;
+    /// Takes in a run, with so many slots in a cycle.
+    pub fn add(&mut self, tally: &Tally, width: u64) {
+        let retiring = tally.get(Signal::MicroOp);
+        let wasted = tally.get(Signal::WrongPathMicroOp) + width * tally.get(Signal::Recovery);
+        let starved = tally.get(Signal::UndeliveredSlot);
+        let rest = tally.get(Signal::Slot).saturating_sub(retiring + wasted + starved);
+        for (share, slots) in self.0.iter_mut().zip([retiring, wasted, starved, rest]) {
+            *share += u128::from(slots) * WHOLE;
+        }
     }
 
     pub fn read(&self) -> u64 {

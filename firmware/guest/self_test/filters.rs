@@ -35,7 +35,7 @@ fn inv() {
     let pmu = Pmu::detect();
     let [under_16, cycles] = count([INSTRUCTIONS | INV | at_least(16), pmu.cycles()]);
     expect("cycles that retire under 16: all", cycles, under_16);
-    let [no_branch] = count([pmu.branches() | INV | at_least(1)]);
+    let [no_branch, cycles] = count([pmu.branches() | INV | at_least(1), pmu.cycles()]);
     expect("cycles that retire no branch", cycles - known_loop_branches(LAPS), no_branch);
 }
 

@@ -20,6 +20,7 @@ mod sandbox;
 mod self_test;
 mod shares;
 mod time;
+mod timing;
 mod translator;
 
 fn main() -> std::process::ExitCode {
@@ -44,6 +45,7 @@ fn main() -> std::process::ExitCode {
         self_test::register(suite);
         shares::register(suite);
         time::register(suite);
+        timing::register(suite);
         translator::register(suite);
     })
 }

@@ -96,7 +96,7 @@ fn repeat<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
     }
     let short = count <= BURST && core.run.iterations + count < MAX_ITERATIONS;
     // A string that is stepped from half way would trace a second first access.
-    let whole = short && (!core.run.observed || cannot_fail::<T, KIND>(core, op, count));
+    let whole = short && (!core.run.checks_accesses || cannot_fail::<T, KIND>(core, op, count));
     require(whole || core.run.stepping, Fault::Retry)?;
     let mut allowance = if core.flight.single_step { 1 } else { BURST };
     let mut first = true;
@@ -106,7 +106,7 @@ fn repeat<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
             first || allowance > 0 && core.arch.sys.pending_debug == Dr6::NONE,
             Fault::Unfinished,
         )?;
-        let traces_all = first && core.run.observed;
+        let traces_all = first && core.run.checks_accesses;
         let mut done =
             if traces_all { 0 } else { in_bulk::<T, KIND>(core, op, count.min(allowance)) };
         if done == 0 {
@@ -193,7 +193,9 @@ fn iteration<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
 fn keep_accesses_that_enter_lines<T: Word>(core: &mut Core) {
     let backward = core.arch.rflags.has(Rflags::DF);
     let mut at = core.flight.first_access;
-    while let Some(access) = core.records.trace.accesses.get(at).filter(|_| core.run.observed) {
+    while let Some(access) =
+        core.records.trace.accesses.get(at).filter(|_| core.run.checks_accesses)
+    {
         let depth = if backward { !access.linear.0 } else { access.linear.0 } % LINE_SIZE;
         if depth < T::BYTES as u64 {
             at += 1;
@@ -243,7 +245,7 @@ fn in_bulk<T: Word, const KIND: u8>(core: &mut Core, op: &Op, count: u64) -> u64
         // SAFETY: as above, for both ranges.
         unsafe { target.cast::<u8>().copy_from(with_exposed_provenance_mut(from_host), bytes) };
     }
-    if core.run.observed {
+    if core.run.checks_accesses {
         trace_lines::<T>(core, (KIND == MOVS).then_some(from), to, bytes as u64);
     }
     advance::<KIND>(core, op, bytes as u64);

@@ -32,7 +32,7 @@ impl Core {
     #[inline(always)]
     fn fast_pointer<T>(&self, linear: Linear, write: bool, privilege: Privilege) -> Option<*mut T> {
         let host = self.tlb.host_address(linear, size_of::<T>(), write, privilege)?;
-        (!self.run.observed).then(|| with_exposed_provenance_mut(host))
+        (!self.run.checks_accesses).then(|| with_exposed_provenance_mut(host))
     }
 
     #[inline(always)]
@@ -158,7 +158,7 @@ impl Core {
         size: usize,
         kind: AccessKind,
     ) -> Result {
-        if self.run.observed {
+        if self.run.checks_accesses {
             // Operands of 16 bytes and more have alignment rules of their own.
             let alignment = match size {
                 2 | 4 | 8 => size as u64,
@@ -180,7 +180,14 @@ impl Core {
             let first = self.flight.accessed & 1 << kind as u8 == 0;
             self.flight.accessed |= 1 << kind as u8;
             let user = self.arch.privilege().is_user();
-            self.records.trace.accesses.push(Access { linear, physical, kind, user, first });
+            self.records.trace.accesses.push(Access {
+                linear,
+                physical,
+                kind,
+                user,
+                first,
+                last: false,
+            });
         }
     }
 

@@ -8,7 +8,7 @@ mod tlb;
 
 pub(crate) use paging::Intent;
 pub(crate) use ram::Ram;
-pub(crate) use tlb::{TableLayout, Tlb};
+pub(crate) use tlb::{Displaced, TableLayout, Tlb};
 
 /// The unit of CLFLUSH, and of tracking which parts of a page hold decoded code.
 pub(crate) const LINE_SIZE: u64 = 64;

@@ -94,6 +94,9 @@ impl Core {
                     | PageFault::ID.when(intent == Intent::Fetch && no_execute),
             )
         })?;
+        if self.ram.keeps_originals && intent != Intent::Fetch {
+            self.displaced.push(self.tlb.displaced_by(linear, privilege));
+        }
         self.tlb.fill(linear, intent, privilege, &mapping, &self.ram);
         require(self.run.stepping || self.ram.stale_pages.is_empty(), Fault::Retry)?;
         Ok(mapping.page + linear.page_offset())

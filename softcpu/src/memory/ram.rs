@@ -24,7 +24,7 @@ pub(crate) struct Ram {
     /// The pages whose decoded code has been overwritten, for the block cache to drop.
     pub stale_pages: Vec<Physical>,
     /// Whether each page is copied before it is first written.
-    keeps_originals: bool,
+    pub keeps_originals: bool,
     /// Those pages, each with its place in `original_bytes`.
     originals: AddressMap<Physical, usize>,
     original_bytes: Vec<[u8; PAGE_SIZE as usize]>,

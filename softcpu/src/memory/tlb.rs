@@ -193,6 +193,14 @@ impl<const SHIFT: u32> LargePages<SHIFT> {
     }
 }
 
+/// All that filling the data TLB for an address can change.
+pub(crate) struct Displaced {
+    linear: Linear,
+    privilege: Privilege,
+    entry: ((Linear, Physical), usize, u8),
+    large_and_huge: [u64; 2],
+}
+
 /// Holds only integers, so that it can start as zeroed memory.
 #[repr(C, align(64))]
 pub(crate) struct Tlb {
@@ -276,6 +284,27 @@ impl Tlb {
         } else {
             data.fill(linear, to, host);
         }
+    }
+
+    pub(super) fn displaced_by(&self, linear: Linear, privilege: Privilege) -> Displaced {
+        let (data, slot) = (&self.ring(privilege).data, Table::<DATA_SLOTS>::slot(linear));
+        let entry = (data.pages[slot], data.hosts[slot], data.rights[slot]);
+        let (large, huge) = (LargePages::<21>::place(linear).0, LargePages::<30>::place(linear).0);
+        Displaced {
+            linear,
+            privilege,
+            entry,
+            large_and_huge: [self.large.0[large], self.huge.0[huge]],
+        }
+    }
+
+    /// Undoes the last fill.
+    pub fn put_back(&mut self, Displaced { linear, privilege, entry, large_and_huge }: Displaced) {
+        let (large, huge) = (LargePages::<21>::place(linear).0, LargePages::<30>::place(linear).0);
+        [self.large.0[large], self.huge.0[huge]] = large_and_huge;
+        let (data, slot) = (&mut self.ring_mut(privilege).data, Table::<DATA_SLOTS>::slot(linear));
+        data.untag(slot);
+        (data.pages[slot], data.hosts[slot], data.rights[slot]) = entry;
     }
 
     /// Notes that `page` is the one to which the code TLB has just mapped `linear`.

@@ -81,7 +81,7 @@ impl Builder {
     /// The host register that has a guest register, which is `scratch` if it must be loaded.
     pub fn read_register(&mut self, guest: u8, scratch: u8) -> u8 {
         HOST_REGISTERS[usize::from(guest)].unwrap_or_else(|| {
-            self.code.into_register(Binary::Mov, 8, scratch, home(guest));
+            self.code.onto_register(Binary::Mov, 8, scratch, home(guest));
             scratch
         })
     }
@@ -137,7 +137,7 @@ impl Builder {
         self.effective_address(address, RAX, 8);
         if let Some((guest, size)) = address.bit_offset {
             match size {
-                8 => self.code.into_register(Binary::Mov, 8, R11, home(guest)),
+                8 => self.code.onto_register(Binary::Mov, 8, R11, home(guest)),
                 _ => self.code.widen(true, 8, R11, 4, home(guest)),
             }
             let scale = size.ilog2() as u8;

@@ -172,12 +172,12 @@ impl Builder {
                 });
             }
             (Operation::Binary(binary), Rm::Guest(_), Source::Rm(spilled)) => {
-                self.code.into_register(Binary::Mov, 8, RAX, spilled);
+                self.code.onto_register(Binary::Mov, 8, RAX, spilled);
                 self.code.with_register(binary, size, first, RAX);
             }
             _ => {
                 if !basic.replaces() {
-                    self.code.into_register(Binary::Mov, 8, RAX, first);
+                    self.code.onto_register(Binary::Mov, 8, RAX, first);
                 }
                 self.emit_on(RAX, basic, second);
                 if basic.writes() {
@@ -194,7 +194,7 @@ impl Builder {
                 self.code.widen(signed, size, host, from, source);
             }
             (Operation::Binary(binary), Source::Rm(source)) => {
-                self.code.into_register(binary, size, host, source);
+                self.code.onto_register(binary, size, host, source);
             }
             (Operation::Binary(Binary::Mov), Source::Immediate(value)) if size == 4 => {
                 emit!(self.code ; mov Rd(host), value as i32);

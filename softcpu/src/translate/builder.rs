@@ -19,6 +19,7 @@ use super::section::{Condition, Section, Site};
 use super::tally::{Progress, Reserve};
 use crate::arch::RIP;
 use crate::blocks::Variant;
+use crate::op::Op;
 
 /// A point between two instructions.
 #[derive(Clone, Copy, Default)]
@@ -46,6 +47,8 @@ pub(super) struct Builder {
     pub flags: Flags,
     /// That of the flags before the current instruction.
     pub fate: Fate,
+    /// Whether that instruction writes memory.
+    pub stores: bool,
     pub vectors: Vectors,
     pub x87_on_host: bool,
     /// The host's unit is known to have the guest's state.
@@ -94,6 +97,7 @@ impl Builder {
             near_entry: 0,
             flags: Flags::default(),
             fate: Fate::default(),
+            stores: false,
             vectors: Vectors::default(),
             x87_on_host: false,
             x87_ready: false,
@@ -168,7 +172,7 @@ impl Builder {
 
     /// Emits what must be checked before `item`.
     fn begin(&mut self, item: &Item, plan: &Plan) {
-        self.fate = item.fate;
+        (self.fate, self.stores) = (item.fate, item.op.is(Op::STORES));
         if item.fate == Fate::Dead {
             self.flags = Flags::default();
         }
@@ -181,6 +185,15 @@ impl Builder {
             }
             let spent = self.test_tally();
             self.branch_to_cold(spent, Cold::Spent { offset, flags: self.flags });
+        }
+        if let Some(piece) = item.piece {
+            let at = i32::from(self.progress.pieces) * size_of_val(&piece) as i32;
+            emit!(self.code
+                ; mov rax, QWORD piece.to_bits() as i64
+                ; mov r11, [BYTE r15 + layout::NEXT_PIECE]
+                ; mov [r11 + at], rax
+            );
+            self.progress.pieces += 1;
         }
         self.start = Point { offset, progress: self.progress, flags: self.flags };
         if item.overhang() > 0 {

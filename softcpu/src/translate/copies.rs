@@ -60,6 +60,11 @@ impl Vectors {
         self.ready & other.ready == other.ready
     }
 
+    /// Call where paths meet: an upper half that is zero on this one need not be on another.
+    pub fn allow_for_upper_halves(&mut self) {
+        self.wide |= self.held.iter().any(|held| held.valid == Part::Whole);
+    }
+
     /// A host register with no copy in it, for this guest register.
     fn vacancy(&self, guest: u8, taken: u16) -> Option<u8> {
         let is_vacant =

@@ -51,7 +51,7 @@ pub(super) enum Binary {
 
 impl Section {
     /// The first operand is the register.
-    pub fn into_register(&mut self, operation: Binary, size: usize, register: u8, source: Rm) {
+    pub fn onto_register(&mut self, operation: Binary, size: usize, register: u8, source: Rm) {
         let opcode = match operation {
             Binary::Mov => 0x8A,
             Binary::Test => 0x84,
@@ -100,7 +100,7 @@ impl Section {
         match sum {
             Sum { base: Some(base), index: None, displacement: 0, .. } => {
                 if (base, size) != (register, 8) {
-                    self.into_register(Binary::Mov, size, register, Rm::Register(base));
+                    self.onto_register(Binary::Mov, size, register, Rm::Register(base));
                 }
             }
             _ => self.with_sum(size, false, &[0x8D], register, sum),

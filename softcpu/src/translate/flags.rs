@@ -159,14 +159,14 @@ impl Builder {
             Value::Immediate(value) => {
                 builder.code.with_immediate(Binary::Alu(step), size, Rm::Register(host), value);
             }
-            _ => builder.code.into_register(Binary::Alu(step), size, host, place(second, 1)),
+            _ => builder.code.onto_register(Binary::Alu(step), size, host, place(second, 1)),
         };
         match (place(first, 0), steps) {
             (Rm::Register(host), [Alu::Cmp]) => {
                 self.keeping_scratch(|builder| apply(builder, Alu::Cmp, host));
             }
             (first, _) => {
-                self.code.into_register(Binary::Mov, 8, RAX, first);
+                self.code.onto_register(Binary::Mov, 8, RAX, first);
                 steps.iter().for_each(|&step| apply(self, step, RAX));
             }
         }

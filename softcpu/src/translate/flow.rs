@@ -222,7 +222,7 @@ impl Builder {
         self.retire_flags();
         let top = self.peek_stack(1);
         let top = self.within(&top, 0, word, false);
-        self.code.into_register(Binary::Mov, word, R11, top);
+        self.code.onto_register(Binary::Mov, word, R11, top);
         self.progress.add(item.op.counts());
         let (bytes, length) = (word as i32 + item.op.imm as i32, item.op.length);
         let (start, progress) = (self.start, self.progress);

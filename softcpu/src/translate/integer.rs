@@ -115,7 +115,7 @@ impl Builder {
         let memory = self.check(Demand::of(item));
         let memory = self.free_rax(memory);
         let place = self.within(&memory, 0, size, true);
-        self.code.into_register(Binary::Mov, size, RAX, place);
+        self.code.onto_register(Binary::Mov, size, RAX, place);
         emit!(self.code ; mov [BYTE r15 + SCRATCH], rax);
         let new = self.read_register(item.op.src, RAX);
         self.code.with_register(Binary::Mov, size, place, new);
@@ -180,7 +180,7 @@ impl Builder {
         self.retire_flags();
         let memory = self.check(Demand::new(address, size, op.traits));
         let memory = self.free_rax(memory);
-        self.code.into_register(Binary::Mov, 4, RAX, home(op.src));
+        self.code.onto_register(Binary::Mov, 4, RAX, home(op.src));
         aim_at(&mut renamed.instruction, &memory);
         renamed.instruction.set_op1_register(host_register(RAX, size));
         self.emit_gated(&renamed.instruction, Some(&memory), Registers::general(RAX));
@@ -196,7 +196,7 @@ impl Builder {
         } else {
             home(place)
         };
-        self.code.into_register(Binary::Mov, size, R11, source);
+        self.code.onto_register(Binary::Mov, size, R11, source);
     }
 
     /// What a zero source does to the destination is not left to the host.

@@ -4,6 +4,7 @@ use iced_x86::{Code, Instruction, Mnemonic, OpKind};
 use x86::Gpr::{RAX, RBP, RCX, RDX, RSP};
 use x86::PAGE_SIZE;
 
+use crate::observe::Piece;
 use crate::op::{IMMEDIATE, Op};
 
 /// Where control may go after the last instruction of a block.
@@ -43,6 +44,8 @@ pub(super) struct Item {
     pub checks_tally: bool,
     /// It starts the second copy of a loop, to which the region comes back.
     pub starts_lap: bool,
+    /// It starts this block, which an observer must hear of.
+    pub piece: Option<Piece>,
     pub fate: Fate,
     pub taken: Successor,
     pub next: Successor,
@@ -58,6 +61,7 @@ impl Item {
             ignores_flags: false,
             checks_tally: false,
             starts_lap: false,
+            piece: None,
             fate: Fate::Saved,
             taken: Successor::default(),
             next: Successor::default(),

@@ -10,6 +10,7 @@ use crate::arithmetic::Totals;
 use crate::blocks::CodePage;
 use crate::core::Core;
 use crate::memory::TableLayout;
+use crate::observe::Piece;
 use crate::retired::{Access, Branch};
 
 /// The part of a core that only translated code uses. One-byte displacements reach all but its
@@ -49,6 +50,7 @@ pub(crate) struct Frame {
     /// Where the running region's first record of each kind goes.
     next_branch: usize,
     next_access: usize,
+    next_piece: usize,
     /// The most accesses that translated code may add to the trace unchecked.
     access_room: u32,
 }
@@ -71,6 +73,9 @@ impl Core {
         let branches = &mut self.records.trace.branches;
         branches.reserve(cycles);
         self.frame.next_branch = branches.spare_capacity_mut().as_mut_ptr().expose_provenance();
+        let pieces = &mut self.records.pieces;
+        pieces.reserve(if self.run.has_observer { cycles + 1 } else { 0 });
+        self.frame.next_piece = pieces.spare_capacity_mut().as_mut_ptr().expose_provenance();
         self.frame.access_room = 2 * cycles as u32;
         self.reopen_accesses();
     }
@@ -91,11 +96,13 @@ impl Core {
         let trace = &mut self.records.trace;
         let branches = self.frame.next_branch - trace.branches.as_ptr().addr();
         let accesses = self.frame.next_access - trace.accesses.as_ptr().addr();
+        let pieces = self.frame.next_piece - self.records.pieces.as_ptr().addr();
         let known = trace.accesses.len();
         // SAFETY: the caller's promise.
         unsafe {
             trace.branches.set_len(branches / size_of::<Branch>());
             trace.accesses.set_len(accesses / size_of::<Access>());
+            self.records.pieces.set_len(pieces / size_of::<Piece>());
         }
         for Access { physical, .. } in &mut trace.accesses[known..] {
             let Physical(host) = *physical;
@@ -165,6 +172,7 @@ pub(super) const TSC_AT_SLICE_END: i8 = near(offset_of!(Core, frame.tsc_at_slice
 pub(super) const TSC: i8 = near(offset_of!(Core, frame.tsc));
 pub(super) const NEXT_BRANCH: i8 = near(offset_of!(Core, frame.next_branch));
 pub(super) const NEXT_ACCESS: i8 = near(offset_of!(Core, frame.next_access));
+pub(super) const NEXT_PIECE: i8 = near(offset_of!(Core, frame.next_piece));
 pub(super) const TALLY: i32 = far(offset_of!(Core, frame.tally));
 pub(super) const HALF_VECTOR: i32 = far(offset_of!(Core, frame.half_vector));
 pub(super) const X87_IMAGE: i32 = far(offset_of!(Core, frame.x87_image));

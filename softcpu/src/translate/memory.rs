@@ -277,6 +277,9 @@ impl Builder {
             tail[0] = kind as u8;
             tail[offset_of!(Access, user) - TAIL] = self.variant.is_user().into();
             tail[offset_of!(Access, first) - TAIL] = true.into();
+            // An instruction that stores does so last.
+            let is_last = kind == AccessKind::Store || !self.stores;
+            tail[offset_of!(Access, last) - TAIL] = (is_last && self.variant.has_observer()).into();
             emit!(self.code
                 ; mov [rax + record + offset_of!(Access, physical) as i32], r11
                 ; mov DWORD [rax + record + TAIL as i32], i32::from_le_bytes(tail)

@@ -13,6 +13,7 @@ use crate::blocks::{Blocks, CodePage, Key, Variant};
 use crate::core::Core;
 use crate::decode::decoder;
 use crate::memory::Intent;
+use crate::observe::Piece;
 use crate::op::Op;
 use crate::retired::BranchKind;
 
@@ -96,6 +97,11 @@ impl Plan {
         loop {
             let first = self.items.len();
             let is_whole = self.add_block(index, blocks, core);
+            if let Some(item) = self.items.get_mut(first)
+                && self.start.variant.has_observer()
+            {
+                item.piece = Some(piece(index, item, blocks, core));
+            }
             let block = blocks.get(index);
             // A stop within a block would start a new one there, so the tally is looked at sooner.
             if let Some(item) = self.items.get_mut(first) {
@@ -139,7 +145,9 @@ impl Plan {
         let block = blocks.get(index);
         let (physical, length) = (block.key.physical(), usize::from(block.length));
         let variant = self.start.variant;
-        if blocks.is_breakpoint(physical) || length == 0 && variant.bitness() != 64 {
+        // A debugger could stop in the shadow of STI, which translated code does not keep.
+        let is_stepped = block.alone && !blocks.breakpoint_offsets.is_empty();
+        if is_stepped || blocks.is_breakpoint(physical) || length == 0 && variant.bitness() != 64 {
             return false;
         }
         let mut buffer = [0; Blocks::MAX_BYTES];
@@ -222,6 +230,15 @@ impl Plan {
         }
         is_worth_it
     }
+}
+
+/// That of a block which starts with `item`.
+fn piece(index: usize, item: &Item, blocks: &mut Blocks, core: &Core) -> Piece {
+    if item.overhang() == 0 {
+        return blocks.piece(index, &core.ram, core.features);
+    }
+    let first = blocks.shapes.add([(item.instruction, &item.op)].into_iter());
+    Piece::new(first, 1, blocks.get(index).page, blocks.get(index).key.physical())
 }
 
 pub(super) fn is_translatable(item: &Item, variant: Variant) -> bool {

@@ -386,9 +386,12 @@ extern "sysv64" fn interpret(core: &mut Core, op: &Op) -> bool {
     // SAFETY: a region that calls this has moved the pointers past whole records only.
     unsafe { core.close_trace() };
     core.begin_accesses();
+    let first = core.records.trace.accesses.len();
     let finished = (op.handler)(core, op).is_ok();
     if !finished {
         core.discard_accesses();
+    } else if core.run.has_observer {
+        core.end_accesses(op, first);
     }
     core.reopen_accesses();
     finished

@@ -40,7 +40,7 @@ impl Builder {
                 let saved = self.check(Demand::new(address, word, Op::LOADS));
                 let saved = self.within(&saved, 0, word, false);
                 self.code.lea(word, GUEST_RSP, Sum::of(RBP as u8, word as i32));
-                self.code.into_register(Binary::Mov, word, RBP as u8, saved);
+                self.code.onto_register(Binary::Mov, word, RBP as u8, saved);
             }
             _ => return false,
         }
@@ -98,7 +98,7 @@ impl Builder {
                 let place = builder.within(&words, number * word, word, false);
                 match home(op.dst) {
                     Rm::Register(host) => {
-                        builder.code.into_register(Binary::Mov, word, host, place)
+                        builder.code.onto_register(Binary::Mov, word, host, place)
                     }
                     spilled => builder.code.copy(spilled, place),
                 }

@@ -5,8 +5,9 @@
 
 use super::Constant;
 use super::builder::Builder;
-use super::layout::{NEXT_ACCESS, NEXT_BRANCH, TSC};
+use super::layout::{NEXT_ACCESS, NEXT_BRANCH, NEXT_PIECE, TSC};
 use super::section::Condition;
+use crate::observe::Piece;
 use crate::retired::{Access, Branch, Counts};
 
 const FIELD_BITS: u32 = 21;
@@ -54,6 +55,7 @@ pub(super) struct Progress {
     pub counts: [u8; 6],
     pub branch_records: u8,
     pub access_records: u8,
+    pub pieces: u8,
 }
 
 impl Progress {
@@ -131,7 +133,8 @@ impl Builder {
     pub fn keep_records(&mut self, progress: Progress) {
         let branches = (NEXT_BRANCH, usize::from(progress.branch_records) * size_of::<Branch>());
         let accesses = (NEXT_ACCESS, usize::from(progress.access_records) * size_of::<Access>());
-        for (pointer, bytes) in [branches, accesses] {
+        let pieces = (NEXT_PIECE, usize::from(progress.pieces) * size_of::<Piece>());
+        for (pointer, bytes) in [branches, accesses, pieces] {
             if bytes != 0 {
                 emit!(self.code ; add QWORD [BYTE r15 + pointer], bytes as i32);
             }

@@ -1,7 +1,7 @@
 //! Unusual code and settings must not send the CPU to its interpreter, nor change a result.
 
 use softcpu::{Exit, Translation};
-use x86::{Cr4, Dr6, Dr7, Gpr, State, mxcsr};
+use x86::{Cr4, Dr6, Dr7, Gpr, State, Xcr0, mxcsr};
 
 use crate::machine::{MAIN, Machine, PAGE, entry_for, entry_of, state};
 
@@ -94,5 +94,25 @@ fn eip_wraps_around_at_4_gib() {
         machine.put(entry_of(0), &entry_for(DATA).to_le_bytes());
         machine.put(DATA, &code!(; hlt));
         assert_eq!((machine.run(), machine.cpu.state().rip), (Exit::Halted, 1));
+    }
+}
+
+#[test]
+fn upper_halves_outlive_an_early_lap_of_a_loop_that_ends_in_vzeroupper() {
+    let program = code!(
+        ; mov edx, 7000
+        ; lap: ; vpcmpeqd ymm2, ymm2, ymm2 ; vpaddd ymm1, ymm1, ymm2 ; dec ecx ; test cl, 7 ; jz <lap
+        ; vextracti128 xmm3, ymm1, 1 ; vmovd ebx, xmm3 ; sub eax, ebx ; vzeroupper ; dec edx ; jnz <lap
+        ; hlt
+    );
+    for mut machine in Machine::each() {
+        let mut start = state(0, 64);
+        start.system.cr4 |= Cr4::OSXSAVE;
+        start.system.xcr0 = Xcr0::X87 | Xcr0::SSE | Xcr0::AVX;
+        machine.cpu.set_features(softcpu::IMPLEMENTED);
+        machine.cpu.set_state(&start);
+        machine.put(MAIN, &program);
+        // Each subtraction counts, and after every seven whole laps comes an early one.
+        assert_eq!(machine.result(), 7000 + 999);
     }
 }

@@ -19,7 +19,7 @@ fn stops(machine: &mut Machine) -> Vec<(Stop, u64, u64)> {
     while exit == Exit::Stopped {
         let state = machine.cpu.state();
         stops.push((machine.cpu.take_stop().unwrap(), state.rip, state.gpr[Gpr::RCX]));
-        exit = machine.cpu.resume();
+        exit = machine.cpu.resume(None);
     }
     assert_eq!(exit, Exit::Halted);
     stops

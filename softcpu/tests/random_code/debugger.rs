@@ -1,8 +1,10 @@
 //! A debugger that sets random traps near what the processor is doing, and looks around at each.
 
 use fastrand::Rng;
-use softcpu::{Cpu, Exit, Limits, Stop, Traps, Watchpoint};
+use softcpu::{Cpu, Exit, Limits, Observer, Reply, Stop, Traps, Watchpoint};
 use x86::{Linear, Physical};
+
+use crate::observer::Digester;
 
 /// The default one does nothing.
 #[derive(Default)]
@@ -12,6 +14,7 @@ pub struct Debugger {
     forgetting: Option<Rng>,
     /// Chooses how far a run looks ahead first.
     rewinding: Option<Rng>,
+    pub observer: Option<Digester>,
     /// At breakpoints, at watchpoints and after steps.
     pub stops: [u64; 3],
 }
@@ -31,6 +34,18 @@ impl Debugger {
         Self { rewinding: Some(Rng::with_seed(seed)), ..Self::default() }
     }
 
+    pub fn observing(self) -> Self {
+        Self { observer: Some(Digester::default()), ..self }
+    }
+
+    fn observer(&mut self) -> Option<&mut dyn Observer> {
+        self.observer.as_mut().map(|observer| observer as _)
+    }
+
+    pub fn reply(&mut self, cpu: &mut Cpu, reply: Reply) -> Exit {
+        cpu.reply_before(self.observer(), reply)
+    }
+
     /// One run, however often it stops.
     pub fn run(&mut self, cpu: &mut Cpu, limits: &Limits) -> Exit {
         if self.forgetting.as_mut().is_some_and(|rng| rng.u8(..8) == 0) {
@@ -42,10 +57,10 @@ impl Debugger {
             cpu.rewind();
         }
         self.meddle(cpu);
-        let mut exit = cpu.run(limits);
+        let mut exit = cpu.run_before(self.observer(), limits);
         while exit == Exit::Stopped {
             assert!(self.meddle(cpu), "a stop has a reason");
-            exit = cpu.resume();
+            exit = cpu.resume(self.observer());
         }
         exit
     }

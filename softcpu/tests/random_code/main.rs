@@ -8,6 +8,7 @@ mod damage;
 mod debugger;
 mod forms;
 mod machine;
+mod observer;
 mod program;
 mod regions;
 mod system;
@@ -23,7 +24,7 @@ use x86::Sreg;
 
 use crate::debugger::Debugger;
 use crate::machine::Mode;
-use crate::transcript::{Agreed, Step, agreed};
+use crate::transcript::{Agreed, Step, Transcript, agreed};
 
 const STARTS: usize = 32;
 const RUNS: usize = 24;
@@ -132,6 +133,49 @@ fn a_run_that_is_taken_back_leaves_no_mark() {
             plain.assert_same(&play(way, Debugger::rewinding(seed)), "rewound");
         }
     }
+}
+
+/// Returns how many instructions were translated.
+fn assert_observed_alike(
+    seed: u64,
+    play: impl Fn(Translation, &mut Debugger) -> Transcript,
+) -> u64 {
+    let [(interpreted, seen), others @ ..] = [
+        (Translation::Off, Debugger::default()),
+        (Translation::Eager, Debugger::default()),
+        (Translation::Hot, Debugger::forgetful(seed)),
+        (Translation::Eager, Debugger::new(seed)),
+    ]
+    .map(|(way, debugger)| {
+        let mut debugger = debugger.observing();
+        (play(way, &mut debugger).without_times(), debugger.observer.unwrap())
+    });
+    assert_eq!(seen.instructions, interpreted.statistics.interpreted);
+    for (other, also_seen) in &others {
+        interpreted.assert_same(other, "observed");
+        assert_eq!(seen.digest(), also_seen.digest());
+    }
+    others[0].0.statistics.translated
+}
+
+#[test]
+fn an_observer_sees_the_same_and_ends_runs_at_the_same_instruction() {
+    let mut translated = 0;
+    for seed in seeds().take(seeds().count().div_ceil(3)) {
+        println!("seed {seed}");
+        let mut rng = Rng::with_seed(seed);
+        let (program, image) = (regions::program(&mut rng), regions::image(&mut rng));
+        translated += assert_observed_alike(seed, |way, debugger| {
+            regions::play(&image, &program, RUNS, rng.clone(), way, debugger)
+        });
+        let mode = Mode::ALL[seed as usize % Mode::ALL.len()];
+        let image = machine::image(mode, &mut rng);
+        let starts = [(); STARTS].map(|()| machine::state(mode, &mut rng));
+        assert_observed_alike(seed, |way, debugger| {
+            system::play(&image, &starts, rng.clone(), way, debugger)
+        });
+    }
+    assert!(translated > 100 * seeds().count() as u64, "only {translated} were translated");
 }
 
 /// Each form runs in a loop of several instances, which is translated from its first lap.

@@ -83,7 +83,7 @@ pub fn play(
             let mut exit = debugger.run(&mut cpu, &limits);
             let mut replies = 0..REPLIES_PER_RUN;
             while let (Exit::Request(request), Some(_)) = (&exit, replies.next()) {
-                exit = cpu.reply(reply(*request, rng));
+                exit = debugger.reply(&mut cpu, reply(*request, rng));
             }
             let stuck =
                 matches!(exit, Exit::Shutdown | Exit::Request(_) | Exit::Unimplemented { .. });

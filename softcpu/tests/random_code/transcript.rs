@@ -40,6 +40,13 @@ pub struct Transcript {
 }
 
 impl Transcript {
+    /// Under an observer, the times of branches are its to give.
+    pub fn without_times(mut self) -> Self {
+        let branches = self.steps.iter_mut().flat_map(|step| &mut step.trace.branches);
+        branches.for_each(|branch| branch.tsc = 0);
+        self
+    }
+
     pub fn assert_same(&self, other: &Self, way: &str) {
         assert_eq!(other.statistics.refusals, 0, "the translator's check fails when {way}");
         for (number, (a, b)) in self.steps.iter().zip(&other.steps).enumerate() {

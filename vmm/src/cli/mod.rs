@@ -17,6 +17,7 @@ use vpmu::{Config, ConfigError, Model};
 
 use crate::command;
 use crate::engine::isa::InstructionSet;
+use crate::engine::soft::{Rule, TimingSettings};
 use crate::seed::Seed;
 use crate::survey::Choice;
 pub use kernel::NoKernel;
@@ -115,7 +116,12 @@ pub struct Options {
     #[arg(long, value_name = "SET", default_value = "model", ignore_case = true)]
     isa: Isa,
 
-    /// Departures from its PMU: width=BITS, counters=N, full-width-writes=on|off, skid=N or A..B
+    /// Where the software CPU's cycles come from
+    #[arg(long, value_name = "RULE", default_value = "fixed", ignore_case = true)]
+    timing: Timing,
+
+    /// Departures from its PMU: width=BITS, counters=N, full-width-writes=on|off, skid=N or A..B,
+    /// l1d=SIZE, l2=SIZE, l3=SIZE, memory-latency=CYCLES, mispredict-penalty=CYCLES
     #[arg(long, value_name = "KEY=VALUE,...", value_delimiter = ',')]
     #[arg(value_parser = Departure::parse)]
     pmu: Vec<Departure>,
@@ -176,6 +182,16 @@ enum Isa {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum Timing {
+    /// The timing model, while the guest counts an event that depends on it. That is slow
+    Auto,
+    /// The timing model, for programs that time themselves by the clock
+    Always,
+    /// A fixed cost for each instruction, as in vmm 0.1: misses and mispredictions are free
+    Fixed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Idle {
     /// Jump to the guest's next timer, so that a sleep takes no time
     Skip,
@@ -214,9 +230,12 @@ impl Options {
         Ok(())
     }
 
-    /// Only the software CPU can replay a run, skip idle time, or be debugged.
+    /// Only the software CPU can replay a run, skip idle time, model time, or be debugged.
     pub fn engine(&self) -> Choice {
-        let needs_soft = self.seed.is_some() || self.idle == Some(Idle::Skip) || self.gdb.is_some();
+        let needs_soft = self.seed.is_some()
+            || self.idle == Some(Idle::Skip)
+            || self.gdb.is_some()
+            || self.timing == Timing::Always;
         match self.engine {
             Choice::Auto if needs_soft => Choice::Soft,
             choice => choice,
@@ -233,7 +252,19 @@ impl Options {
 
     /// The PMU that `--cpu` and `--pmu` describe together.
     pub fn pmu(&self) -> Result<Config, ConfigError> {
-        self.pmu.iter().try_fold(Config::new(self.cpu), |config, departure| departure.apply(config))
+        let config = Config::new(self.cpu).with_timing(self.timing != Timing::Fixed);
+        self.pmu.iter().try_fold(config, |config, departure| departure.apply(config))
+    }
+
+    pub fn timing(&self) -> TimingSettings {
+        let rule = match self.timing {
+            Timing::Auto => Rule::Auto,
+            Timing::Always => Rule::Always,
+            Timing::Fixed => Rule::Fixed,
+        };
+        let departures =
+            self.pmu.iter().fold(Default::default(), |all, one| one.apply_to_timing(all));
+        TimingSettings { rule, departures }
     }
 }
 

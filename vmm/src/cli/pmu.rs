@@ -1,8 +1,21 @@
 //! The settings of `--pmu`.
 
+use timing::Departures;
 use vpmu::{Config, ConfigError};
 
-const KEYS: [&str; 4] = ["width", "counters", "full-width-writes", "skid"];
+const KEYS: [&str; 9] = [
+    "width",
+    "counters",
+    "full-width-writes",
+    "skid",
+    "l1d",
+    "l2",
+    "l3",
+    "memory-latency",
+    "mispredict-penalty",
+];
+/// Far more than any processor's latency or penalty.
+const MOST_CYCLES: u32 = 100_000;
 
 /// One `KEY=VALUE`: a way in which the PMU departs from the model's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,6 +24,9 @@ pub enum Departure {
     Counters(u32),
     FullWidthWrites(bool),
     Skid { least: u32, most: u32 },
+    CacheSize { level: u32, bytes: u64 },
+    MemoryLatency(u32),
+    MispredictionPenalty(u32),
 }
 
 impl Departure {
@@ -19,7 +35,20 @@ impl Departure {
         let (key, value) = text.split_once('=').unwrap_or((&text, ""));
         let (key, value) = (key.trim(), value.trim());
         let number = || value.parse().map_err(|_| format!("expected {key}=NUMBER"));
+        let cycles = || {
+            let cycles = value.parse().ok().filter(|&cycles| cycles <= MOST_CYCLES);
+            cycles.ok_or_else(|| format!("expected {key}=CYCLES, from 0 to {MOST_CYCLES}"))
+        };
+        let cache = |level| match parse_size::Config::new().with_binary().parse_size(value) {
+            Ok(bytes) => Ok(Self::CacheSize { level, bytes }),
+            Err(_) => Err(format!("expected {key}=SIZE, such as 48K or 16MiB")),
+        };
         match key {
+            "l1d" | "l1" => cache(1),
+            "l2" => cache(2),
+            "l3" => cache(3),
+            "memory-latency" => cycles().map(Self::MemoryLatency),
+            "mispredict-penalty" => cycles().map(Self::MispredictionPenalty),
             "width" => number().map(Self::Width),
             "counters" => number().map(Self::Counters),
             "full-width-writes" => match value {
@@ -45,6 +74,18 @@ impl Departure {
             Self::Counters(count) => config.with_counters(count),
             Self::FullWidthWrites(offered) => config.with_full_width_writes(offered),
             Self::Skid { least, most } => config.with_skid(least..=most),
+            Self::CacheSize { level, bytes } => config.with_cache_size(level, bytes),
+            Self::MemoryLatency(_) | Self::MispredictionPenalty(_) => Ok(config),
+        }
+    }
+
+    pub fn apply_to_timing(self, others: Departures) -> Departures {
+        match self {
+            Self::MemoryLatency(cycles) => Departures { memory_latency: Some(cycles), ..others },
+            Self::MispredictionPenalty(cycles) => {
+                Departures { misprediction_penalty: Some(cycles), ..others }
+            }
+            _ => others,
         }
     }
 }

@@ -215,7 +215,7 @@ impl Cpuid {
         const LINE: u32 = CacheGeometry::LINE;
 
         let intel = self.vendor == Vendor::Intel;
-        let caches = identity.pmu.model().caches();
+        let caches = identity.pmu.caches();
         let others = identity.cpus as u32 - 1;
         let last_level = if caches.l3.is_some() { 3 } else { 2 };
         let private =

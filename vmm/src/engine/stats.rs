@@ -15,6 +15,7 @@ pub struct Stats {
     /// With those of a boot that came from the cache.
     pub soft_instructions: u64,
     pub restored_instructions: u64,
+    pub timed_instructions: u64,
     pub soft: softcpu::Statistics,
     pub boot_cache: CacheUse,
     pub pmis: u64,
@@ -128,6 +129,11 @@ impl Stats {
             ),
             ("interpreted_instructions", "instructions interpreted", interpreted.into()),
             ("translated_instructions", "instructions in translated code", translated.into()),
+            (
+                "timed_instructions",
+                "instructions in the timing model",
+                self.timed_instructions.into(),
+            ),
             ("regions", "regions translated", regions.into()),
             ("bail_outs", "bail-outs to the interpreter", bailouts.into()),
             ("flushes", "flushes of a full code cache", flushes.into()),

@@ -73,6 +73,7 @@ impl Machine {
             kvm: self.mover.as_ref().map(|mover| mover.progress.stats.clone()),
             soft_time: self.soft.time,
             soft_instructions: self.soft.instructions,
+            timed_instructions: self.soft.timing.instructions,
             restored_instructions: self.restored_instructions,
             soft: self.soft.cpu.statistics(),
             boot_cache,

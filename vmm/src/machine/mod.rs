@@ -18,6 +18,7 @@ use crate::engine::kvm::Kvm;
 use crate::engine::mover::{Mover, Policy};
 use crate::engine::processor::Processor;
 use crate::engine::rate::Rate;
+use crate::engine::soft::TimingSettings;
 use crate::engine::soft::{Parts, Soft};
 use crate::engine::{self, Engine, Stop};
 use crate::host::{Console, Control};
@@ -31,6 +32,7 @@ pub use snapshot::Snapshot;
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
     pub pmu: vpmu::Config,
+    pub timing: TimingSettings,
     /// No more than the engine can run.
     pub isa: InstructionSet,
     pub cpus: usize,
@@ -73,7 +75,7 @@ impl Machine {
         ram: Ram,
         wiring: Wiring,
     ) -> Result<Self, engine::Error> {
-        let Config { pmu, isa, cpus, seed, date } = *config;
+        let Config { pmu, timing, isa, cpus, seed, date } = *config;
         let Wiring { console, control, timeline, moves, notes_sources } = wiring;
         let (identity, rate) = (engine.identity(pmu, isa, cpus), Rate { hz: engine.clock_hz() });
         let journal = Arc::new(Journal::default());
@@ -90,8 +92,15 @@ impl Machine {
         let devices = BoardConfig { cpus, clock_hz: rate.hz, date, pmi_masks_lvt };
         let board = Arc::new(Mutex::new(Board::new(&devices, ram.dma().clone(), console)));
         let real_idle = !engine.is_repeatable();
-        let soft =
-            Soft::new(ram.memory().clone(), &identity, control.clone(), rate, real_idle, seed);
+        let soft = Soft::new(
+            ram.memory().clone(),
+            &identity,
+            timing,
+            control.clone(),
+            rate,
+            real_idle,
+            seed,
+        );
         let mover = match engine {
             Engine::Soft => None,
             Engine::Kvm(host) => Some(Mover {

@@ -17,6 +17,7 @@ use crate::cli::{Idle, Options};
 use crate::command::Session;
 use crate::devices::MAX_PCI_DEVICES;
 use crate::engine::mover::Policy;
+use crate::engine::soft::{Rule, TimingSettings};
 use crate::engine::stats::{CacheUse, Stats};
 use crate::engine::{Engine, Stop};
 use crate::gdb;
@@ -73,9 +74,16 @@ pub fn run(mut options: Options) -> Result<Report, Error> {
     let served = shares.iter().map(|share| storage::serve(share, &dates));
     let devices = served.chain(disks.into_iter().map(Ok)).collect::<Result<Vec<_>, _>>()?;
 
+    check_timing(options, &engine);
     let isa = engine.instruction_set(options.instruction_set());
-    let config =
-        Config { pmu, isa, cpus, seed: seed.unwrap_or_default(), date: dates.rtc(has_init) };
+    let config = Config {
+        pmu,
+        timing: options.timing(),
+        isa,
+        cpus,
+        seed: seed.unwrap_or_default(),
+        date: dates.rtc(has_init),
+    };
     let parameters = Parameters {
         cpus,
         initrd: initrd.as_deref(),
@@ -226,6 +234,16 @@ fn choose_pace(options: &Options, engine: &Engine, control: &Control) {
         log::warn!("KVM runs on the host's time, so it cannot skip idle time; --engine soft can");
     }
     control.set_pacing(idle == Idle::Wait);
+}
+
+fn check_timing(options: &Options, engine: &Engine) {
+    let TimingSettings { rule, departures } = options.timing();
+    if rule == Rule::Always && !engine.is_repeatable() {
+        log::warn!("on KVM the clock is the host's, whatever --timing says; use --engine soft");
+    }
+    if rule == Rule::Fixed && departures != Default::default() {
+        log::warn!("under --timing fixed, memory-latency and mispredict-penalty change nothing");
+    }
 }
 
 fn entropy(seed: Option<Seed>) -> io::Result<Entropy> {

@@ -82,7 +82,8 @@ fn run_guest(
     let entry = Kernel::trial().load(&ram, &parameters)?;
     let (pmu, seed) = Default::default();
     let (isa, _) = InstructionSet::of(Default::default()).within(host.features);
-    let config = Config { pmu, isa, cpus: 1, seed, date: SystemTime::now() };
+    let config =
+        Config { pmu, timing: Default::default(), isa, cpus: 1, seed, date: SystemTime::now() };
     let wiring = Wiring {
         console: Box::new(console),
         control: control.clone(),

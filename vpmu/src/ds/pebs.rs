@@ -10,7 +10,7 @@ use crate::cpu::{Guest, Registers};
 use crate::lbr::{Entry, Lbr};
 use crate::model::PebsFormat;
 use crate::registers::PebsDataCfg;
-use crate::uarch::{Level, Served};
+use crate::uarch::{Level, Served, Translation};
 
 /// Where the counters' reset values begin in the management area, in [`CounterId::index`] order.
 const RESET_VALUES: u64 = 0x40;
@@ -27,12 +27,15 @@ impl MemoryInfo {
     pub fn of_load(load: &Served) -> Self {
         const STLB_MISS: u64 = 1 << 4;
         let source = match load.level {
+            // Linux's pebs_data_source has this as a snoop that hit a modified line.
+            _ if load.is_modified => 0x7,
             Level::L1 => 0x1,
             Level::L2 => 0x3,
             Level::Llc => 0x4,
             Level::Ram => 0xA,
         };
-        Self([load.linear, source | if load.walked() { STLB_MISS } else { 0 }, load.latency()])
+        let walked = load.translation == Translation::Walk;
+        Self([load.linear, source | if walked { STLB_MISS } else { 0 }, load.latency])
     }
 
     pub fn of_store(store: &Served) -> Self {

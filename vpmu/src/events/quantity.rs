@@ -11,11 +11,23 @@ pub struct Quantity {
     pub signals: Signals,
     /// The MSR_OFFCORE_RSP_x that chooses the signals, if one does.
     pub offcore_register: Option<usize>,
+    /// Without the timing model, it is unsupported.
+    pub needs_timing: bool,
 }
 
 const fn modelled(description: &'static str, signals: &[Signal]) -> Quantity {
     let signals = Signals::of(signals);
-    Quantity { description, class: Class::Modelled, signals, offcore_register: None }
+    Quantity {
+        description,
+        class: Class::Modelled,
+        signals,
+        offcore_register: None,
+        needs_timing: false,
+    }
+}
+
+const fn timed(description: &'static str, signals: &[Signal]) -> Quantity {
+    Quantity { needs_timing: true, ..modelled(description, signals) }
 }
 
 const fn exact(description: &'static str, signals: &[Signal]) -> Quantity {
@@ -43,10 +55,42 @@ pub const CYCLES: Quantity = modelled("cycles", &[Cycle]);
 pub const REFERENCE_CYCLES: Quantity = modelled("reference cycles", &[ReferenceCycle]);
 pub const SLOTS: Quantity = modelled("issue slots", &[Slot]);
 pub const MICRO_OPS: Quantity = modelled("micro-ops", &[MicroOp]);
+pub const ISSUED: Quantity =
+    modelled("micro-ops, also of wrong paths", &[MicroOp, WrongPathMicroOp]);
 pub const INSTRUCTIONS: Quantity = exact("instructions", &[Instruction]);
 pub const LOADS: Quantity = exact("loads", &[Load]);
 pub const STORES: Quantity = exact("stores", &[Store]);
 pub const LOADS_AND_STORES: Quantity = exact("loads plus stores", &[Load, Store]);
+
+pub const UNDELIVERED: Quantity =
+    modelled("slots that the front end left empty", &[UndeliveredSlot]);
+pub const FETCH_STALLS: Quantity = modelled("cycles stalled on fetching", &[FetchStall]);
+pub const RECOVERY: Quantity = modelled("cycles recovering from mispredictions", &[Recovery]);
+pub const BACK_END_STALLS: Quantity = modelled(
+    "cycles stalled in the back end",
+    &[CoreStall, L1Stall, L2Stall, LlcStall, RamStall, StoreStall],
+);
+pub const RESOURCE_STALLS: Quantity = Quantity { needs_timing: true, ..BACK_END_STALLS };
+pub const CODE_STALLS: Quantity = Quantity { needs_timing: true, ..FETCH_STALLS };
+pub const EXECUTION_STALLS: Quantity = timed(
+    "cycles stalled on loads or arithmetic",
+    &[CoreStall, L1Stall, L2Stall, LlcStall, RamStall],
+);
+pub const LOAD_STALLS: Quantity =
+    timed("cycles stalled on loads", &[L1Stall, L2Stall, LlcStall, RamStall]);
+pub const L1_MISS_STALLS: Quantity =
+    timed("cycles stalled on L1 misses", &[L2Stall, LlcStall, RamStall]);
+pub const L2_MISS_STALLS: Quantity = timed("cycles stalled on L2 misses", &[LlcStall, RamStall]);
+pub const LLC_MISS_STALLS: Quantity = timed("cycles stalled on last-level misses", &[RamStall]);
+pub const STORE_STALLS: Quantity = timed("cycles stalled on the store buffer", &[StoreStall]);
+pub const PENDING_MISSES: Quantity =
+    timed("outstanding L1 read misses, in each cycle", &[PendingMiss]);
+pub const PENDING_CYCLES: Quantity =
+    timed("cycles with an L1 read miss outstanding", &[PendingCycle]);
+pub const MODIFIED_LOADS: Quantity =
+    timed("loads of a line that another CPU has modified", &[LoadModified]);
+/// What topdown's formulas need besides.
+pub const NEVER_TIMED: Quantity = Quantity { needs_timing: true, ..NEVER };
 
 pub const BRANCHES: Quantity = exact("branches", &[Branch]);
 pub const CONDITIONAL: Quantity = exact("conditional branches", &[Conditional]);
@@ -124,13 +168,17 @@ pub const L2_HITS: Quantity = both("L2 data and instruction hits", L2_DATA_HITS,
 pub const LLC_LOADS: Quantity =
     modelled("last-level reads", &[LoadLlc, LoadRam, FurtherLoadLlc, FurtherLoadRam]);
 pub const LLC_STORES: Quantity = modelled("last-level writes", &[StoreLlc, StoreRam]);
-pub const LLC_REFERENCES: Quantity = both("last-level references", LLC_LOADS, LLC_STORES);
+const LLC_DEMANDS: Quantity = both("", LLC_LOADS, LLC_STORES);
+pub const LLC_REFERENCES: Quantity =
+    both("last-level references", LLC_DEMANDS, modelled("", &[StreamedLlc, StreamedRam]));
 pub const LLC_HITS: Quantity = modelled("last-level hits", &[LoadLlc, FurtherLoadLlc, StoreLlc]);
 pub const LLC_LOAD_MISSES: Quantity =
     modelled("last-level read misses", &[LoadRam, FurtherLoadRam]);
 pub const LLC_STORE_MISSES: Quantity = modelled("last-level write misses", &[StoreRam]);
-pub const LLC_MISSES: Quantity = both("last-level misses", LLC_LOAD_MISSES, LLC_STORE_MISSES);
-pub const PREFETCHES: Quantity = modelled("lines prefetched into the last level", &[Prefetch]);
+pub const LLC_MISSES: Quantity =
+    modelled("last-level misses", &[LoadRam, FurtherLoadRam, StoreRam, StreamedRam]);
+pub const PREFETCHES: Quantity =
+    modelled("lines prefetched into the last level", &[Prefetch, StreamedRam]);
 pub const LLC_FILLS: Quantity = both("last-level misses and prefetches", LLC_MISSES, PREFETCHES);
 
 pub const LOAD_STLB_HITS: Quantity = modelled("second-level TLB hits by reads", &[LoadStlbHit]);

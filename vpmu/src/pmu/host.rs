@@ -96,6 +96,10 @@ fn meaning(program: &Program) -> Option<Meaning> {
         (quantity::LLC_REFERENCES.signals, Meaning::CacheReferences),
         (quantity::LLC_MISSES.signals, Meaning::CacheMisses),
     ];
-    let found = MEANINGS.iter().find(|(signals, _)| *signals == program.signals);
+    // An offcore event can ask for the same without the timing model's prefetches.
+    let demanded =
+        |all: Signals| all.without(Signals::range(Signal::StreamedLlc, Signal::StreamedRam));
+    let found =
+        MEANINGS.iter().find(|(signals, _)| demanded(*signals) == demanded(program.signals));
     found.filter(|_| program.filter.is_none()).map(|&(_, meaning)| meaning)
 }

@@ -9,7 +9,7 @@ use crate::ds::pebs::{MemoryInfo, Sample};
 use crate::ds::{Buffer, bts};
 use crate::registers::{PebsDataCfg, status};
 use crate::signal::{Signal, Signals};
-use crate::uarch::{DataSide, FetchSide, Predictor};
+use crate::uarch::{DataSide, FetchSide, Predictor, Served};
 
 /// How many branches the predictor sees before those that stay in the LBR, if nothing else needs it.
 const PREDICTOR_WARM_UP: usize = 128;
@@ -59,16 +59,12 @@ impl Pmu {
         &mut self,
         mut branches: impl DoubleEndedIterator<Item = Branch> + ExactSizeIterator + Clone,
     ) {
-        let Self { active, tallies, .. } = self;
-        if active.branch_kinds {
-            for branch in branches.clone() {
-                if let Some(signal) = retirement_signal(&branch) {
-                    tallies[usize::from(branch.from_user)].note(signal);
-                }
-            }
+        if self.active.branch_kinds {
+            branches.clone().for_each(|branch| self.note_kind(&branch));
         }
+        let Self { active, tallies, .. } = self;
         if active.fetches {
-            let new = || FetchSide::new(self.config.model().caches());
+            let new = || FetchSide::new(self.config.caches());
             let fetch_side = self.fetch_side.get_or_insert_with(new);
             for branch in branches.clone() {
                 fetch_side.fetch_through(&branch, &mut tallies[usize::from(branch.from_user)]);
@@ -86,20 +82,33 @@ impl Pmu {
         }
     }
 
+    #[inline]
+    pub(super) fn note_kind(&mut self, branch: &Branch) {
+        if let Some(signal) = retirement_signal(branch) {
+            self.tallies[usize::from(branch.from_user)].note(signal);
+        }
+    }
+
     fn predict_and_record(&mut self, branches: impl Iterator<Item = Branch>) {
-        let Active { lbr, bts, .. } = self.active;
-        let predictor = self.predictor.get_or_insert_with(Predictor::new);
+        let mut predictor = self.predictor.take().unwrap_or_else(Predictor::new);
         for branch in branches {
             let missed = predictor.resolve(&branch, &mut self.tallies);
-            if lbr && branch.taken {
-                self.lbr.record(&branch, missed);
-            }
-            // Linux expects a branch across rings to be stored whichever ring is traced, and perf's
-            // decoder, which skips a buffer's last record, depends on it.
-            let traced = bts[usize::from(branch.from_user)] || bts[usize::from(branch.to_user)];
-            if traced && branch.taken {
-                self.bts.record(&branch, missed);
-            }
+            self.record(&branch, missed);
+        }
+        self.predictor = Some(predictor);
+    }
+
+    #[inline]
+    pub(super) fn record(&mut self, branch: &Branch, missed: bool) {
+        let Active { lbr, bts, .. } = self.active;
+        if lbr && branch.taken {
+            self.lbr.record(branch, missed);
+        }
+        // Linux expects a branch across rings to be stored whichever ring is traced, and perf's
+        // decoder, which skips a buffer's last record, depends on it.
+        let traced = bts[usize::from(branch.from_user)] || bts[usize::from(branch.to_user)];
+        if traced && branch.taken {
+            self.bts.record(branch, missed);
         }
     }
 
@@ -108,7 +117,7 @@ impl Pmu {
         if !self.active.accesses {
             return;
         }
-        let new = || DataSide::new(self.config.model().caches());
+        let new = || DataSide::new(self.config.caches());
         let data_side = self.data_side.get_or_insert_with(new);
         if self.active.every_access {
             data_side.serve_all(accesses, self.pebs_load_latency, &mut self.tallies);
@@ -160,13 +169,29 @@ impl Pmu {
     /// late and its PEBS records all describe that last instruction.
     pub fn retire(&mut self, rings: &[Counts; 2], last_ip: u64, guest: &mut impl Guest) {
         self.set_totals(rings);
+        self.count(rings, None, last_ip, guest);
+        if self.active.branches || self.active.accesses || self.active.arithmetic {
+            self.tallies = Default::default();
+        }
+    }
+
+    /// Moves the counters by the tallies. `last` has the last load and store, if the PMU's own
+    /// models do not.
+    #[inline]
+    pub(super) fn count(
+        &mut self,
+        rings: &[Counts; 2],
+        last: Option<[Served; 2]>,
+        last_ip: u64,
+        guest: &mut impl Guest,
+    ) {
         if self.active.arithmetic && !self.sees_arithmetic {
             self.note_unseen_arithmetic();
         }
         if self.active.metrics {
             let counted = self.counters[SLOTS_COUNTER.index()].program.rings;
             for (tally, _) in self.tallies.iter().zip(counted).filter(|(_, counted)| *counted) {
-                self.metrics.add(tally.get(Signal::Slot), tally.get(Signal::MicroOp));
+                self.metrics.add(tally, self.config.model().spec().slots);
             }
         }
 
@@ -179,13 +204,11 @@ impl Pmu {
             let Some(excess) = counter.add(events, self.config.counter_mask()) else { continue };
             overflow_interrupts |= counter.program.interrupt;
             if self.active.pebs & id.bit() != 0 {
-                pmi |= self.sample(id, excess, last_ip, guest);
+                let last = last.or(self.data_side.as_ref().map(DataSide::mark));
+                pmi |= self.sample(id, excess, last_ip, last, guest);
             } else {
                 self.overflow(id, excess);
             }
-        }
-        if self.active.branches || self.active.accesses || self.active.arithmetic {
-            self.tallies = Default::default();
         }
         if pmi || overflow_interrupts && self.skid.start(self.config.skid()) {
             self.raise_pmi();
@@ -218,7 +241,14 @@ impl Pmu {
     ///
     /// The excess counts towards the next period, so an instruction that spans several periods
     /// gets a record for each. When a record is lost, the counter stays overflowed and runs on.
-    fn sample(&mut self, id: CounterId, mut excess: u64, ip: u64, guest: &mut impl Guest) -> bool {
+    fn sample(
+        &mut self,
+        id: CounterId,
+        mut excess: u64,
+        ip: u64,
+        last: Option<[Served; 2]>,
+        guest: &mut impl Guest,
+    ) -> bool {
         let Some(perfmon) = self.config.perfmon() else { return false };
         let mask = self.config.counter_mask();
         let counter = &mut self.counters[id.index()];
@@ -229,10 +259,7 @@ impl Pmu {
             counter: id,
             eventing_ip: ip,
             registers: guest.registers(),
-            memory: self
-                .data_side
-                .as_ref()
-                .map_or_else(MemoryInfo::default, |data| memory_info(data, signals)),
+            memory: last.map_or_else(MemoryInfo::default, |last| memory_info(&last, signals)),
             lbr: &self.lbr,
         };
         let mut records = Records::default();
@@ -281,10 +308,10 @@ fn retirement_signal(branch: &Branch) -> Option<Signal> {
 }
 
 /// The memory fields for an event. They are zero unless it is of loads alone or stores alone.
-fn memory_info(data: &DataSide, signals: Signals) -> MemoryInfo {
+fn memory_info([load, store]: &[Served; 2], signals: Signals) -> MemoryInfo {
     match (signals.intersects(Signals::OF_LOADS), signals.intersects(Signals::OF_STORES)) {
-        (true, false) => MemoryInfo::of_load(&data.last_load),
-        (false, true) => MemoryInfo::of_store(&data.last_store),
+        (true, false) => MemoryInfo::of_load(load),
+        (false, true) => MemoryInfo::of_store(store),
         _ => MemoryInfo::default(),
     }
 }

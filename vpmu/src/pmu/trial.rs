@@ -1,6 +1,6 @@
 //! Runs on trial, for a CPU that can take a run back.
 
-use super::{Pmu, counters_in};
+use super::{Active, Pmu, counters_in};
 use crate::cpu::{Counts, Demand, Guest};
 use crate::uarch::{Cache, DataSide, FetchSide};
 
@@ -38,11 +38,13 @@ impl Pmu {
         is_kept
     }
 
-    /// BTS records cannot be taken back, so with those there are none.
+    /// There are none with BTS, whose records cannot be taken back, nor with an LBR whose
+    /// predictions depend on where runs end.
     fn tried_counters(&self) -> u64 {
         let may_be_rare = |id: &crate::CounterId| self.counters[id.index()].program.may_be_rare();
         let tried = counters_in(self.active.counters).filter(may_be_rare).map(|id| id.bit()).sum();
-        if self.active.bts == [false; 2] { tried } else { 0 }
+        let Active { bts, lbr, misses, .. } = self.active;
+        if bts != [false; 2] || lbr && !misses { 0 } else { tried }
     }
 
     fn caches(&mut self) -> impl Iterator<Item = &mut Cache> {

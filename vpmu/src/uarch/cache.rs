@@ -2,6 +2,7 @@
 //! made of it.
 
 use crate::model::CacheGeometry;
+use crate::signal::Signal;
 
 pub const LINE_SHIFT: u32 = CacheGeometry::LINE.trailing_zeros();
 /// The TLBs treat every page as a small one.
@@ -28,9 +29,10 @@ impl Cache {
     /// Makes `tag` the most recently used of its set. Returns whether it was there.
     #[inline]
     pub fn touch(&mut self, tag: u64) -> bool {
-        if self.set(tag)[0] == tag {
-            return true;
-        }
+        self.tags[(tag as usize & self.set_mask) * self.ways] == tag || self.promote(tag)
+    }
+
+    fn promote(&mut self, tag: u64) -> bool {
         let mut displaced = tag;
         for way in self.set_to_change(tag) {
             displaced = std::mem::replace(way, displaced);
@@ -85,6 +87,19 @@ pub enum Translation {
     Walk,
 }
 
+impl Translation {
+    /// That of a load or a store which has missed the first level.
+    #[inline]
+    pub fn signal(self, is_store: bool) -> Signal {
+        match (self == Self::Walk, is_store) {
+            (false, false) => Signal::LoadStlbHit,
+            (false, true) => Signal::StoreStlbHit,
+            (true, false) => Signal::LoadWalk,
+            (true, true) => Signal::StoreWalk,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Tlb {
     first: Cache,
@@ -92,6 +107,7 @@ pub struct Tlb {
 }
 
 impl Tlb {
+    #[allow(clippy::new_without_default, reason = "it allocates")]
     pub fn new() -> Self {
         Self {
             first: Cache::new(CacheGeometry { sets: 16, ways: 4 }),

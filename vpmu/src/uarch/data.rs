@@ -13,7 +13,7 @@ const LINES_PER_PAGE: u64 = 1 << (PAGE_SHIFT - LINE_SHIFT);
 const PAGE_NUMBER_BITS: u32 = 48 - PAGE_SHIFT;
 
 /// Where data was found. A model with two levels has no `L2`: its second level is the `Llc`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
     #[default]
     L1,
@@ -25,7 +25,7 @@ pub enum Level {
 impl Level {
     /// The signal for a load or store that is served from here.
     #[inline]
-    fn signal(self, access: &Access) -> Signal {
+    pub fn signal(self, is_store: bool, is_first: bool) -> Signal {
         use Signal::*;
         /// For further loads, first loads and stores.
         const BY_LEVEL: [[Signal; 4]; 3] = [
@@ -33,7 +33,7 @@ impl Level {
             [LoadL1, LoadL2, LoadLlc, LoadRam],
             [StoreL1, StoreL2, StoreLlc, StoreRam],
         ];
-        let row = if access.kind == AccessKind::Store { 2 } else { usize::from(access.first) };
+        let row = if is_store { 2 } else { usize::from(is_first) };
         BY_LEVEL[row][self as usize]
     }
 }
@@ -43,28 +43,25 @@ impl Level {
 pub struct Served {
     pub linear: u64,
     pub level: Level,
-    translation: Translation,
+    pub translation: Translation,
+    /// In cycles.
+    pub latency: u64,
+    /// The line came from another processor's cache.
+    pub is_modified: bool,
 }
 
-impl Served {
-    pub fn walked(&self) -> bool {
-        self.translation == Translation::Walk
-    }
-
-    /// In cycles.
-    #[inline]
-    pub fn latency(&self) -> u64 {
-        let data = match self.level {
-            Level::L1 => 4,
-            Level::L2 => 12,
-            Level::Llc => 40,
-            Level::Ram => 200,
-        };
-        data + match self.translation {
-            Translation::FirstLevel => 0,
-            Translation::SecondLevel => 8,
-            Translation::Walk => 30,
-        }
+#[inline]
+fn latency(level: Level, translation: Translation) -> u64 {
+    let data = match level {
+        Level::L1 => 4,
+        Level::L2 => 12,
+        Level::Llc => 40,
+        Level::Ram => 200,
+    };
+    data + match translation {
+        Translation::FirstLevel => 0,
+        Translation::SecondLevel => 8,
+        Translation::Walk => 30,
     }
 }
 
@@ -120,7 +117,7 @@ impl DataSide {
                 continue;
             }
             let level = if self.l1.touch(line) { Level::L1 } else { self.fill(line, tally) };
-            tally.note(level.signal(&access));
+            tally.note(level.signal(access.kind == AccessKind::Store, access.first));
             self.translate(&access, level, slow_above, tally);
         }
     }
@@ -139,7 +136,7 @@ impl DataSide {
             } else if !self.l1.touch(line) {
                 let tally = &mut tallies[usize::from(access.user)];
                 let level = self.fill(line, tally);
-                tally.note(level.signal(&access));
+                tally.note(level.signal(access.kind == AccessKind::Store, access.first));
             }
         }
     }
@@ -152,15 +149,15 @@ impl DataSide {
         let frame = access.physical >> PAGE_SHIFT;
         let translation = self.tlb.translate(frame << PAGE_NUMBER_BITS | page);
         let load = access.kind == AccessKind::Load;
-        match translation {
-            Translation::FirstLevel => {}
-            Translation::SecondLevel => tally.note(if load { LoadStlbHit } else { StoreStlbHit }),
-            Translation::Walk => tally.note(if load { LoadWalk } else { StoreWalk }),
+        if translation != Translation::FirstLevel {
+            tally.note(translation.signal(!load));
         }
-        let served = Served { linear: access.linear, level, translation };
+        let latency = latency(level, translation);
+        let served =
+            Served { linear: access.linear, level, translation, latency, is_modified: false };
         if access.first && load {
             self.last_load = served;
-            if served.latency() > slow_above {
+            if latency > slow_above {
                 tally.note(SlowLoad);
             }
         } else if access.first {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use vpmu::BranchKind::*;
+use vpmu::modelled::timed_events;
 use vpmu::{Class, Model};
 
 use crate::rig::*;
@@ -64,7 +65,8 @@ fn trying_every_event_gives_few_notices() {
 #[test]
 fn no_model_lists_an_encoding_twice() {
     for model in Model::ALL {
-        let mut encodings: Vec<_> = model.events().map(|event| event.encoding()).collect();
+        let mut encodings: Vec<_> =
+            model.events().chain(timed_events(model)).map(|event| event.encoding()).collect();
         encodings.sort_unstable();
         assert!(encodings.is_sorted_by(|a, b| a < b), "{model}");
     }
@@ -77,10 +79,12 @@ fn manual_tables() -> String {
     for models in [&[Haswell, Skylake, Icelake][..], &[Nehalem], &[Core2], &[Zen2]] {
         let mut rows = BTreeMap::new();
         for (column, model) in models.iter().enumerate() {
-            for event in model.events() {
+            let timed = timed_events(*model).map(|event| (event, true));
+            for (event, is_timed) in model.events().map(|event| (event, false)).chain(timed) {
                 let raw = event.encoding();
                 let key = (raw & !0xFF00, raw, event.name(), event.description());
                 rows.entry(key).or_insert(vec!["-"; models.len()])[column] = match event.class() {
+                    _ if is_timed => "timed",
                     Class::Exact => "exact",
                     Class::Modelled => "modelled",
                 };

@@ -8,6 +8,7 @@ mod onlooker;
 mod pace;
 mod report;
 mod saved;
+mod timed;
 mod translation;
 mod trials;
 
@@ -31,6 +32,8 @@ use crate::seed::{Seed, Stream};
 use pace::Pace;
 use report::View;
 pub use saved::Saved;
+use timed::Timing;
+pub use timed::{Rule, Settings as TimingSettings};
 use trials::Trials;
 
 /// The most cycles in a turn, when another processor wants to run. The seed chooses how many.
@@ -74,6 +77,7 @@ pub struct Soft {
     awake: u64,
     fruitless_timers: u32,
     pace: Pace,
+    pub timing: Timing,
     /// For each processor.
     trials: Vec<Trials>,
     /// The demand of a run that a debugger has stopped.
@@ -87,7 +91,8 @@ pub struct Soft {
 impl Soft {
     pub fn new(
         memory: GuestMemoryMmap,
-        &Identity { isa, cpus, .. }: &Identity,
+        &Identity { pmu, isa, cpus, .. }: &Identity,
+        timing: TimingSettings,
         control: Control,
         rate: Rate,
         real_idle: bool,
@@ -115,6 +120,7 @@ impl Soft {
             awake: 0,
             fruitless_timers: 0,
             pace: Pace::default(),
+            timing: Timing::new(timing, pmu, cpus),
             trials: vec![Trials::default(); cpus],
             suspended: None,
             missing: VecDeque::new(),
@@ -148,7 +154,7 @@ impl Soft {
 
     fn resume(&mut self, parts: &mut Parts) -> Result<(), Stop> {
         let Some(demand) = self.suspended.take() else { return Ok(()) };
-        let exit = self.cpu.resume();
+        let exit = self.cpu.resume(timed::observer(&mut self.timing.processor()));
         self.conclude(parts, exit, &demand)
     }
 
@@ -264,6 +270,13 @@ impl Soft {
         let processor = &mut parts.processors[self.current];
         let tsc = processor.tsc(self.now);
         self.cpu.set_tsc(tsc);
+        if let Some(mut model) = self.timing.choose(self.current, &processor.pmu) {
+            let view = View { cpu: &mut self.cpu, tsc };
+            let (demand, limits) = timed::begin(&mut model, &processor.pmu, view, self.now, limits);
+            let exit =
+                self.cpu.run_before(Some(&mut model), &within(limits, &demand, &processor.pmu));
+            return self.conclude(parts, exit, &demand);
+        }
         let demand = processor.pmu.demand(&mut View { cpu: &mut self.cpu, tsc });
         if let Some(stride) = self.trials[self.current].stride(&demand) {
             let bolder = processor.pmu.demand_on_trial(&mut View { cpu: &mut self.cpu, tsc });
@@ -293,7 +306,7 @@ impl Soft {
         self.account(processor, parts.board, demand);
         while let Exit::Request(request) = exit {
             let (reply, write) = self.answer(request, processor, parts.board);
-            exit = self.cpu.reply(reply);
+            exit = self.cpu.reply_before(timed::observer(&mut self.timing.processor()), reply);
             self.account(processor, parts.board, demand);
             if let Some(write) = write {
                 processor.finish_write(write, parts.board.apic(self.current));
@@ -341,8 +354,16 @@ impl Soft {
     fn account(&mut self, processor: &mut Processor, board: &mut Board, demand: &Demand) {
         let retired = self.cpu.take_retired();
         let [kernel, user] = &retired.rings;
-        self.now = self.now.saturating_add(kernel.cycles + user.cycles);
         let instructions = kernel.instructions + user.instructions;
+        let modelled = self.timing.processor().map(|mut model| {
+            timed::pass_records(&mut self.cpu, model.branches(), &mut processor.pmu);
+            model.branches().clear();
+            report::drain(&mut self.cpu);
+            Box::new(model.take_report())
+        });
+        let cycles = modelled.as_ref().map_or([kernel.cycles, user.cycles], |report| report.cycles);
+        self.now = self.now.saturating_add(cycles[0] + cycles[1]);
+        self.timing.instructions += if modelled.is_some() { instructions } else { 0 };
         self.instructions += instructions;
         self.stores += kernel.stores + user.stores;
         if user.instructions != 0 {
@@ -352,8 +373,11 @@ impl Soft {
             tracer.retired(instructions, self.now, self.cpu.rip());
         }
         if demand.counting {
-            let view = View { cpu: &mut self.cpu, tsc: processor.tsc(self.now) };
-            view.report(&retired, &mut processor.pmu);
+            let mut view = View { cpu: &mut self.cpu, tsc: processor.tsc(self.now) };
+            match modelled {
+                Some(report) => timed::retire(&retired, &report, &mut processor.pmu, &mut view),
+                None => view.report(&retired, &mut processor.pmu),
+            }
             self.now = self.now.saturating_add(processor.pmu.take_stall());
             processor.pass_on(board.apic(self.current));
         }

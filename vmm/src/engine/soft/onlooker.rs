@@ -3,8 +3,8 @@
 use vpmu::{Guest, Pmu, Registers, Unmapped};
 use x86::Linear;
 
-use super::Soft;
 use super::report::{self, View};
+use super::{Soft, timed};
 use crate::engine::processor::Processor;
 
 impl Soft {
@@ -14,11 +14,23 @@ impl Soft {
         let mut pmu = processor.pmu.clone();
         if number == self.current && self.suspended.is_some_and(|demand| demand.counting) {
             let retired = self.cpu.retired();
-            let [kernel, user] = &retired.rings;
-            let tsc = processor.tsc(self.now.saturating_add(kernel.cycles + user.cycles));
-            report::pass_records(&mut self.cpu, &mut pmu);
+            let modelled = self.timing.processor().map(|mut model| {
+                timed::pass_records(&mut self.cpu, model.branches(), &mut pmu);
+                model.report()
+            });
+            if modelled.is_none() {
+                report::pass_records(&mut self.cpu, &mut pmu);
+            }
+            let [kernel, user] =
+                modelled.as_ref().map_or(retired.rings.map(|ring| ring.cycles), |it| it.cycles);
+            let tsc = processor.tsc(self.now.saturating_add(kernel + user));
             let mut onlooker = Onlooker { view: View { cpu: &mut self.cpu, tsc }, number };
-            pmu.retire(&retired.rings.map(report::counts), retired.last_ip, &mut onlooker);
+            match modelled {
+                Some(report) => timed::retire(&retired, &report, &mut pmu, &mut onlooker),
+                None => {
+                    pmu.retire(&retired.rings.map(report::counts), retired.last_ip, &mut onlooker)
+                }
+            }
         }
         pmu
     }

@@ -55,7 +55,7 @@ pub fn try_run(cpu: &mut Cpu, pmu: &mut Pmu) -> bool {
 }
 
 #[inline]
-fn drain(cpu: &mut Cpu) {
+pub fn drain(cpu: &mut Cpu) {
     cpu.clear_arithmetic();
     let trace = cpu.trace();
     trace.branches.clear();
@@ -64,10 +64,15 @@ fn drain(cpu: &mut Cpu) {
 
 #[inline]
 pub fn pass_records(cpu: &mut Cpu, pmu: &mut Pmu) {
-    pmu.arithmetic(cpu.arithmetic().map(arithmetic));
+    pass_arithmetic(cpu, pmu);
     let trace = cpu.trace();
     pmu.branches(trace.branches.iter().map(branch));
     pmu.accesses(trace.accesses.iter().map(access));
+}
+
+#[inline]
+pub fn pass_arithmetic(cpu: &Cpu, pmu: &mut Pmu) {
+    pmu.arithmetic(cpu.arithmetic().map(arithmetic));
 }
 
 pub fn counts(counts: softcpu::Counts) -> vpmu::Counts {
@@ -95,7 +100,7 @@ fn arithmetic((class, user, instructions): (softcpu::Arithmetic, bool, u64)) -> 
     vpmu::Arithmetic { operation, width, precision, user, instructions }
 }
 
-fn branch(branch: &softcpu::Branch) -> vpmu::Branch {
+pub fn branch(branch: &softcpu::Branch) -> vpmu::Branch {
     use softcpu::BranchKind as Kind;
     let &softcpu::Branch { from, to, tsc, kind, taken, length, from_user, to_user } = branch;
     let kind = match kind {
@@ -118,6 +123,7 @@ fn access(access: &softcpu::Access) -> vpmu::Access {
         kind,
         user,
         first,
+        ..
     } = access;
     let kind = match kind {
         softcpu::AccessKind::Load => vpmu::AccessKind::Load,

@@ -38,7 +38,7 @@ impl Soft {
         }
     }
 
-    /// This also empties the TLBs and the code caches, which are not saved.
+    /// This also empties the TLBs, the code caches and the timing model, which are not saved.
     pub fn restore(&mut self, saved: &Saved) {
         let Saved {
             ref states,
@@ -53,6 +53,7 @@ impl Soft {
         } = *saved;
         states.iter().enumerate().for_each(|(number, state)| self.set_state(number, state));
         self.forget_code();
+        self.timing.forget();
         self.select(current);
         (self.now, self.instructions, self.turn_end) = (now, instructions, turn_end);
         (self.turns, self.random) = (Rng::with_seed(turns), Rng::with_seed(random));
@@ -76,7 +77,15 @@ mod tests {
     fn soft() -> Soft {
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), 4096)]).unwrap();
         let identity = Identity::new(Config::default(), InstructionSet::of(Model::Skylake), 2, 1);
-        Soft::new(memory, &identity, Control::new(), Rate { hz: 1 }, false, Seed(1))
+        Soft::new(
+            memory,
+            &identity,
+            Default::default(),
+            Control::new(),
+            Rate { hz: 1 },
+            false,
+            Seed(1),
+        )
     }
 
     /// No boot leaves anything in the upper halves, so no guest can show this.

@@ -1,0 +1,243 @@
+//! The caches and TLBs, and when they deliver.
+
+use softcpu::Access;
+use vpmu::Caches;
+use vpmu::modelled::{Cache, LINE_SHIFT, Level, PAGE_SHIFT, Served, Signal, Tlb, Translation};
+
+use crate::coherence::Directory;
+use crate::figures::Figures;
+use crate::ledger::{Ledger, Stall};
+use crate::prefetch::Prefetchers;
+
+/// The bits in the number of a linear page.
+const PAGE_NUMBER_BITS: u32 = 48 - PAGE_SHIFT;
+
+/// What all processors have in common.
+pub struct Shared {
+    llc: Cache,
+    /// If there are several.
+    directory: Option<Directory>,
+}
+
+impl Shared {
+    pub fn new(caches: Caches, figures: &Figures, processors: usize) -> Self {
+        let directory = || Directory::new(processors, figures.width, figures.other_cache);
+        Self {
+            llc: Cache::new(caches.l3.unwrap_or(caches.l2)),
+            directory: (processors > 1).then(directory),
+        }
+    }
+}
+
+/// A line on its way to the first level.
+#[derive(Clone, Copy)]
+struct Fill {
+    line: u64,
+    arrival: u64,
+    level: Level,
+}
+
+/// When an access is made.
+#[derive(Clone, Copy)]
+pub struct When {
+    /// The linear address of its instruction.
+    pub ip: u64,
+    pub issued: u64,
+    /// Its address is known then.
+    pub ready: u64,
+}
+
+/// One processor's. Latencies are in slots.
+pub struct Memory {
+    number: usize,
+    width: u64,
+    l1d: Cache,
+    l1i: Cache,
+    l2: Option<Cache>,
+    data_tlb: Tlb,
+    code_tlb: Tlb,
+    prefetchers: Prefetchers,
+    fills: Box<[Fill]>,
+    /// When the last of those arrives, and the last that a load waits for.
+    filled: u64,
+    loads_filled: u64,
+    /// When the way from the last level is next free.
+    bus: u64,
+    /// By [`Level`].
+    latencies: [u64; 4],
+    line_times: [u64; 4],
+    other_cache: u64,
+    /// By [`Translation`].
+    translations: [u64; 3],
+}
+
+impl Memory {
+    pub fn new(number: usize, caches: Caches, figures: &Figures) -> Self {
+        let slots = |cycles| cycles * figures.width;
+        Self {
+            number,
+            width: figures.width,
+            l1d: Cache::new(caches.l1d),
+            l1i: Cache::new(caches.l1i),
+            l2: caches.l3.map(|_| Cache::new(caches.l2)),
+            data_tlb: Tlb::new(),
+            code_tlb: Tlb::new(),
+            prefetchers: Prefetchers::new(),
+            fills: vec![Fill { line: 0, arrival: 0, level: Level::L1 }; figures.fill_buffers]
+                .into(),
+            filled: 0,
+            loads_filled: 0,
+            bus: 0,
+            latencies: [figures.l1, figures.l2, figures.llc, figures.memory].map(slots),
+            line_times: [0, 0, figures.llc_line, figures.memory_line].map(slots),
+            other_cache: slots(figures.other_cache),
+            translations: [0, figures.second_tlb, figures.walk].map(slots),
+        }
+    }
+
+    #[inline(always)]
+    pub fn l1_latency(&self) -> u64 {
+        self.latencies[Level::L1 as usize]
+    }
+
+    /// When the data of a load or a store is in the first level, and what it has waited for.
+    #[inline(always)]
+    pub fn serve<const STORE: bool>(
+        &mut self,
+        access: &Access,
+        when: When,
+        shared: &mut Shared,
+        ledger: &mut Ledger,
+    ) -> (u64, Stall) {
+        let line = access.physical.0 >> LINE_SHIFT;
+        // The frame is part of the tag, which keeps address spaces apart without any flush.
+        let page = (access.linear.0 >> PAGE_SHIFT) % (1 << PAGE_NUMBER_BITS);
+        let translation =
+            self.data_tlb.translate((access.physical.0 >> PAGE_SHIFT) << PAGE_NUMBER_BITS | page);
+        let mut start = when.ready;
+        if translation != Translation::FirstLevel {
+            start += self.translations[translation as usize];
+            ledger.note(translation.signal(STORE));
+        }
+        let is_modified = shared.directory.as_mut().is_some_and(|directory| {
+            let now = ledger.clock_offset.wrapping_add(when.issued);
+            directory.takes_over(self.number, line, STORE, now)
+        });
+        let (level, waits_for, arrival) = if self.l1d.touch(line) && !is_modified {
+            ledger.count(Level::L1.signal(STORE, access.first));
+            let fill = (when.issued < self.filled).then(|| self.fill_of(line)).flatten();
+            let (level, arrival) = fill.map_or((Level::L1, 0), |fill| (fill.level, fill.arrival));
+            (Level::L1, level, arrival.max(start + self.l1_latency()))
+        } else {
+            let when = When { ready: start, ..when };
+            let Fill { level, arrival, .. } =
+                self.miss(access, STORE, is_modified, when, shared, ledger);
+            (level, level, arrival)
+        };
+        if ledger.budget.describes_accesses && access.first {
+            let latency = (arrival - when.ready) / self.width;
+            let linear = access.linear.0;
+            ledger.report.last[usize::from(STORE)] =
+                Served { linear, level, translation, latency, is_modified };
+            if !STORE && latency > ledger.budget.slow_above {
+                ledger.note(Signal::SlowLoad);
+            }
+        }
+        (arrival, [Stall::L1, Stall::L2, Stall::Llc, Stall::Ram][waits_for as usize])
+    }
+
+    fn fill_of(&self, line: u64) -> Option<Fill> {
+        self.fills.iter().copied().find(|fill| fill.line == line)
+    }
+
+    fn find(&mut self, line: u64, shared: &mut Shared) -> Level {
+        if self.l2.as_mut().is_some_and(|l2| l2.touch(line)) {
+            Level::L2
+        } else if shared.llc.touch(line) {
+            Level::Llc
+        } else {
+            Level::Ram
+        }
+    }
+
+    /// Misses overlap as far as there are buffers for them, and the way has room.
+    #[inline(never)]
+    fn miss(
+        &mut self,
+        access: &Access,
+        is_store: bool,
+        is_modified: bool,
+        when: When,
+        shared: &mut Shared,
+        ledger: &mut Ledger,
+    ) -> Fill {
+        let line = access.physical.0 >> LINE_SHIFT;
+        let source = self.find(line, shared);
+        let is_expected = self.prefetchers.expect(when.ip, access.linear.0, access.physical.0);
+        let nearest = if self.l2.is_some() { Level::L2 } else { Level::Llc };
+        let (level, latency) = match source {
+            _ if is_modified => (Level::Llc, self.other_cache),
+            _ if is_expected && source != nearest => {
+                let is_in_llc = source == Level::Llc;
+                ledger.note(if is_in_llc { Signal::StreamedLlc } else { Signal::StreamedRam });
+                (nearest, self.latencies[nearest as usize])
+            }
+            _ => (source, self.latencies[source as usize]),
+        };
+        ledger.note(level.signal(is_store, access.first));
+        if is_modified && !is_store && access.first {
+            ledger.note(Signal::LoadModified);
+        }
+        // A line that is already on its way cannot be taken away before it has come.
+        let earliest = self.fill_of(line).filter(|_| is_modified).map_or(0, |fill| fill.arrival);
+        let place = (0..self.fills.len())
+            .min_by_key(|&place| (self.fills[place].line != line, self.fills[place].arrival));
+        let buffer = &mut self.fills[place.expect("there are buffers")];
+        let start = when.ready.max(buffer.arrival).max(earliest);
+        let mut arrival = start + latency;
+        if source > Level::L2 {
+            self.bus = self.bus.max(when.issued) + self.line_times[source as usize];
+            arrival = arrival.max(self.bus);
+        }
+        *buffer = Fill { line, arrival, level: level.max(source) };
+        self.filled = self.filled.max(arrival);
+        if !is_store {
+            ledger.pending(arrival - start, arrival.saturating_sub(self.loads_filled.max(start)));
+            self.loads_filled = self.loads_filled.max(arrival);
+        }
+        Fill { level, ..*buffer }
+    }
+
+    pub fn flush(&mut self, physical: u64, shared: &mut Shared) {
+        for cache in [&mut self.l1d, &mut shared.llc].into_iter().chain(&mut self.l2) {
+            cache.evict(physical >> LINE_SHIFT);
+        }
+    }
+
+    /// For how long fetching a line of code holds up the front end.
+    #[inline(always)]
+    pub fn fetch(
+        &mut self,
+        linear: u64,
+        physical: u64,
+        is_next: bool,
+        shared: &mut Shared,
+        ledger: &mut Ledger,
+    ) -> u64 {
+        let translation = self.code_tlb.translate(linear >> PAGE_SHIFT);
+        match translation {
+            Translation::FirstLevel => {}
+            Translation::SecondLevel => ledger.note(Signal::FetchStlbHit),
+            Translation::Walk => ledger.note(Signal::FetchWalk),
+        }
+        let delay = self.translations[translation as usize];
+        if self.l1i.touch(physical >> LINE_SHIFT) {
+            ledger.count(Signal::FetchHit);
+            return delay;
+        }
+        ledger.note(Signal::FetchMiss);
+        // The predictor runs ahead of fetching, and the next line is asked for in any case.
+        let level = self.find(physical >> LINE_SHIFT, shared);
+        delay + self.latencies[level as usize] / if is_next { 4 } else { 2 }
+    }
+}
