@@ -130,6 +130,22 @@ pub struct Host {
     signal_stack: Vec<u8>,
 }
 
+/// What ends a case.
+fn leaving() -> libc::sigaction {
+    // SAFETY: zeroes are a valid `sigaction`.
+    let mut action: libc::sigaction = unsafe { std::mem::zeroed() };
+    action.sa_sigaction = leave as *const () as usize;
+    action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_NODEFER;
+    action
+}
+
+fn exchange_action(signal: libc::c_int, action: &libc::sigaction) -> libc::sigaction {
+    let mut old = *action;
+    // SAFETY: the action is `leaving`, whose handler is written for its flags, or an earlier one.
+    check(unsafe { libc::sigaction(signal, action, &mut old) });
+    old
+}
+
 impl Host {
     pub fn new() -> Self {
         // SAFETY: the name is a C string, and we own the new descriptor.
@@ -155,15 +171,8 @@ impl Host {
         let view = map(0, WINDOW_SIZE, read_write, Some((&file, 0)));
         // SAFETY: the mapping is never removed, and cases change it only during `run`.
         let window = unsafe { std::slice::from_raw_parts_mut(view, WINDOW_SIZE as usize) };
-        let exceptions = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP];
-        for signal in exceptions.into_iter().chain([watchdog::SIGNAL]) {
-            // SAFETY: zeroes are a valid `sigaction`, and `leave` is written for these flags.
-            unsafe {
-                let mut action: libc::sigaction = std::mem::zeroed();
-                action.sa_sigaction = leave as *const () as usize;
-                action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_NODEFER;
-                check(libc::sigaction(signal, &action, null_mut()));
-            }
+        for signal in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGTRAP, watchdog::SIGNAL] {
+            exchange_action(signal, &leaving());
         }
         install_ldt();
         Self { window, signal_stack: vec![0; SIGNAL_STACK_SIZE] }
@@ -185,6 +194,8 @@ impl Host {
         };
         let (upper_halves, has_avx) = (fpu.ymm.map(|[_, upper]| upper), FEATURES.has(Feature::AVX));
         let watchdog = Watchdog::start();
+        // The translator has its own use for this one.
+        let translators = exchange_action(libc::SIGFPE, &leaving());
         // SAFETY: `new` mapped the launch page. A case reaches only the windows, or addresses that
         // fault, and whatever it does next raises a signal. That leaves its context, which points
         // to an FXSAVE image, on our signal stack. With AVX, that is the start of an XSAVE area.
@@ -213,6 +224,7 @@ impl Host {
                 *upper = u128::from_le_bytes(area[YMM_HI128].as_chunks().0[i]);
             }
         }
+        exchange_action(libc::SIGFPE, &translators);
         drop(watchdog);
         use libc::*;
         let get = |index: c_int| registers[index as usize] as u64;

@@ -105,7 +105,9 @@ fn main() -> ExitCode {
             trials.push(Trial::ignorable_test(name, move || compare_forms(&forms, bitness)));
         }
     }
-    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+    // The host and the translator take turns to handle SIGFPE.
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    libtest_mimic::run(&arguments, trials).exit_code()
 }
 
 fn a_case_that_never_ends_on_the_host_fails() {

@@ -169,8 +169,10 @@ impl Pmu {
     /// late and its PEBS records all describe that last instruction.
     pub fn retire(&mut self, rings: &[Counts; 2], last_ip: u64, guest: &mut impl Guest) {
         self.set_totals(rings);
+        // A PMI may freeze what was traced.
+        let was_traced = self.active.branches || self.active.accesses || self.active.arithmetic;
         self.count(rings, None, last_ip, guest);
-        if self.active.branches || self.active.accesses || self.active.arithmetic {
+        if was_traced {
             self.tallies = Default::default();
         }
     }

@@ -92,13 +92,14 @@ fn undefined_codes(case: &Case, ours: &Fpu) -> u16 {
     let before = &case.context.fpu;
     let holds = |i| before.tags >> physical(before, i) & 1 != 0;
     let (trapped, stack_fault) = (ours.status & ES != 0, ours.status & SF != 0);
+    let moves = || holds(0) && holds(case.instruction.op1_register().number());
     let no_number = exponent(ours.registers[physical(ours, 0)]) == MAX_EXPONENT;
     listed
         | match case.instruction.mnemonic() {
             // Intel's manual has these clear C1, and AMD's processors keep it.
             M::Fcomi | M::Fcomip | M::Fucomi | M::Fucomip => C1,
-            M::Fcmovb | M::Fcmove | M::Fcmovbe | M::Fcmovu if !stack_fault => C1,
-            M::Fcmovnb | M::Fcmovne | M::Fcmovnbe | M::Fcmovnu if !stack_fault => C1,
+            M::Fcmovb | M::Fcmove | M::Fcmovbe | M::Fcmovu if moves() => C1,
+            M::Fcmovnb | M::Fcmovne | M::Fcmovnbe | M::Fcmovnu if moves() => C1,
             // The stack overflows and underflows at once.
             M::Fld if case.operand.is_none() && stack_fault && holds(7) => C1,
             M::Fxtract | M::Fsincos | M::Fptan if !holds(0) && holds(7) => C1 | C2,
