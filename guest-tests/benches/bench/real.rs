@@ -12,14 +12,18 @@ use crate::workloads::KERNEL;
 const COUNTING: &str = "stat -e instructions";
 
 /// A tool of the host's, and a shell command that runs it in `guest-tests/benches/real`. `$PERF` is
-/// a large binary. Each runs on one thread, as all the guest's CPUs would.
+/// a large binary. Each runs on one thread, as all the guest's CPUs would. Those that size their
+/// heaps by the machine's memory are told a size, so that both sides do the same work.
 pub const PROGRAMS: [(&str, &str); 6] = [
     ("python3", "python3 words.py"),
     ("sqlite3", "sqlite3 :memory: '.read table.sql'"),
-    ("g++", "g++ -O1 -S match.cc -o - | cksum"),
+    (
+        "g++",
+        "g++ --param ggc-min-expand=100 --param ggc-min-heapsize=131072 -O1 -S match.cc -o - | cksum",
+    ),
     ("xz", "xz -3 -T1 <$PERF | cksum"),
     ("zstd", "zstd -12 --single-thread <$PERF | cksum"),
-    ("node", "node --single-threaded tree.js"),
+    ("node", "node --single-threaded --max-semi-space-size=16 --max-old-space-size=2048 tree.js"),
 ];
 
 fn folder() -> Result<PathBuf> {
