@@ -50,30 +50,36 @@ fn spin_until_set(flag: &AtomicU32) -> Snippet {
     })
 }
 
-fn with_timer_handler(body: impl FnOnce()) {
-    interrupts::with_handler(VECTOR, |_: &mut Frame| apic::end_of_interrupt(), body);
+fn spin_until_interrupted() {
+    let never = AtomicU32::new(0);
+    assert!(spin_until_set(&never).run().ending() == Ending::vector(VECTOR));
+    apic::end_of_interrupt();
+}
+
+/// Halts until the timer, which has been started, interrupts. Then stops it.
+///
+/// An emulated host may let the interrupt in between STI and HLT. So the handler starts the timer
+/// again, with a period that is far longer than an exit.
+fn halt_until_timer(mode: timer::Mode) {
+    let restart = |_: &mut Frame| {
+        timer::start(mode, VECTOR, 200 * SOON);
+        apic::end_of_interrupt();
+    };
+    interrupts::with_handler(VECTOR, restart, cpu::wait_for_interrupt);
+    timer::stop();
+    if has_waiting_interrupt() {
+        spin_until_interrupted();
+    }
 }
 
 /// Both a busy processor and a halted one.
 fn timer_interrupts(mode: timer::Mode) {
     timer::start(mode, VECTOR, SOON);
-    let never = AtomicU32::new(0);
-    assert!(spin_until_set(&never).run().ending() == Ending::vector(VECTOR));
-    apic::end_of_interrupt();
+    spin_until_interrupted();
     if mode != timer::Mode::Periodic {
         timer::start(mode, VECTOR, SOON);
     }
-    // The handler stops the timer, whose period may be shorter than an exit.
-    let stop = |_: &mut Frame| {
-        timer::stop();
-        apic::end_of_interrupt();
-    };
-    interrupts::with_handler(VECTOR, stop, || {
-        cpu::wait_for_interrupt();
-        while has_waiting_interrupt() {
-            cpu::wait_for_interrupt();
-        }
-    });
+    halt_until_timer(mode);
 }
 
 fn has_waiting_interrupt() -> bool {
@@ -104,7 +110,7 @@ fn rdpmc_with_an_interrupt_waiting() {
     for mode in [Mode::Kernel, Mode::User] {
         assert!(snippet!("rdpmc").mode(mode).finish().rax == COUNT as u64);
     }
-    with_timer_handler(cpu::wait_for_interrupt);
+    spin_until_interrupted();
 }
 
 /// No host counter can stand in for the LBR. The nap is longer than the machine stays away.
@@ -115,7 +121,7 @@ fn there_and_back() {
     cpu::write_msr(IA32_KERNEL_GS_BASE, cpu::read_msr(IA32_KERNEL_GS_BASE) + 1);
     timer::start(timer::Mode::OneShot, VECTOR, 50 * SOON);
     cpu::write_msr(IA32_DEBUGCTL, 0);
-    with_timer_handler(cpu::wait_for_interrupt);
+    halt_until_timer(timer::Mode::OneShot);
     assert!(cpu::read_msr(IA32_KERNEL_GS_BASE) == MARK + 1);
 }
 
