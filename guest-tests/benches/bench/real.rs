@@ -60,17 +60,23 @@ fn beside_the_host(
 ) -> Result<Ratio> {
     bench.compare(|| {
         let [work, boot] = [script, "true"].map(|script| in_guest(arguments, script, program));
-        let commands = [work?, boot?, on_host(script)?, on_host("true")?];
-        let [guest, boot, host, start] = time_together(commands.map(|one| Job(one, 1.0)))?;
-        if guest.output.stdout() != host.output.stdout() {
-            return fail(format!(
-                "{script} did not print {}{}",
-                host.output.stdout(),
-                guest.output
-            ));
-        }
-        Ok([guest.seconds - boot.seconds, host.seconds - start.seconds])
+        guest_and_host_seconds(script, [work?, boot?], [on_host(script)?, on_host("true")?])
     })
+}
+
+/// Each side has the work, and then a run with none, whose time is taken off. Both sides must
+/// print the same.
+pub fn guest_and_host_seconds(
+    name: &str,
+    [guest, boot]: [Command; 2],
+    [host, start]: [Command; 2],
+) -> Result<[f64; 2]> {
+    let jobs = [guest, boot, host, start].map(|one| Job(one, 1.0));
+    let [guest, boot, host, start] = time_together(jobs)?;
+    if guest.output.stdout() != host.output.stdout() {
+        return fail(format!("{name} did not print {}{}", host.output.stdout(), guest.output));
+    }
+    Ok([guest.seconds - boot.seconds, host.seconds - start.seconds])
 }
 
 pub fn programs(bench: &Bench) -> Result {

@@ -2,10 +2,10 @@
 
 use std::process::Command;
 
-use guest_tests::{Program, Result, Vmm, fail, skip};
+use guest_tests::{Program, Result, Vmm, skip};
 
-use crate::measure::{Bench, Target, time_together};
-use crate::turns::Job;
+use crate::measure::{Bench, Target};
+use crate::real::guest_and_host_seconds;
 use crate::workloads::KERNEL;
 
 /// Hides AVX-512, VAES and VPCLMULQDQ from the host's OpenSSL, so that it runs the guest's code.
@@ -30,16 +30,8 @@ pub fn beside_the_host(bench: &Bench) -> Result {
             command
         };
         let ratio = bench.compare(|| {
-            let commands = [in_guest(rounds)?, in_guest(0)?, on_host(rounds), on_host(0)];
-            let [guest, boot, host, start] = time_together(commands.map(|one| Job(one, 1.0)))?;
-            if guest.output.stdout() != host.output.stdout() {
-                return fail(format!(
-                    "{name} did not print {}{}",
-                    host.output.stdout(),
-                    guest.output
-                ));
-            }
-            Ok([guest.seconds - boot.seconds, host.seconds - start.seconds])
+            let guest = [in_guest(rounds)?, in_guest(0)?];
+            guest_and_host_seconds(name, guest, [on_host(rounds), on_host(0)])
         })?;
         ratio.report(name, "host", Target::AtMost(3.0));
     }
