@@ -1,7 +1,7 @@
 // Pairs of functions that do like work at very different speeds on a real processor.
 // Prints "name  nanoseconds of the slow one  nanoseconds of the fast one", by the monotonic clock.
-// With the argument "mix" it runs four of them, as a program to profile. With "chasing" or
-// "guessing" it runs that one for a while.
+// With the argument "mix" it runs four of them, as a program to profile. With "chasing",
+// "guessing" or "dividing" it runs that one for a while.
 //
 //     cc -O1 -fno-if-conversion -o pairs pairs.c
 #include <stdint.h>
@@ -115,6 +115,7 @@ __attribute__((noinline)) static void prepare(void) {
 }
 
 int main(int count, char **words) {
+    if (count > 1 && !strcmp(words[1], "dividing")) return dividing(), 0;
     prepare();
     if (count > 1 && !strcmp(words[1], "mix")) {
         for (int i = 0; i < 3; i++) chasing(), guessing(), four_sums(), four_sums(), four_sums(), long_fill();

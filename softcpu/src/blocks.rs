@@ -27,18 +27,19 @@ const RECENT_SLOTS: usize = 1 << 15;
 
 /// All that a block and its translation depend on, apart from the bytes.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Variant(u8);
+pub(crate) struct Variant(u16);
 
 impl Variant {
-    const USER: u8 = 1 << 0;
-    const TRACES_BRANCHES: u8 = 1 << 1;
-    const TRACES_ACCESSES: u8 = 1 << 2;
-    const COUNTS_ARITHMETIC: u8 = 1 << 3;
-    const UNMASKED_SIMD: u8 = 1 << 4;
+    const USER: u16 = 1 << 0;
+    const TRACES_BRANCHES: u16 = 1 << 1;
+    const TRACES_ACCESSES: u16 = 1 << 2;
+    const COUNTS_ARITHMETIC: u16 = 1 << 3;
+    const UNMASKED_SIMD: u16 = 1 << 4;
     /// Never without [`Self::TRACES_ACCESSES`].
-    const HAS_OBSERVER: u8 = 1 << 5;
+    const HAS_OBSERVER: u16 = 1 << 5;
+    const LEAVES_FOOTPRINTS: u16 = 1 << 6;
     /// From here on is how often 64 is halved to give the bitness.
-    const BITNESS_SHIFT: u32 = 6;
+    const BITNESS_SHIFT: u32 = 7;
 
     #[cfg(test)]
     pub fn all_in_64_bit_mode() -> impl Iterator<Item = Self> {
@@ -54,13 +55,14 @@ impl Variant {
         // A kernel mostly runs under the MXCSR of some program, and has no use for it.
         let unmasked = core.arch.fpu.mxcsr & MASKS != MASKS && is_user && host_traps_simd();
         Self(
-            (u8::from(is_user) * Self::USER)
-                | (u8::from(core.run.has_observer) * Self::HAS_OBSERVER)
-                | (u8::from(unmasked) * Self::UNMASKED_SIMD)
-                | (u8::from(core.run.limits.trace_branches) * Self::TRACES_BRANCHES)
-                | (u8::from(core.run.limits.trace_accesses) * Self::TRACES_ACCESSES)
-                | (u8::from(core.run.limits.count_arithmetic) * Self::COUNTS_ARITHMETIC)
-                | (core.arch.bitness().leading_zeros() as u8 - 1) << Self::BITNESS_SHIFT,
+            (u16::from(is_user) * Self::USER)
+                | (u16::from(core.run.has_observer) * Self::HAS_OBSERVER)
+                | (u16::from(core.run.limits.footprints) * Self::LEAVES_FOOTPRINTS)
+                | (u16::from(unmasked) * Self::UNMASKED_SIMD)
+                | (u16::from(core.run.limits.trace_branches) * Self::TRACES_BRANCHES)
+                | (u16::from(core.run.limits.trace_accesses) * Self::TRACES_ACCESSES)
+                | (u16::from(core.run.limits.count_arithmetic) * Self::COUNTS_ARITHMETIC)
+                | (core.arch.bitness().leading_zeros() as u16 - 1) << Self::BITNESS_SHIFT,
         )
     }
 
@@ -92,6 +94,10 @@ impl Variant {
         self.0 & Self::HAS_OBSERVER != 0
     }
 
+    pub fn leaves_footprints(self) -> bool {
+        self.0 & Self::LEAVES_FOOTPRINTS != 0
+    }
+
     pub fn bitness(self) -> u8 {
         64 >> (self.0 >> Self::BITNESS_SHIFT)
     }
@@ -115,7 +121,7 @@ impl Key {
     }
 
     pub fn variant(self) -> Variant {
-        Variant((self.0 >> PHYSICAL_BITS) as u8)
+        Variant((self.0 >> PHYSICAL_BITS) as u16)
     }
 }
 

@@ -9,7 +9,7 @@ use crate::arch::Arch;
 use crate::exit::{Reply, Request};
 use crate::fault::{Fault, GP, Result, require};
 use crate::memory::{Displaced, Ram, Tlb};
-use crate::observe::Shape;
+use crate::observe::{Footprints, Shape};
 use crate::op::Op;
 use crate::retired::Records;
 use crate::run::Run;
@@ -30,6 +30,7 @@ pub(crate) struct Core<T = Tlb> {
     pub ram: Ram,
     /// What filling the data TLB has changed since a checkpoint.
     pub displaced: Vec<Displaced>,
+    pub footprints: Footprints,
     pub frame: Frame,
     pub tlb: T,
 }
@@ -104,6 +105,7 @@ impl Core {
             records: Records::default(),
             ram: Ram::default(),
             displaced: Vec::new(),
+            footprints: Footprints::new(),
             tlb: [],
         };
         // The TLB is too large for a stack, and its untouched pages should cost nothing.

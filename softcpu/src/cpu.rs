@@ -98,6 +98,11 @@ impl Cpu {
         self.core.arch.state()
     }
 
+    /// Whether the processor is in an outer ring.
+    pub fn is_in_user_mode(&self) -> bool {
+        self.core.arch.privilege().is_user()
+    }
+
     /// The same as in [`Self::state`], at far less cost.
     pub fn rip(&self) -> u64 {
         self.core.arch.regs[RIP]
@@ -125,14 +130,17 @@ impl Cpu {
         self.run_before(None, limits)
     }
 
-    /// Likewise, and an observer may end the run sooner. It takes the place of a trace of accesses,
-    /// and gives the time. Give [`Self::reply_before`] and [`Self::resume`] the same one.
+    /// Likewise, and an observer may end the run sooner. It takes the place of a trace of accesses
+    /// and of footprints, and the time is asked for. Give [`Self::reply_before`] and [`Self::resume`] the same one.
     pub fn run_before(&mut self, observer: Option<&mut dyn Observer>, limits: &Limits) -> Exit {
         assert!(self.core.flight.waiting.is_none(), "an instruction is waiting for a reply");
         let run = &mut self.core.run;
         run.has_observer = observer.is_some();
-        run.limits =
-            Limits { trace_accesses: limits.trace_accesses || run.has_observer, ..*limits };
+        run.limits = Limits {
+            trace_accesses: limits.trace_accesses || run.has_observer,
+            footprints: limits.footprints && !run.has_observer,
+            ..*limits
+        };
         self.run_to_limits(observer)
     }
 
@@ -161,6 +169,11 @@ impl Cpu {
         self.core.records.tsc_base = self.core.records.tsc();
         self.reported += instructions(&self.core.records.retired);
         std::mem::take(&mut self.core.records.retired)
+    }
+
+    /// Whether CR3 has been written since the last call, and no SYSCALL has followed.
+    pub fn take_switch(&mut self) -> bool {
+        std::mem::take(&mut self.core.records.switched)
     }
 
     pub fn statistics(&self) -> Statistics {

@@ -14,6 +14,12 @@ pub struct Limits {
     pub interrupt_window: bool,
     /// End the run after a PAUSE.
     pub yield_on_pause: bool,
+    /// End the run once the processor is in the other ring.
+    pub yield_on_ring_change: bool,
+    /// End the run before a REP MOVS or REP STOS of more than a page.
+    pub yield_before_long_string: bool,
+    /// Note the lines that are touched, for [`Cpu::trail`](crate::Cpu::trail), and ask for the time.
+    pub footprints: bool,
     /// Record each branch in [`Trace::branches`](crate::Trace::branches).
     pub trace_branches: bool,
     /// Record each data access in [`Trace::accesses`](crate::Trace::accesses).
@@ -32,6 +38,9 @@ impl Limits {
             ring_cycles: [u64::MAX; 2],
             interrupt_window: false,
             yield_on_pause: false,
+            yield_on_ring_change: false,
+            yield_before_long_string: false,
+            footprints: false,
             trace_branches: false,
             trace_accesses: false,
             count_arithmetic: false,
@@ -52,6 +61,8 @@ pub enum Exit {
     Halted,
     /// A PAUSE retired under [`Limits::yield_on_pause`].
     Pause,
+    /// The next instruction is what [`Limits::yield_before_long_string`] means.
+    LongString,
     /// A #DB was delivered, which clears DEBUGCTL.LBR and DEBUGCTL.BTF on hardware.
     DebugException,
     /// The processor has met one of its [`Traps`](crate::Traps) within a run, which
@@ -97,6 +108,8 @@ pub enum Request {
     Rdpmc {
         counter: u32,
     },
+    /// RDTSC or RDTSCP, while a model keeps the time.
+    Tsc,
     /// Leaf 1 shows CR4.OSXSAVE, and leaf 0xD has sizes that follow from XCR0.
     Cpuid {
         leaf: u32,

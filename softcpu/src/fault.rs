@@ -31,6 +31,8 @@ pub(crate) enum Fault {
     Wait,
     /// A REP string instruction has made progress, and lets the run loop have a turn.
     Unfinished,
+    /// It has not begun, since the embedder wants to hear of it first.
+    LongString,
     Unimplemented,
 }
 

@@ -61,6 +61,7 @@ impl Event {
             Fault::Simd => (Vector::XM, None),
             Fault::GeneralDetect
             | Fault::Retry
+            | Fault::LongString
             | Fault::Wait
             | Fault::Unfinished
             | Fault::Unimplemented => return None,

@@ -40,7 +40,7 @@ pub use decode::IMPLEMENTED;
 pub use decode::missing::MissingInstruction;
 pub use exit::{Exit, Limits, Reply, Request};
 pub use inspect::InvalidState;
-pub use observe::{Class, Code, Observer, Shape, Straight, Stretch};
+pub use observe::{Class, Code, Footprint, Observer, Shape, Straight, Stretch, Trail};
 pub use retired::{Access, AccessKind, Branch, BranchKind, Counts, Retired, Trace};
 pub use statistics::Statistics;
 pub use translate::Translation;

@@ -37,6 +37,8 @@ pub(crate) struct Run {
     pub stepping: bool,
     pub limits: Limits,
     deadline: Deadline,
+    /// Whether the run began in an outer ring.
+    began_in_user: bool,
     /// The interrupts and exceptions of this run.
     pub deliveries: u32,
     /// The iterations of REP string instructions in this run.
@@ -53,6 +55,7 @@ impl Default for Run {
             stepping: true,
             limits: Limits::cycles(0),
             deadline: Deadline::default(),
+            began_in_user: false,
             deliveries: 0,
             iterations: 0,
             debugger: Debugger::default(),
@@ -90,6 +93,7 @@ impl Deadline {
 impl Cpu {
     pub(crate) fn run_to_limits(&mut self, observer: Option<&mut dyn Observer>) -> Exit {
         self.core.run.deadline = Deadline::new(&self.core);
+        self.core.run.began_in_user = self.core.arch.privilege().is_user();
         (self.core.run.deliveries, self.core.run.iterations) = (0, 0);
         if let Some(vector) = self.core.arch.sys.interrupt.take()
             && let Some(exit) = self.core.deliver(Event::external(vector))
@@ -107,7 +111,10 @@ impl Cpu {
             }
             let core = &mut *self.core;
             let window = core.arch.rflags.has(Rflags::IF) && core.arch.sys.shadow == Shadow::None;
-            if window && core.run.limits.interrupt_window {
+            let has_moved = core.arch.privilege().is_user() != core.run.began_in_user;
+            if window && core.run.limits.interrupt_window
+                || has_moved && core.run.limits.yield_on_ring_change
+            {
                 return Exit::Yield;
             }
             if core.arch.sys.halted {
@@ -348,8 +355,12 @@ impl Core {
         let mut rip = self.arch.regs[RIP];
         let mask = if self.arch.bitness() == 64 { u64::MAX } else { u32::MAX.into() };
         let failed = ops.iter().position(|op| {
+            let ip = self.run.limits.footprints.then(|| self.arch.linear_ip());
             rip = rip.wrapping_add(op.length.into()) & mask;
             self.arch.regs[RIP] = rip;
+            if let Some(ip) = ip {
+                self.leave_footprints(op, ip);
+            }
             (op.handler)(self, op).is_err()
         });
         self.run.stepping = true;

@@ -69,6 +69,9 @@ impl Core {
             self.arch.regs[RIP] &= 0xFFFF_FFFF;
         }
 
+        if self.run.limits.footprints {
+            self.leave_footprints(op, from);
+        }
         if let Err(fault) = fetched.and_then(|()| (op.handler)(self, op)) {
             self.arch.regs[RIP] = rip;
             self.arch.rflags |= resume;
@@ -152,6 +155,8 @@ impl Core {
                 self.arch.rflags |= Rflags::RF;
                 if traps == Dr6::NONE { Some(Exit::Yield) } else { self.raise_debug(traps) }
             }
+            Fault::LongString if traps == Dr6::NONE => Some(Exit::LongString),
+            Fault::LongString => self.raise_debug(traps),
             Fault::MissingExtension => {
                 self.note_missing_instruction();
                 self.raise(fault)

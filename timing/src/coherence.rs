@@ -27,6 +27,14 @@ struct Contest {
     end: u64,
 }
 
+/// What an access finds.
+pub struct Lookup {
+    /// Another processor has written the line since this one last had it.
+    pub is_stale: bool,
+    /// It is in that one's own caches.
+    pub is_modified: bool,
+}
+
 pub struct Directory {
     lines: Box<[Modified]>,
     contests: Vec<[Contest; CONTESTS]>,
@@ -46,9 +54,9 @@ impl Directory {
         }
     }
 
-    /// Whether an access at this time of the machine clock finds its line in another's cache.
+    /// For an access at this time of the machine clock.
     #[inline(always)]
-    pub fn takes_over(&mut self, processor: usize, line: u64, writes: bool, now: u64) -> bool {
+    pub fn look_up(&mut self, processor: usize, line: u64, writes: bool, now: u64) -> Lookup {
         let (modified, own) = (&mut self.lines[line as usize % LINES], 1 << processor);
         let contest = &mut self.contests[processor][line as usize % CONTESTS];
         let is_known = modified.line == line;
@@ -72,6 +80,6 @@ impl Directory {
             *modified = Modified { line, stale: !own, first, last: now };
         }
         // A line that was written long ago has left the writer's own caches.
-        is_stale && is_recent || loses
+        Lookup { is_stale, is_modified: is_stale && is_recent || loses }
     }
 }

@@ -56,7 +56,7 @@ pub fn of(figures: &Figures) -> Costs {
     let mut costs = Costs::default();
     for (class, cost) in [
         (Class::Move, plain(1, 0)),
-        (Class::Compare, plain(0, 1)),
+        (Class::Conditional, plain(0, 0)),
         (Class::Integer, plain(1, 1)),
         (Class::Multiply, on(Unit::Multiplier, 3, width)),
         (Class::Divide, Cost { micro_ops: 4, ..divider(figures.divide) }),

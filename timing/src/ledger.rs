@@ -1,5 +1,6 @@
 //! What one processor's run has cost so far, and how much more it may.
 
+use softcpu::Counts;
 use vpmu::modelled::{Budget, MOST_PENDING, Report, Signal, Signals};
 
 /// Why no micro-op retired in a slot. The instruction that was next to retire answers for it.
@@ -51,7 +52,9 @@ struct Slots {
 pub struct Ledger {
     width: u64,
     /// When the last instruction retired.
-    pub retired: u64,
+    pub now: u64,
+    /// How many times over each stall and each signal counts.
+    pub weight: u64,
     /// The run ends with the instruction that retires this late.
     pub limit: u64,
     pub report: Report,
@@ -60,17 +63,18 @@ pub struct Ledger {
     slots: [Slots; 2],
     ring: usize,
     watched: Signals,
-    /// What to add to the cycles of `retired` for the time-stamp counter, and to its slots for
+    /// What to add to the cycles of `now` for the time-stamp counter, and to its slots for
     /// those of the machine clock.
     tsc_offset: u64,
-    pub clock_offset: u64,
+    clock_offset: u64,
 }
 
 impl Ledger {
     pub fn new(width: u64) -> Self {
         Self {
             width,
-            retired: 0,
+            now: 0,
+            weight: 1,
             limit: 0,
             report: Report::default(),
             branches: Vec::new(),
@@ -85,12 +89,13 @@ impl Ledger {
 
     pub fn begin(&mut self, budget: &Budget, now: u64, tsc: u64) {
         self.budget = *budget;
-        self.tsc_offset = tsc.wrapping_sub(self.retired / self.width);
-        self.clock_offset = now.wrapping_mul(self.width).wrapping_sub(self.retired);
+        self.tsc_offset = tsc.wrapping_sub(self.now / self.width);
+        self.clock_offset = now.wrapping_mul(self.width).wrapping_sub(self.now);
     }
 
-    pub fn tsc(&self) -> u64 {
-        self.tsc_at(self.retired)
+    /// The machine clock.
+    pub fn machine_slots(&self) -> u64 {
+        self.clock_offset.wrapping_add(self.now)
     }
 
     pub fn tsc_at(&self, slot: u64) -> u64 {
@@ -102,13 +107,30 @@ impl Ledger {
         self.ring = user.into();
         self.watched = self.budget.watched[self.ring];
         let cycles = self.budget.cycles.min(self.budget.ring_cycles[self.ring]);
-        self.limit = (self.retired / self.width).saturating_add(cycles).saturating_mul(self.width);
+        self.limit = self.now.saturating_add(self.slots_in(cycles));
+    }
+
+    /// The slots from now until so many more cycles have ended.
+    pub fn slots_in(&self, cycles: u64) -> u64 {
+        cycles.saturating_mul(self.width).saturating_sub(self.now % self.width)
+    }
+
+    /// These instructions of this ring have retired unseen.
+    pub fn skim(&mut self, user: bool, counts: &Counts) {
+        let micro_ops = counts.instructions - counts.conditional_branches;
+        self.open(user);
+        self.close(self.now + micro_ops, micro_ops);
+    }
+
+    #[inline(always)]
+    pub fn is_in_user_mode(&self) -> bool {
+        self.ring != 0
     }
 
     /// The last of them, with this many micro-ops in all, has retired then.
     pub fn close(&mut self, retired: u64, micro_ops: u64) {
-        let cycles = retired / self.width - self.retired / self.width;
-        self.retired = retired;
+        let cycles = retired / self.width - self.now / self.width;
+        self.now = retired;
         for left in [&mut self.budget.cycles, &mut self.budget.ring_cycles[self.ring]] {
             *left = left.saturating_sub(cycles);
         }
@@ -125,20 +147,20 @@ impl Ledger {
     /// A miss was outstanding for so long, and for so long no other was.
     pub fn pending(&mut self, slots: u64, alone: u64) {
         let [sum, any] = &mut self.slots[self.ring].pending;
-        (*sum, *any) = (*sum + slots, *any + alone);
+        (*sum, *any) = (*sum + self.weight * slots, *any + self.weight * alone);
     }
 
     /// For a signal that the budget never watches.
     #[inline(always)]
     pub fn count(&mut self, signal: Signal) {
-        self.report.tallies[self.ring % 2].note(signal);
+        self.report.tallies[self.ring % 2].add(signal, self.weight);
     }
 
     #[inline(always)]
     pub fn note(&mut self, signal: Signal) {
         self.count(signal);
         if self.watched.contains(signal) {
-            self.budget.events = self.budget.events.saturating_sub(1);
+            self.budget.events = self.budget.events.saturating_sub(self.weight);
             if self.budget.events == 0 {
                 self.limit = 0;
             }

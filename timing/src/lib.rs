@@ -18,36 +18,38 @@ mod memory;
 mod pipeline;
 mod predictor;
 mod prefetch;
+mod processor;
+mod readings;
+mod thinning;
 
-use softcpu::{Observer, Stretch};
 use vpmu::Config;
-use vpmu::modelled::{Budget, Report};
 
 use figures::Figures;
 pub use ledger::Resolved;
 use memory::Shared;
-use pipeline::Pipeline;
+pub use processor::Processor;
+use processor::State;
+pub use readings::Incident;
+pub use thinning::Thinning;
 
-/// Figures that take the place of a model's own, in cycles.
+/// Figures that take the place of a model's own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Departures {
+    /// These two are in cycles.
     pub memory_latency: Option<u32>,
     pub misprediction_penalty: Option<u32>,
+    /// The most instructions that one which the model looks at may stand for.
+    pub thinning: Option<u32>,
 }
 
 /// The model of a whole machine.
 pub struct Machine {
     config: Config,
     figures: Figures,
+    thinning: u64,
     shared: Shared,
     /// Each is made when it first runs.
-    processors: Vec<Option<Box<Pipeline>>>,
-}
-
-/// One processor, for the software CPU to run before.
-pub struct Processor<'a> {
-    pipeline: &'a mut Pipeline,
-    shared: &'a mut Shared,
+    processors: Vec<Option<Box<State>>>,
 }
 
 impl Machine {
@@ -62,6 +64,7 @@ impl Machine {
         Self {
             config: *config,
             figures,
+            thinning: departures.thinning.map_or(thinning::MOST, u64::from),
             shared,
             processors: (0..processors).map(|_| None).collect(),
         }
@@ -69,42 +72,13 @@ impl Machine {
 
     #[inline]
     pub fn processor(&mut self, number: usize) -> Processor<'_> {
-        let new = || Box::new(Pipeline::new(number, self.config.caches(), &self.figures));
-        Processor {
-            pipeline: self.processors[number].get_or_insert_with(new),
-            shared: &mut self.shared,
-        }
-    }
-}
-
-impl Processor<'_> {
-    /// Call before a run, with the machine clock and this processor's time-stamp counter.
-    pub fn begin(&mut self, budget: &Budget, now: u64, tsc: u64) {
-        self.pipeline.ledger.begin(budget, now, tsc);
+        let new = || State::boxed(number, self.config.caches(), &self.figures, self.thinning);
+        Processor::new(self.processors[number].get_or_insert_with(new), &mut self.shared)
     }
 
-    /// What has happened since the last call. The run may go on.
-    pub fn take_report(&mut self) -> Report {
-        self.pipeline.ledger.take_report()
-    }
-
-    /// The same, and it can still be taken.
-    pub fn report(&self) -> Report {
-        self.pipeline.ledger.clone().take_report()
-    }
-
-    /// The branches so far, if the budget asked for them, for the caller to drain.
-    pub fn branches(&mut self) -> &mut Vec<Resolved> {
-        &mut self.pipeline.ledger.branches
-    }
-}
-
-impl Observer for Processor<'_> {
-    fn observe(&mut self, stretch: Stretch) -> Option<usize> {
-        self.pipeline.observe(stretch, self.shared)
-    }
-
-    fn tsc(&self) -> u64 {
-        self.pipeline.ledger.tsc()
+    /// That of a processor which has run before the model.
+    #[inline]
+    pub fn thinning(&mut self, number: usize) -> Option<&mut Thinning> {
+        self.processors[number].as_mut().map(|state| &mut state.thinning)
     }
 }

@@ -1,10 +1,10 @@
 //! The caches and TLBs, and when they deliver.
 
-use softcpu::Access;
+use softcpu::{Access, Footprint, Trail};
 use vpmu::Caches;
 use vpmu::modelled::{Cache, LINE_SHIFT, Level, PAGE_SHIFT, Served, Signal, Tlb, Translation};
 
-use crate::coherence::Directory;
+use crate::coherence::{Directory, Lookup};
 use crate::figures::Figures;
 use crate::ledger::{Ledger, Stall};
 use crate::prefetch::Prefetchers;
@@ -17,6 +17,8 @@ pub struct Shared {
     llc: Cache,
     /// If there are several.
     directory: Option<Directory>,
+    /// How often a program has touched a line that another processor had written.
+    pub handovers: u64,
 }
 
 impl Shared {
@@ -25,6 +27,7 @@ impl Shared {
         Self {
             llc: Cache::new(caches.l3.unwrap_or(caches.l2)),
             directory: (processors > 1).then(directory),
+            handovers: 0,
         }
     }
 }
@@ -49,6 +52,8 @@ pub struct When {
 
 /// One processor's. Latencies are in slots.
 pub struct Memory {
+    /// What to add to a time for the machine clock's.
+    pub clock_offset: u64,
     number: usize,
     width: u64,
     l1d: Cache,
@@ -75,6 +80,7 @@ impl Memory {
     pub fn new(number: usize, caches: Caches, figures: &Figures) -> Self {
         let slots = |cycles| cycles * figures.width;
         Self {
+            clock_offset: 0,
             number,
             width: figures.width,
             l1d: Cache::new(caches.l1d),
@@ -110,18 +116,17 @@ impl Memory {
         ledger: &mut Ledger,
     ) -> (u64, Stall) {
         let line = access.physical.0 >> LINE_SHIFT;
-        // The frame is part of the tag, which keeps address spaces apart without any flush.
-        let page = (access.linear.0 >> PAGE_SHIFT) % (1 << PAGE_NUMBER_BITS);
-        let translation =
-            self.data_tlb.translate((access.physical.0 >> PAGE_SHIFT) << PAGE_NUMBER_BITS | page);
+        let translation = self.translate(access.linear.0, access.physical.0);
         let mut start = when.ready;
         if translation != Translation::FirstLevel {
             start += self.translations[translation as usize];
             ledger.note(translation.signal(STORE));
         }
         let is_modified = shared.directory.as_mut().is_some_and(|directory| {
-            let now = ledger.clock_offset.wrapping_add(when.issued);
-            directory.takes_over(self.number, line, STORE, now)
+            let now = self.clock_offset.wrapping_add(when.issued);
+            let Lookup { is_stale, is_modified } = directory.look_up(self.number, line, STORE, now);
+            shared.handovers += u64::from((is_stale || is_modified) && ledger.is_in_user_mode());
+            is_modified
         });
         let (level, waits_for, arrival) = if self.l1d.touch(line) && !is_modified {
             ledger.count(Level::L1.signal(STORE, access.first));
@@ -146,8 +151,47 @@ impl Memory {
         (arrival, [Stall::L1, Stall::L2, Stall::Llc, Stall::Ram][waits_for as usize])
     }
 
+    #[inline(always)]
+    fn translate(&mut self, linear: u64, physical: u64) -> Translation {
+        // The frame is part of the tag, which keeps address spaces apart without any flush.
+        let page = (linear >> PAGE_SHIFT) % (1 << PAGE_NUMBER_BITS);
+        self.data_tlb.translate((physical >> PAGE_SHIFT) << PAGE_NUMBER_BITS | page)
+    }
+
+    /// Brings in these lines, in no time. They would have left the nearer levels again before the
+    /// model next looks.
+    pub fn warm(&mut self, Trail { data, code }: &Trail, nearest: Level, shared: &mut Shared) {
+        let data_lines = data.iter().map(|footprint| footprint.physical.0 >> LINE_SHIFT);
+        let code_lines = code.iter().map(|physical| physical.0 >> LINE_SHIFT);
+        let lines = data_lines.chain(code_lines.clone());
+        shared.llc.prefetch(lines.clone());
+        if nearest == Level::Llc {
+            return lines.for_each(|line| _ = shared.llc.touch(line));
+        }
+        let mut page = None;
+        for &Footprint { linear, physical } in data {
+            if page.replace(linear.page()) != Some(linear.page()) {
+                self.translate(linear.0, physical.0);
+            }
+            if nearest == Level::L2 || !self.l1d.touch(physical.0 >> LINE_SHIFT) {
+                self.find(physical.0 >> LINE_SHIFT, shared);
+            }
+        }
+        for line in code_lines {
+            if nearest == Level::L2 || !self.l1i.touch(line) {
+                self.find(line, shared);
+            }
+        }
+    }
+
     fn fill_of(&self, line: u64) -> Option<Fill> {
         self.fills.iter().copied().find(|fill| fill.line == line)
+    }
+
+    /// A time and a place make one number, whose minimum takes the host no branch.
+    fn first_free(&self) -> usize {
+        let keys = self.fills.iter().zip(0..).map(|(fill, place)| fill.arrival << u8::BITS | place);
+        usize::from(keys.fold(u64::MAX, u64::min) as u8)
     }
 
     fn find(&mut self, line: u64, shared: &mut Shared) -> Level {
@@ -189,10 +233,10 @@ impl Memory {
             ledger.note(Signal::LoadModified);
         }
         // A line that is already on its way cannot be taken away before it has come.
-        let earliest = self.fill_of(line).filter(|_| is_modified).map_or(0, |fill| fill.arrival);
-        let place = (0..self.fills.len())
-            .min_by_key(|&place| (self.fills[place].line != line, self.fills[place].arrival));
-        let buffer = &mut self.fills[place.expect("there are buffers")];
+        let own = self.fills.iter().position(|fill| fill.line == line);
+        let earliest = own.filter(|_| is_modified).map_or(0, |place| self.fills[place].arrival);
+        let place = own.unwrap_or_else(|| self.first_free());
+        let buffer = &mut self.fills[place];
         let start = when.ready.max(buffer.arrival).max(earliest);
         let mut arrival = start + latency;
         if source > Level::L2 {

@@ -5,9 +5,9 @@
 //! window of a slow instruction and does not depend on it costs nothing. The time between two
 //! retirements is the cost of the second.
 
-use softcpu::{Access, AccessKind, BranchKind, Shape, Stretch};
+use softcpu::{Access, AccessKind, BranchKind, Shape, Stretch, Trail};
 use vpmu::Caches;
-use vpmu::modelled::LINE_SHIFT;
+use vpmu::modelled::{LINE_SHIFT, Level};
 
 use crate::costs::{self, Cost, Costs, Unit};
 use crate::figures::Figures;
@@ -26,6 +26,8 @@ const FORWARDS: usize = 1 << 10;
 struct Front {
     issued: u64,
     retired: u64,
+    /// The ledger's time, in which each instruction has its weight.
+    charged: u64,
     count: usize,
     micro_ops: u64,
     /// The linear line that is being decoded.
@@ -90,7 +92,8 @@ impl Pipeline {
 
     pub fn observe(&mut self, mut stretch: Stretch, shared: &mut Shared) -> Option<usize> {
         self.ledger.open(stretch.user);
-        let mut front = Front { micro_ops: 0, ..self.front };
+        self.memory.clock_offset = self.ledger.machine_slots().wrapping_sub(self.front.retired);
+        let mut front = Front { micro_ops: 0, charged: self.ledger.now, ..self.front };
         let (first, mut accesses) = (front.count, stretch.accesses.iter());
         if stretch.delivered {
             front.issued = front.retired + self.figures.interrupt * self.figures.width;
@@ -118,10 +121,10 @@ impl Pipeline {
                 }
                 self.retire(&mut front, cost, done, stall);
                 if self.ledger.budget.describes_branches && shape.branch.is_some() {
-                    let tsc = self.ledger.tsc_at(front.retired);
+                    let tsc = self.ledger.tsc_at(front.charged);
                     self.ledger.branches.push(Resolved { tsc, mispredicted });
                 }
-                if front.retired >= self.ledger.limit {
+                if front.charged >= self.ledger.limit {
                     ends = true;
                     break 'stretch;
                 }
@@ -129,7 +132,7 @@ impl Pipeline {
             }
         }
         self.front = front;
-        self.ledger.close(front.retired, front.micro_ops);
+        self.ledger.close(front.charged, front.micro_ops);
         ends.then(|| front.count.wrapping_sub(first))
     }
 
@@ -276,9 +279,21 @@ impl Pipeline {
     fn retire(&mut self, front: &mut Front, cost: Cost, done: u64, stall: Stall) {
         let earliest = front.retired + u64::from(cost.micro_ops);
         front.retired = earliest.max(done);
-        self.ledger.stall(stall, front.retired - earliest);
         self.retirements[front.count % RETIREMENTS] = front.retired;
         front.count = front.count.wrapping_add(1);
-        front.micro_ops += u64::from(cost.micro_ops);
+
+        // An instruction that is skimmed is charged its first micro-op too, so that has no weight.
+        let (weight, first) = (self.ledger.weight, u64::from(cost.micro_ops != 0));
+        let micro_ops = first + weight * (u64::from(cost.micro_ops) - first);
+        let stalled = weight * (front.retired - earliest);
+        self.ledger.stall(stall, stalled);
+        front.micro_ops += micro_ops;
+        front.charged += micro_ops + stalled;
+    }
+
+    /// Makes up for instructions that it has not seen.
+    pub fn catch_up(&mut self, trail: &Trail, nearest: Level, shared: &mut Shared) {
+        self.memory.warm(trail, nearest, shared);
+        self.predictor.forget_returns();
     }
 }

@@ -7,12 +7,15 @@
 use softcpu::BranchKind;
 use vpmu::modelled::Signal;
 
+const ADDRESSES: usize = 1 << 15;
 const ENTRIES: usize = 1 << 13;
 /// Each taken branch moves the history up by so many bits.
 const HISTORY_STEP: u32 = 2;
 /// How many taken branches each table sees.
 const LENGTHS: [u32; 2] = [8, 32];
 const RETURNS: usize = 32;
+/// In the stack of returns, a call that the model has not seen. Its return is taken to be predicted.
+const UNKNOWN: u64 = u64::MAX;
 const SURE: u8 = 3;
 
 #[derive(Clone, Copy, Default)]
@@ -39,7 +42,7 @@ impl Entry {
 
 pub struct Predictor {
     /// The tag tells whether the branch has entries with a history.
-    by_address: [Entry; ENTRIES],
+    by_address: [Entry; ADDRESSES],
     by_history: [[Entry; ENTRIES]; LENGTHS.len()],
     history: u64,
     /// A ring, so that deep calls overwrite the oldest entries.
@@ -54,8 +57,18 @@ fn hash(value: u64) -> u64 {
 
 impl Predictor {
     pub fn new() -> Self {
-        let table = [Entry::default(); ENTRIES];
-        Self { by_address: table, by_history: [table; _], history: 0, returns: [0; _], top: 0 }
+        let entry = Entry::default();
+        Self {
+            by_address: [entry; _],
+            by_history: [[entry; _]; _],
+            history: 0,
+            returns: [0; _],
+            top: 0,
+        }
+    }
+
+    pub fn forget_returns(&mut self) {
+        self.returns = [UNKNOWN; _];
     }
 
     /// Predicts the branch that ends at `end`, and learns that it went to `to`. Returns the signal
@@ -93,7 +106,7 @@ impl Predictor {
             BranchKind::Return => {
                 let expected = self.returns[self.top % RETURNS];
                 self.top = self.top.wrapping_sub(1);
-                (expected != to).then_some(Signal::MissedReturn)
+                (expected != to && expected != UNKNOWN).then_some(Signal::MissedReturn)
             }
             _ => None,
         }
@@ -101,7 +114,7 @@ impl Predictor {
 
     #[inline(always)]
     fn misses(&mut self, address: u64, outcome: u8) -> bool {
-        let own = &mut self.by_address[(hash(address) >> 40) as usize % ENTRIES];
+        let own = &mut self.by_address[(hash(address) >> 40) as usize % ADDRESSES];
         if own.tag == 0 && own.outcome == outcome {
             own.confidence = SURE.min(own.confidence + 1);
             return false;

@@ -1,7 +1,10 @@
 //! Each mechanism by itself, on made-up instructions. Expected cycles follow from Skylake's figures
 //! in `docs/timing.md`.
 
-use softcpu::{Access, AccessKind, BranchKind, Class, Code, Observer, Shape, Straight, Stretch};
+use softcpu::{
+    Access, AccessKind, BranchKind, Class, Code, Cpu, Limits, Observer, Retired, Shape, Straight,
+    Stretch,
+};
 use timing::{Departures, Machine};
 use vpmu::modelled::{Budget, Report, Signal, Signals};
 use vpmu::{Config, Model};
@@ -50,12 +53,16 @@ fn scattered() -> impl Iterator<Item = Step> {
 
 struct Rig {
     machine: Machine,
+    /// It runs nothing.
+    cpu: Cpu,
     now: u64,
 }
 
 impl Rig {
     fn new(departures: Departures) -> Self {
-        Self { machine: Machine::new(&Config::new(Model::Skylake), departures, 2), now: 0 }
+        let departures = Departures { thinning: Some(1), ..departures };
+        let machine = Machine::new(&Config::new(Model::Skylake), departures, 2);
+        Self { machine, cpu: Cpu::new(Default::default(), 1), now: 0 }
     }
 
     /// Returns the report, and how many steps were run.
@@ -66,7 +73,7 @@ impl Rig {
         steps: impl Iterator<Item = Step>,
     ) -> (Report, u64) {
         let mut processor = self.machine.processor(cpu);
-        processor.begin(budget, self.now, self.now);
+        processor.begin(&mut self.cpu, *budget, Limits::cycles(u64::MAX), [self.now; 2]);
         let mut count = 0;
         for Step { shape, access, next } in steps {
             let access = access.map(|(kind, address)| Access {
@@ -87,8 +94,9 @@ impl Rig {
                 break;
             }
         }
-        self.now = processor.tsc();
-        (processor.take_report(), count)
+        let report = processor.take_report(&Retired::default());
+        self.now += report.cycles[1];
+        (report, count)
     }
 
     fn cycles_each(&mut self, cpu: usize, steps: impl Iterator<Item = Step>) -> f64 {

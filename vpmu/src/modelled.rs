@@ -34,6 +34,8 @@ pub struct Budget {
     /// Keep [`Report::last`], and count the loads that take more cycles than `slow_above`.
     pub describes_accesses: bool,
     pub slow_above: u64,
+    /// Some counter must not move by more than one instruction's worth at a time.
+    pub counts_singly: bool,
 }
 
 impl Budget {
@@ -45,7 +47,13 @@ impl Budget {
         describes_branches: false,
         describes_accesses: false,
         slow_above: u64::MAX,
+        counts_singly: false,
     };
+
+    /// Whether the model may not let one instruction stand for others.
+    pub fn needs_every_instruction(&self) -> bool {
+        self.describes_branches || self.describes_accesses || self.counts_singly
+    }
 }
 
 /// What the model has made of a run, for each ring.

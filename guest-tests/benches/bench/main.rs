@@ -34,6 +34,7 @@ const SECTIONS: &[Section] = &[
         "Interpreters, a database, a compiler and compressors, beside the host",
         real::programs,
     ),
+    ("timing", "The same under the timing model", real::with_the_timing_model),
     ("cliffs", "Code and settings that are hard to emulate, beside the host", real::cliffs),
     ("plain", "The workloads with nothing counting, beside QEMU and the host", speed::plain),
     ("vectors", "An AVX2 kernel and AES-GCM, beside the host", vectors::beside_the_host),

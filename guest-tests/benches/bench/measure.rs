@@ -83,6 +83,7 @@ pub fn optional<T>(result: Result<T>) -> Result<Option<T>> {
     }
 }
 
+#[derive(Clone, Copy)]
 pub enum Target {
     None,
     AtMost(f64),

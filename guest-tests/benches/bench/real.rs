@@ -80,15 +80,23 @@ pub fn guest_and_host_seconds(
 }
 
 pub fn programs(bench: &Bench) -> Result {
-    println!("  perf {COUNTING}");
+    under_perf(bench, COUNTING, Target::AtMost(4.0), 2.5)
+}
+
+pub fn with_the_timing_model(bench: &Bench) -> Result {
+    under_perf(bench, "stat -e cycles,cache-misses,branch-misses", Target::None, 10.0)
+}
+
+fn under_perf(bench: &Bench, arguments: &str, for_each: Target, mean: f64) -> Result {
+    println!("  perf {arguments}");
     let mut ratios = Vec::new();
     for (name, script) in PROGRAMS {
         Program::installed(name)?;
-        let ratio = beside_the_host(bench, COUNTING, script, None)?;
-        ratio.report(name, "host", Target::AtMost(4.0));
+        let ratio = beside_the_host(bench, arguments, script, None)?;
+        ratio.report(name, "host", for_each);
         ratios.push(ratio.value());
     }
-    report("geometric mean", geometric_mean(&ratios), "", Target::AtMost(2.5));
+    report("geometric mean", geometric_mean(&ratios), "", Target::AtMost(mean));
     Ok(())
 }
 

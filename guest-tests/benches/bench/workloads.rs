@@ -98,8 +98,9 @@ impl Workload {
             }
             Place::Perf(arguments) | Place::Traced(arguments) => {
                 let mut vmm = Vmm::linux(KERNEL)?.env("LD_LIBRARY_PATH", files::tool_libraries()?);
-                // Each side of a comparison then pays for the same boot.
-                vmm = vmm.options("--boot-cache off");
+                // Each side of a comparison then pays for the same boot. The timing model has a section
+                // of its own.
+                vmm = vmm.options("--boot-cache off --timing fixed");
                 if let Place::Traced(_) = place {
                     vmm = vmm.options("--pmu-trace trace.json");
                 }

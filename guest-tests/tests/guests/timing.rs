@@ -1,28 +1,33 @@
 //! The timing model must rank code as any processor does, and leave exact events exact.
 
-use guest_tests::{Engine, Guest, Kernel, Output, Result, Setup, Suite, Vmm, checks, run};
+use guest_tests::{Engine, Guest, Kernel, Output, Result, Setup, Stop, Suite, Vmm, checks, run};
 
 const PAIRS: &str = "-O1 -fno-if-conversion";
 
 pub fn register(suite: &mut Suite) {
-    let setup = |options| Setup::soft(Kernel::V6_12).options("--timing auto").options(options);
+    let setup = |options| Setup::soft(Kernel::V6_12).options(options);
     suite.boot(
         "timing/skylake",
         setup(""),
         checks![
             the_slow_one_of_each_pair_is_slower,
             a_profile_blames_the_misses,
-            exact_events_stay_exact
+            exact_events_stay_exact,
+            late_spans_cost_what_early_ones_do,
+            a_short_command_after_a_long_one_is_not_thinned,
+            the_lbr_times_each_lap,
         ],
+    );
+    suite.boot(
+        "timing/departures",
+        setup("--pmu l3=128M,mispredict-penalty=200,thinning=16"),
+        checks![sizes_and_penalties_move_the_cycles],
     );
     suite.boot("timing/icelake", setup("--cpu icelake"), checks![topdown_names_the_bottleneck]);
     suite.boot("timing/two_cpus", setup("--cpus 2"), checks![c2c_finds_false_sharing]);
     for model in guest_tests::MODELS {
         suite.test(format!("timing/self_test/{model}"), move || {
-            Vmm::new(Engine::Soft)
-                .options(&format!("--timing auto --cpus 2 --cpu {model}"))
-                .run()?
-                .verdict()
+            Vmm::new(Engine::Soft).options(&format!("--cpus 2 --cpu {model}")).run()?.verdict()
         });
     }
     suite.test("timing/is_the_same_however_code_runs", is_the_same_however_code_runs);
@@ -70,6 +75,60 @@ fn exact_events_stay_exact(guest: &mut Guest) -> Result {
     let counts = [stat.count("instructions:u")?, stat.count("branches:u")?];
     assert_eq!(counts, [6 * LAPS + 4, 3 * LAPS + 1]);
     assert_eq!(samples.stdout().trim(), (counts[0] / 10_007).to_string());
+    Ok(())
+}
+
+/// A multiplication takes 3 cycles, and a line 12 to come from memory.
+fn late_spans_cost_what_early_ones_do(guest: &mut Guest) -> Result {
+    const LINES: f64 = (1 << 20) as f64;
+    let program = guest.program("spans.c", "-O1")?;
+    let output = guest.run(program.to_string())?;
+    for (span, expected, tolerance) in [
+        ("long", 3e8, 0.01),
+        ("read", 6000.0, 0.1),
+        ("rdtsc", 6000.0, 0.1),
+        ("string", 3e7 + 12.0 * LINES, 0.1),
+        ("misses", LINES / 16.0, 0.25),
+    ] {
+        let ratio = output.number(span)? as f64 / expected;
+        assert!((ratio - 1.0).abs() < tolerance, "{span} is {ratio} of {expected}");
+    }
+    Ok(())
+}
+
+/// A thinned run of so few instructions would have no window, or one that counts many times over.
+fn a_short_command_after_a_long_one_is_not_thinned(guest: &mut Guest) -> Result {
+    let [long, short] =
+        [100_000_000, 10_000].map(|laps| guest.program("loop.S", &format!("-DN={laps}")));
+    let (long, short) = (long?, short?);
+    let stat = |program| format!("perf stat -x, -e cycles:u {program}");
+    let [long, short] = guest.run_all([stat(long), stat(short)])?;
+    let ratio = 10_000.0 * short.count("cycles:u")? as f64 / long.count("cycles:u")? as f64;
+    assert!((0.95..1.2).contains(&ratio), "{ratio}");
+    Ok(())
+}
+
+/// The one taken branch of `dividing` comes after an addition and a division, of 1 and 24 cycles.
+fn the_lbr_times_each_lap(guest: &mut Guest) -> Result {
+    let program = guest.program("pairs.c", PAIRS)?;
+    let record = format!("perf record -q -b -e cycles:u {program} dividing");
+    let output =
+        guest.run(format!("{record} && perf script -F brstacksym | grep '^ *dividing'"))?;
+    let text = output.stdout();
+    let laps = text.split_whitespace().filter(|entry| entry.starts_with("dividing"));
+    let cycles = Vec::from_iter(laps.filter_map(|entry| entry.split('/').nth(5)));
+    let right = cycles.iter().filter(|&&cycles| cycles == "25").count();
+    assert!(right > 1000 && right > cycles.len() * 95 / 100, "{output}");
+    Ok(())
+}
+
+/// `guessing` mispredicts half of its 4 million branches, and all that `chasing` reads now fits.
+fn sizes_and_penalties_move_the_cycles(guest: &mut Guest) -> Result {
+    let program = guest.program("pairs.c", PAIRS)?;
+    let output = guest.run(format!("perf stat -x, -e cycles:u {program}"))?;
+    let cycles_each = |pair, laps: u64| Ok::<_, Stop>(3 * output.number(pair)? / laps);
+    assert!((90..120).contains(&cycles_each("branch/mask", 60 << 16)?), "{output}");
+    assert!((42..100).contains(&cycles_each("chase/stream", 1_000_000)?), "{output}");
     Ok(())
 }
 
@@ -133,6 +192,7 @@ fn refuses_a_cache_that_cannot_be() -> Result {
         ("--pmu l3=1T", "4K to 128M"),
         ("--cpu core2 --pmu l3=8M", "core2 has no cache at level 3"),
         ("--pmu memory-latency=-1", "memory-latency=CYCLES"),
+        ("--pmu thinning=0", "from 1 to 1000"),
     ] {
         let output = Vmm::new(Engine::Soft).options(options).run()?.expect_status(125)?;
         assert!(output.stderr().contains(reason), "{output}");

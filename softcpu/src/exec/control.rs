@@ -90,6 +90,10 @@ pub(crate) fn write_cr0(core: &mut Core, value: Cr0) -> Result {
 pub(crate) fn write_cr3(core: &mut Core, value: u64) -> Result {
     require(value >> PHYSICAL_BITS == 0, GP)?;
     core.arch.sys.cr3 = value;
+    if core.run.limits.footprints {
+        core.gather_footprints();
+    }
+    core.records.switched = true;
     core.tlb.flush_local();
     Ok(())
 }

@@ -119,7 +119,9 @@ fn rdpmc(core: &mut Core, _: &Op) -> Result {
 
 fn rdtsc(core: &mut Core, _: &Op) -> Result {
     require(!core.arch.privilege().is_user() || !core.arch.sys.cr4.has(Cr4::TSD), GP)?;
-    set_edx_eax(core, core.records.tsc())
+    let is_modelled = core.run.has_observer || core.run.limits.footprints;
+    let tsc = if is_modelled { core.ask_value(Request::Tsc)? } else { core.records.tsc() };
+    set_edx_eax(core, tsc)
 }
 
 fn rdtscp(core: &mut Core, op: &Op) -> Result {

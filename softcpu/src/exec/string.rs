@@ -94,6 +94,9 @@ fn repeat<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
     if count == 0 {
         return Ok(());
     }
+    if matches!(KIND, MOVS | STOS) {
+        announce::<T, KIND>(core, op, count)?;
+    }
     let short = count <= BURST && core.run.iterations + count < MAX_ITERATIONS;
     // A string that is stepped from half way would trace a second first access.
     let whole = short && (!core.run.checks_accesses || cannot_fail::<T, KIND>(core, op, count));
@@ -127,6 +130,28 @@ fn repeat<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
     let counts = &mut core.records.retired.rings[core.arch.privilege()];
     counts.loads += u64::from(!matches!(KIND, STOS | INS));
     counts.stores += u64::from(stores(KIND));
+    Ok(())
+}
+
+/// Tells a model that is looking away of a MOVS or STOS.
+#[inline(always)]
+fn announce<T: Word, const KIND: u8>(core: &mut Core, op: &Op, count: u64) -> Result {
+    let size = T::BYTES as u64;
+    if count > PAGE_SIZE / size {
+        let yields = core.run.limits.yield_before_long_string && !core.arch.rflags.has(Rflags::TF);
+        return require(!yields, Fault::LongString);
+    }
+    if core.run.limits.footprints && !core.arch.rflags.has(Rflags::DF) {
+        // These are counted from the end, so that starting again half way changes nothing.
+        let last = (count - 1) * size;
+        let registers: &[Gpr] = if KIND == MOVS { &[RSI, RDI] } else { &[RDI] };
+        for offset in (last % LINE_SIZE..=last).step_by(LINE_SIZE as usize) {
+            for &register in registers {
+                let address = core.arch.regs[register].wrapping_add(offset);
+                core.footprints.leave(address & mask(op.address_size));
+            }
+        }
+    }
     Ok(())
 }
 

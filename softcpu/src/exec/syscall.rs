@@ -60,6 +60,7 @@ fn set_flags(core: &mut Core, flags: Rflags) {
 }
 
 fn syscall(core: &mut Core, _: &Op) -> Result {
+    core.records.switched = false;
     require_enabled(core)?;
     let (back, flags) = (core.arch.regs[RIP], core.arch.full_rflags());
     let entry = if core.arch.bitness() == 64 { core.arch.sys.lstar } else { core.arch.sys.cstar };

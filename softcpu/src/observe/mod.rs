@@ -4,10 +4,13 @@
 //! should have ended within that stay, the stay is undone and run again as far as that. So what the
 //! observer sees, and where the run ends, do not depend on what is translated.
 
+mod footprints;
 mod run;
 mod shape;
 mod shapes;
 
+pub(crate) use footprints::Footprints;
+pub use footprints::{Footprint, Trail};
 pub use shape::{Class, Shape};
 pub(crate) use shapes::{Piece, Shapes};
 
@@ -20,8 +23,10 @@ pub trait Observer {
     /// one, unless there are none.
     fn observe(&mut self, stretch: Stretch) -> Option<usize>;
 
-    /// What the time-stamp counter is to read now.
-    fn tsc(&self) -> u64;
+    /// Whether it could end the run before the run's own limits do.
+    fn may_end_run(&self) -> bool {
+        true
+    }
 }
 
 /// Instructions that have retired one after another, in one ring.

@@ -68,7 +68,9 @@ impl Cpu {
         let privilege = self.core.arch.privilege();
         let before = self.core.records.retired.rings[privilege];
         let lead = self.core.run.lead.clamp(*LEADS.start(), *LEADS.end());
-        self.begin_undo();
+        if observer.may_end_run() {
+            self.begin_undo();
+        }
         let next = self.run_region(index, left.min(lead));
 
         let (core, shapes) = (&mut *self.core, &self.blocks.shapes);
@@ -166,7 +168,6 @@ impl Core {
         let (linear, privilege) = (self.arch.linear_ip().0, self.arch.privilege());
         let instructions = self.records.retired.rings[privilege].instructions;
         let delivered = std::mem::take(&mut self.records.delivered);
-        self.records.set_tsc(observer.tsc());
         self.flight.observed = (shape, physical);
         let step = self.step(op);
 

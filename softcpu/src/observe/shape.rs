@@ -14,8 +14,8 @@ pub enum Class {
     /// A copy, which renaming or the access itself does. Also a NOP.
     #[default]
     Move,
-    /// CMP or TEST, which fuses with the branch after it.
-    Compare,
+    /// A conditional branch, which fuses with the instruction before it.
+    Conditional,
     Integer,
     /// Also bit counts and scans, and CRC32.
     Multiply,
@@ -156,11 +156,11 @@ fn class(instruction: &Instruction, op: &Op) -> Class {
         }
         Mov | Movzx | Push | Pop | Nop | Endbr64 | Fld | Fst | Fstp | Fxch => Class::Move,
         Movsx | Movsxd if has_memory => Class::Move,
-        Cmp | Test => Class::Compare,
         Mul | Imul | Mulx | Popcnt | Lzcnt | Tzcnt | Bsf | Bsr | Pdep | Pext | Crc32 => {
             Class::Multiply
         }
         Div | Idiv => Class::Divide,
+        _ if op.branch == Some(BranchKind::Conditional) => Class::Conditional,
         _ if op.branch.is_some() => Class::Move,
         _ => vector_class(instruction, has_memory),
     }

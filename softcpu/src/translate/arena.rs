@@ -15,7 +15,7 @@ pub(super) enum Part {
 }
 
 /// Where each part starts and the last ends, which is the bound on translated code.
-const BOUNDS: [usize; 4] = [0, 56 << 20, 112 << 20, 116 << 20];
+const BOUNDS: [usize; 4] = [0, 96 << 20, 192 << 20, 198 << 20];
 const SIZE: usize = BOUNDS[3];
 /// More than the largest region needs in any part.
 const MARGIN: usize = 512 << 10;

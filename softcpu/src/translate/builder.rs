@@ -1,9 +1,10 @@
 //! The state of a region under construction, and the loop over its instructions.
 
 use iced_x86::{Instruction, InstructionInfoFactory};
-use x86::PAGE_SIZE;
+use x86::{PAGE_SIZE, Physical};
 
 use super::Constant;
+use super::address::Address;
 use super::copies::Vectors;
 use super::exits::{Cold, Lap};
 use super::flags::{Flags, writes_flags};
@@ -54,6 +55,11 @@ pub(super) struct Builder {
     /// The host's unit is known to have the guest's state.
     pub x87_ready: bool,
     pub shared: Option<Shared>,
+    /// RAX holds this address, if the code ends there.
+    pub in_rax: Option<(Address, usize)>,
+    /// The page, and the line in it that is known to be among the footprints.
+    pub frame: Physical,
+    pub trodden: Option<u32>,
     pub lap: Option<Lap>,
     pub progress: Progress,
     /// Just before the current instruction.
@@ -102,6 +108,9 @@ impl Builder {
             x87_on_host: false,
             x87_ready: false,
             shared: None,
+            in_rax: None,
+            frame: Physical(0),
+            trodden: None,
             lap: None,
             progress: Progress::default(),
             start: Point::default(),
@@ -118,7 +127,8 @@ impl Builder {
         self.cold.clear();
         self.constants.clear();
         (self.region, self.variant, self.refused) = (region, region.variant, false);
-        (self.flags, self.vectors, self.shared, self.lap, self.progress) = Default::default();
+        (self.flags, self.vectors, self.lap, self.progress) = Default::default();
+        (self.shared, self.in_rax, self.trodden) = (None, None, None);
     }
 
     /// Builds hot and cold code for these offsets in the arena, or tells which item was refused.
@@ -130,6 +140,7 @@ impl Builder {
     ) -> Result<Region<'_>, usize> {
         self.restart(plan.start, origins);
         (self.x87_on_host, self.x87_ready) = (!plan.x87_unmasked, false);
+        self.frame = plan.frame;
         if with_far_entry {
             self.far_entry();
         }
@@ -146,6 +157,7 @@ impl Builder {
                 continue;
             }
             self.plain(run, rest);
+            run[1..].iter().for_each(|item| self.leave_footprints(item));
             run.iter().for_each(|item| self.retire(item));
             if let (Some(last), []) = (run.last(), rest) {
                 self.fall_out(last, plan.end);
@@ -199,6 +211,7 @@ impl Builder {
         if item.overhang() > 0 {
             self.require_next_page(&plan.next_page[..item.overhang()]);
         }
+        self.leave_footprints(item);
     }
 
     /// Emits a run of instructions that are no branches.

@@ -142,7 +142,7 @@ impl Builder {
 
     /// The tally must have been charged, and no flag be in the host's.
     pub fn begin_lap(&mut self, item: &Item) {
-        (self.shared, self.x87_ready) = (None, false);
+        (self.shared, self.trodden, self.x87_ready) = (None, None, false);
         self.vectors.allow_for_upper_halves();
         self.lap = Some(Lap {
             code: self.code.here(),

@@ -88,7 +88,7 @@ impl Builder {
             _ => self.computed(item),
         }
         if item.op.branch.is_some_and(BranchKind::is_call) {
-            (self.flags, self.x87_ready) = (Flags::default(), false);
+            (self.flags, self.trodden, self.x87_ready) = (Flags::default(), None, false);
             if following.is_none() {
                 self.leave_to(item.instruction.next_ip(), item.next);
             }

@@ -210,7 +210,9 @@ impl Builder {
 
     fn look_up(&mut self, demand: Demand, writable: bool) -> [Site; 2] {
         let tlb = TlbPlace::data(self.variant.is_user());
-        self.linear_address(&demand.address);
+        if self.in_rax != Some((demand.address, self.code.here())) {
+            self.linear_address(&demand.address);
+        }
         if self.variant.traces_accesses() {
             emit!(self.code ; mov r11, [BYTE r15 + NEXT_ACCESS]);
             for (record, _) in self.access_records(demand.traits) {

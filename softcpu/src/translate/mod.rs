@@ -43,6 +43,7 @@ mod estimates;
 mod exits;
 mod flags;
 mod flow;
+mod footprints;
 mod gate;
 mod integer;
 mod item;

@@ -1,7 +1,7 @@
 //! Choosing the path that a region takes through the blocks of its page.
 
 use iced_x86::{Instruction, Register};
-use x86::{MAX_INSTRUCTION_LENGTH, PAGE_SIZE};
+use x86::{MAX_INSTRUCTION_LENGTH, PAGE_SIZE, Physical};
 
 use super::cache::Cache;
 use super::flags::fate_before;
@@ -45,6 +45,8 @@ pub(super) struct Start {
 #[derive(Default)]
 pub(super) struct Plan {
     pub start: Start,
+    /// Its page.
+    pub frame: Physical,
     pub items: Vec<Item>,
     pub end: End,
     /// If the guest has unmasked an x87 exception, calling the interpreter beats bailing out.
@@ -60,6 +62,7 @@ impl Plan {
     /// stores, and code that has never run is left out.
     pub fn make(&mut self, start: Start, blocks: &mut Blocks, cache: &Cache, core: &Core) {
         (self.start, self.x87_unmasked) = (start, !core.x87_suits_host());
+        self.frame = blocks.get(start.block).key.physical().page();
         self.items.clear();
         self.blocks.clear();
         self.end = self.follow(blocks, cache, core);

@@ -15,7 +15,9 @@ use crate::blocks::Variant;
 /// Whether an instruction that the interpreter runs alone can be part of a region.
 pub(super) fn is_inlined(instruction: &Instruction, variant: Variant) -> bool {
     match instruction.mnemonic() {
-        Mnemonic::Rdtsc | Mnemonic::Rdtscp => !variant.has_observer(),
+        Mnemonic::Rdtsc | Mnemonic::Rdtscp => {
+            !variant.has_observer() && !variant.leaves_footprints()
+        }
         Mnemonic::Sti => !variant.is_user(),
         _ => false,
     }

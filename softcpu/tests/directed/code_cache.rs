@@ -187,8 +187,8 @@ fn a_return_past_the_last_canonical_page_faults() {
 
 #[test]
 fn a_full_cache_starts_afresh() {
-    // Each STD takes 32 of the 4 MiB that translated code has for constants.
-    const PIECES: u64 = 15_000;
+    // Each STD takes 32 of the 6 MiB that translated code has for constants.
+    const PIECES: u64 = 22_500;
     let piece = code!(; std ; std ; std ; std ; std ; std ; std ; std ; call rsi);
     let body = piece.repeat(PIECES as usize);
     let callee = MAIN - PAGE;

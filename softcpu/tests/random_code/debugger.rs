@@ -53,7 +53,7 @@ impl Debugger {
         }
         if let Some(rng) = &mut self.rewinding {
             assert!(cpu.checkpoint());
-            cpu.run(&Limits { cycles: rng.u64(1..3000), ..*limits });
+            cpu.run(&Limits { cycles: rng.u64(1..3000), footprints: false, ..*limits });
             cpu.rewind();
         }
         self.meddle(cpu);

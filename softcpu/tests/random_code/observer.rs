@@ -49,8 +49,4 @@ impl Observer for Digester {
         assert!(accesses.next().is_none(), "each access has its instruction");
         None
     }
-
-    fn tsc(&self) -> u64 {
-        self.digest()
-    }
 }

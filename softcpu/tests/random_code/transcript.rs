@@ -1,7 +1,7 @@
 //! What an embedder can see of a guest, which must not depend on the translator, on what code
 //! is cached, or on a debugger.
 
-use softcpu::{Arithmetic, Cpu, Exit, Limits, Retired, Statistics, Trace, Translation};
+use softcpu::{Arithmetic, Cpu, Exit, Limits, Retired, Statistics, Trace, Trail, Translation};
 use x86::State;
 
 use crate::debugger::Debugger;
@@ -12,6 +12,7 @@ pub struct Step {
     pub state: State,
     pub retired: Retired,
     trace: Trace,
+    trail: Trail,
     arithmetic: Vec<(Arithmetic, bool, u64)>,
 }
 
@@ -25,7 +26,8 @@ impl Step {
         }
         let arithmetic = cpu.arithmetic().collect();
         cpu.clear_arithmetic();
-        Self { exit, state: cpu.state(), retired, trace: std::mem::take(cpu.trace()), arithmetic }
+        let (trace, trail) = (std::mem::take(cpu.trace()), std::mem::take(cpu.trail()));
+        Self { exit, state: cpu.state(), retired, trace, trail, arithmetic }
     }
 
     pub fn instructions(&self) -> u64 {

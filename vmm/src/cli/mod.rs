@@ -117,11 +117,11 @@ pub struct Options {
     isa: Isa,
 
     /// Where the software CPU's cycles come from
-    #[arg(long, value_name = "RULE", default_value = "fixed", ignore_case = true)]
+    #[arg(long, value_name = "RULE", default_value = "auto", ignore_case = true)]
     timing: Timing,
 
     /// Departures from its PMU: width=BITS, counters=N, full-width-writes=on|off, skid=N or A..B,
-    /// l1d=SIZE, l2=SIZE, l3=SIZE, memory-latency=CYCLES, mispredict-penalty=CYCLES
+    /// l1d=SIZE, l2=SIZE, l3=SIZE, memory-latency=CYCLES, mispredict-penalty=CYCLES, thinning=N
     #[arg(long, value_name = "KEY=VALUE,...", value_delimiter = ',')]
     #[arg(value_parser = Departure::parse)]
     pmu: Vec<Departure>,
@@ -183,7 +183,7 @@ enum Isa {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 enum Timing {
-    /// The timing model, while the guest counts an event that depends on it. That is slow
+    /// The timing model, while the guest counts an event that depends on it
     Auto,
     /// The timing model, for programs that time themselves by the clock
     Always,

@@ -1,9 +1,11 @@
 //! The settings of `--pmu`.
 
+use std::ops::RangeInclusive;
+
 use timing::Departures;
 use vpmu::{Config, ConfigError};
 
-const KEYS: [&str; 9] = [
+const KEYS: [&str; 10] = [
     "width",
     "counters",
     "full-width-writes",
@@ -13,9 +15,11 @@ const KEYS: [&str; 9] = [
     "l3",
     "memory-latency",
     "mispredict-penalty",
+    "thinning",
 ];
 /// Far more than any processor's latency or penalty.
 const MOST_CYCLES: u32 = 100_000;
+const THINNINGS: RangeInclusive<u32> = 1..=1000;
 
 /// One `KEY=VALUE`: a way in which the PMU departs from the model's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +31,7 @@ pub enum Departure {
     CacheSize { level: u32, bytes: u64 },
     MemoryLatency(u32),
     MispredictionPenalty(u32),
+    Thinning(u32),
 }
 
 impl Departure {
@@ -49,6 +54,10 @@ impl Departure {
             "l3" => cache(3),
             "memory-latency" => cycles().map(Self::MemoryLatency),
             "mispredict-penalty" => cycles().map(Self::MispredictionPenalty),
+            "thinning" => match value.parse() {
+                Ok(most) if THINNINGS.contains(&most) => Ok(Self::Thinning(most)),
+                _ => Err(format!("expected {key}=NUMBER, from 1 to {}", THINNINGS.end())),
+            },
             "width" => number().map(Self::Width),
             "counters" => number().map(Self::Counters),
             "full-width-writes" => match value {
@@ -75,7 +84,9 @@ impl Departure {
             Self::FullWidthWrites(offered) => config.with_full_width_writes(offered),
             Self::Skid { least, most } => config.with_skid(least..=most),
             Self::CacheSize { level, bytes } => config.with_cache_size(level, bytes),
-            Self::MemoryLatency(_) | Self::MispredictionPenalty(_) => Ok(config),
+            Self::MemoryLatency(_) | Self::MispredictionPenalty(_) | Self::Thinning(_) => {
+                Ok(config)
+            }
         }
     }
 
@@ -85,6 +96,7 @@ impl Departure {
             Self::MispredictionPenalty(cycles) => {
                 Departures { misprediction_penalty: Some(cycles), ..others }
             }
+            Self::Thinning(most) => Departures { thinning: Some(most), ..others },
             _ => others,
         }
     }

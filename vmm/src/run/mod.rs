@@ -242,7 +242,9 @@ fn check_timing(options: &Options, engine: &Engine) {
         log::warn!("on KVM the clock is the host's, whatever --timing says; use --engine soft");
     }
     if rule == Rule::Fixed && departures != Default::default() {
-        log::warn!("under --timing fixed, memory-latency and mispredict-penalty change nothing");
+        log::warn!(
+            "under --timing fixed, memory-latency, mispredict-penalty and thinning change nothing"
+        );
     }
 }
 

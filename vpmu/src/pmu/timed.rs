@@ -7,6 +7,9 @@ use crate::cpu::{Branch, Counts, Demand, Guest};
 use crate::modelled::{Budget, MOST_PENDING, Report};
 use crate::signal::{Signal, Signals};
 
+/// More first-level hits than the model reports of any one run.
+const FAR_FROM_OVERFLOW: u64 = 1 << 28;
+
 #[doc(hidden)]
 impl Pmu {
     /// Whether a counter or a PEBS record depends on the model.
@@ -18,9 +21,10 @@ impl Pmu {
     /// [`Self::demand`], for the CPU by its own cycles, and for the model.
     pub fn timed_demand(&self, guest: &mut impl Guest) -> (Demand, Budget) {
         let (active, slots) = (&self.active, self.config.model().spec().slots);
-        let branches = active.lbr || active.bts != [false; 2] || active.branch_kinds;
+        let describes_branches = active.lbr || active.bts != [false; 2];
+        let branches = describes_branches || active.branch_kinds;
         let mut budget = Budget {
-            describes_branches: branches,
+            describes_branches,
             describes_accesses: active.every_access,
             slow_above: self.pebs_load_latency,
             ..Budget::NONE
@@ -32,6 +36,7 @@ impl Pmu {
                 (&counter.program, counter.until_overflow(self.config.counter_mask()));
             let has = |signals| program.signals.intersects(signals);
             if program.needs_steps() || !program.depends_on_timing() {
+                budget.counts_singly |= program.depends_on_timing();
                 by_instruction |= id.bit();
             } else if program.filter.is_some() || has(Signals::OF_CYCLES.with(Signals::OF_SLOTS)) {
                 let rate = match program.filter {
@@ -46,6 +51,7 @@ impl Pmu {
                 };
                 *limit = events.div_ceil(rate).min(*limit);
             } else if has(Signals::FIRST_LEVEL_HITS) {
+                budget.counts_singly |= events < FAR_FROM_OVERFLOW;
                 by_instruction |= id.bit();
             } else {
                 budget.events = events.min(budget.events);

@@ -43,6 +43,14 @@ impl Cache {
         false
     }
 
+    /// Has the host fetch the sets of these tags together, which are about to be touched.
+    #[inline]
+    pub fn prefetch(&self, tags: impl Iterator<Item = u64>) {
+        let sets = tags.map(|tag| (tag as usize & self.set_mask) * self.ways);
+        let ends = sets.map(|set| self.tags[set] ^ self.tags[set + self.ways - 1]);
+        std::hint::black_box(ends.fold(0, u64::wrapping_add));
+    }
+
     pub fn evict(&mut self, tag: u64) {
         let set = self.set_to_change(tag);
         if let Some(way) = set.iter().position(|&held| held == tag) {

@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use softcpu::{Cpu, Exit, Limits, MissingInstruction, Reply, Request};
+use timing::Incident;
 use vm_memory::GuestMemoryMmap;
 use vpmu::{Demand, Pmu};
 use x86::{Physical, State, Vector};
@@ -253,12 +254,14 @@ impl Soft {
         let nmi = apic.take_nmi();
         if nmi {
             self.cpu.nmi();
+            self.timing.note(self.current, Incident::Interrupt);
         }
         // An NMI outranks an interrupt, which gets its chance after the next run.
         let waiting = apic.has_interrupt() && !skidding;
         if waiting && self.cpu.interruptible() {
             if !nmi && let Some(vector) = apic.acknowledge() {
                 self.cpu.interrupt(Vector(vector));
+                self.timing.note(self.current, Incident::Interrupt);
             }
             return Some(apic.has_interrupt());
         }
@@ -271,10 +274,11 @@ impl Soft {
         let tsc = processor.tsc(self.now);
         self.cpu.set_tsc(tsc);
         if let Some(mut model) = self.timing.choose(self.current, &processor.pmu) {
-            let view = View { cpu: &mut self.cpu, tsc };
-            let (demand, limits) = timed::begin(&mut model, &processor.pmu, view, self.now, limits);
+            let (demand, budget) =
+                processor.pmu.timed_demand(&mut View { cpu: &mut self.cpu, tsc });
+            let limits = model.begin(&mut self.cpu, budget, limits, [self.now, tsc]);
             let exit =
-                self.cpu.run_before(Some(&mut model), &within(limits, &demand, &processor.pmu));
+                self.cpu.run_before(model.observer(), &within(limits, &demand, &processor.pmu));
             return self.conclude(parts, exit, &demand);
         }
         let demand = processor.pmu.demand(&mut View { cpu: &mut self.cpu, tsc });
@@ -305,12 +309,20 @@ impl Soft {
         let processor = &mut parts.processors[self.current];
         self.account(processor, parts.board, demand);
         while let Exit::Request(request) = exit {
+            let user = self.cpu.is_in_user_mode();
             let (reply, write) = self.answer(request, processor, parts.board);
             exit = self.cpu.reply_before(timed::observer(&mut self.timing.processor()), reply);
             self.account(processor, parts.board, demand);
+            match request {
+                Request::Rdpmc { .. } => self.timing.note(self.current, Incident::Rdpmc { user }),
+                Request::Tsc => self.timing.note(self.current, Incident::Rdtsc { user }),
+                _ => {}
+            }
             if let Some(write) = write {
                 processor.finish_write(write, parts.board.apic(self.current));
                 (parts.watch)(self.current, &processor.pmu);
+                let counts = processor.pmu.wants_timing();
+                self.timing.note(self.current, Incident::Programming { counts });
             }
         }
         if processor.pmu.is_skidding() && self.cpu.halted() {
@@ -323,6 +335,10 @@ impl Soft {
         match exit {
             Exit::Yield | Exit::Halted | Exit::Request(_) | Exit::Stopped => {}
             Exit::Pause => self.turn_end = 0,
+            Exit::LongString => {
+                let user = self.cpu.is_in_user_mode();
+                self.timing.note(self.current, Incident::LongString { user });
+            }
             Exit::DebugException => processor.pmu.debug_exception(),
             Exit::Shutdown => {
                 let (cpu, rip) = (self.current, Some(self.cpu.rip()));
@@ -355,15 +371,9 @@ impl Soft {
         let retired = self.cpu.take_retired();
         let [kernel, user] = &retired.rings;
         let instructions = kernel.instructions + user.instructions;
-        let modelled = self.timing.processor().map(|mut model| {
-            timed::pass_records(&mut self.cpu, model.branches(), &mut processor.pmu);
-            model.branches().clear();
-            report::drain(&mut self.cpu);
-            Box::new(model.take_report())
-        });
-        let cycles = modelled.as_ref().map_or([kernel.cycles, user.cycles], |report| report.cycles);
-        self.now = self.now.saturating_add(cycles[0] + cycles[1]);
-        self.timing.instructions += if modelled.is_some() { instructions } else { 0 };
+        let modelled =
+            self.timing.account(self.current, &mut self.cpu, &retired, &mut processor.pmu);
+        self.now = self.now.saturating_add(timed::cycles(&retired, modelled.as_deref()));
         self.instructions += instructions;
         self.stores += kernel.stores + user.stores;
         if user.instructions != 0 {
@@ -423,6 +433,7 @@ impl Soft {
             Request::Cpuid { leaf, subleaf, osxsave, xcr0 } => {
                 Reply::Cpuid(processor.cpuid.answer(leaf, subleaf, osxsave, xcr0))
             }
+            Request::Tsc => Reply::Value(processor.tsc(now)),
             Request::Random => Reply::Value(self.random.u64(..)),
             Request::ReadCr8 => Reply::Value(board.apic(cpu).cr8().into()),
             Request::WriteCr8 { value } => {
@@ -438,7 +449,7 @@ impl Soft {
 fn within(limits: Limits, demand: &Demand, pmu: &Pmu) -> Limits {
     Limits {
         cycles: limits.cycles.min(demand.cycles),
-        ring_cycles: demand.ring_cycles,
+        ring_cycles: [0, 1].map(|ring| limits.ring_cycles[ring].min(demand.ring_cycles[ring])),
         trace_branches: demand.branches,
         trace_accesses: demand.accesses,
         count_arithmetic: pmu.counts_arithmetic(),

@@ -16,14 +16,13 @@ impl Soft {
             let retired = self.cpu.retired();
             let modelled = self.timing.processor().map(|mut model| {
                 timed::pass_records(&mut self.cpu, model.branches(), &mut pmu);
-                model.report()
+                model.report(&retired)
             });
             if modelled.is_none() {
                 report::pass_records(&mut self.cpu, &mut pmu);
             }
-            let [kernel, user] =
-                modelled.as_ref().map_or(retired.rings.map(|ring| ring.cycles), |it| it.cycles);
-            let tsc = processor.tsc(self.now.saturating_add(kernel + user));
+            let tsc =
+                processor.tsc(self.now.saturating_add(timed::cycles(&retired, modelled.as_ref())));
             let mut onlooker = Onlooker { view: View { cpu: &mut self.cpu, tsc }, number };
             match modelled {
                 Some(report) => timed::retire(&retired, &report, &mut pmu, &mut onlooker),

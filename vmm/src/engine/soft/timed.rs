@@ -1,19 +1,19 @@
 //! Running a processor before the timing model.
 
-use softcpu::{BranchKind, Cpu, Limits, Observer, Retired};
-use timing::{Departures, Resolved};
+use softcpu::{BranchKind, Cpu, Observer, Retired};
+use timing::{Departures, Incident, Resolved};
 use vpmu::modelled::Report;
 use vpmu::{Config, Guest, Pmu};
 
-use super::report::{self, View};
+use super::report;
 
 /// When the model runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Rule {
     /// While the guest counts an event that depends on it.
+    #[default]
     Auto,
     Always,
-    #[default]
     Fixed,
 }
 
@@ -31,7 +31,7 @@ pub struct Timing {
     model: Option<timing::Machine>,
     /// The processor that it observes in the current run, if any.
     running: Option<usize>,
-    /// The instructions that it has seen.
+    /// The instructions that it has looked at.
     pub instructions: u64,
 }
 
@@ -58,27 +58,44 @@ impl Timing {
         let new = || timing::Machine::new(&self.pmu, self.settings.departures, self.cpus);
         Some(self.model.get_or_insert_with(new).processor(number))
     }
+
+    #[inline]
+    pub fn note(&mut self, number: usize, incident: Incident) {
+        if let Some(thinning) = self.model.as_mut().and_then(|model| model.thinning(number)) {
+            thinning.note(incident);
+        }
+    }
+
+    /// Ends a run of this processor, and gives the PMU its records if the model has had a part in it.
+    #[inline]
+    pub fn account(
+        &mut self,
+        number: usize,
+        cpu: &mut Cpu,
+        retired: &Retired,
+        pmu: &mut Pmu,
+    ) -> Option<Box<Report>> {
+        let has_switched = cpu.take_switch();
+        let thinning = self.model.as_mut()?.thinning(number)?;
+        thinning.pass(retired.rings.map(|ring| ring.cycles), self.running.is_some());
+        if has_switched {
+            thinning.note(Incident::Switch);
+        }
+        let mut model = self.processor()?;
+        pass_records(cpu, model.branches(), pmu);
+        model.branches().clear();
+        report::drain(cpu);
+        let report = Box::new(model.take_report(retired));
+        if model.observer().is_some() {
+            self.instructions += retired.rings.iter().map(|ring| ring.instructions).sum::<u64>();
+        }
+        Some(report)
+    }
 }
 
 #[inline]
 pub fn observer<'a>(processor: &'a mut Option<timing::Processor>) -> Option<&'a mut dyn Observer> {
-    processor.as_mut().map(|processor| processor as &mut dyn Observer)
-}
-
-/// Readies the model for a run of at most so many of its cycles, and gives the CPU's own limits.
-pub fn begin(
-    model: &mut timing::Processor,
-    pmu: &Pmu,
-    mut view: View,
-    now: u64,
-    limits: Limits,
-) -> (vpmu::Demand, Limits) {
-    let (demand, mut budget) = pmu.timed_demand(&mut view);
-    budget.cycles = budget.cycles.min(limits.cycles);
-    model.begin(&budget, now, view.tsc);
-    // A limit of 1 is a single step, which the model's cycles would not promise.
-    let cycles = if limits.cycles == 1 { 1 } else { u64::MAX };
-    (demand, Limits { cycles, ..limits })
+    processor.as_mut()?.observer()
 }
 
 /// Gives the PMU the run's records, which stay where they are.
@@ -93,6 +110,13 @@ pub fn pass_records(cpu: &mut Cpu, resolved: &[Resolved], pmu: &mut Pmu) {
         let tsc = last.map_or(branch.tsc, |last| last.tsc);
         (vpmu::Branch { tsc, ..report::branch(branch) }, own.is_some_and(|own| own.mispredicted))
     }));
+}
+
+/// The cycles that a run has taken.
+#[inline]
+pub fn cycles(retired: &Retired, modelled: Option<&Report>) -> u64 {
+    let own = retired.rings.map(|ring| ring.cycles);
+    modelled.map_or(own, |report| report.cycles).into_iter().sum()
 }
 
 pub fn retire(retired: &Retired, report: &Report, pmu: &mut Pmu, guest: &mut impl Guest) {

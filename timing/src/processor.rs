@@ -1,0 +1,167 @@
+//! One processor's part of the model, from the start of a run to its report.
+
+use std::ops::RangeInclusive;
+
+use softcpu::{Cpu, Footprint, Limits, Observer, Retired, Stretch, Trail};
+use vpmu::Caches;
+use vpmu::modelled::{Budget, Level, Report};
+
+use crate::figures::Figures;
+use crate::ledger::{Ledger, Resolved};
+use crate::memory::Shared;
+use crate::pipeline::Pipeline;
+use crate::thinning::{Attention, Thinning};
+
+/// The CPU's own cycles after which its footprints are taken, before too many are overwritten.
+const TRAILS: RangeInclusive<u64> = 1 << 12..=1 << 19;
+const FOOTPRINTS_WANTED: u64 = Footprint::SLOTS as u64 / 8;
+
+pub(crate) struct State {
+    pipeline: Pipeline,
+    pub thinning: Thinning,
+    skims: bool,
+    /// The cycles that have been skimmed since the footprints were taken, and how many may be.
+    skimmed: u64,
+    longest_trail: u64,
+    /// So many replace all that the second level holds, though most of their lines recur.
+    trails_in_l2: u64,
+    handovers: u64,
+}
+
+impl State {
+    /// Its callers would otherwise need room for it on their stacks.
+    #[inline(never)]
+    pub fn boxed(number: usize, caches: Caches, figures: &Figures, thinning: u64) -> Box<Self> {
+        Box::new(Self {
+            pipeline: Pipeline::new(number, caches, figures),
+            thinning: Thinning::new(thinning),
+            skims: false,
+            skimmed: 0,
+            longest_trail: *TRAILS.start(),
+            trails_in_l2: 4 * u64::from(caches.l2.sets * caches.l2.ways) / FOOTPRINTS_WANTED,
+            handovers: 0,
+        })
+    }
+
+    /// The next run is part of so many cycles that get the same attention.
+    fn catch_up(&mut self, trail: &mut Trail, length: u64, shared: &mut Shared) {
+        let (skimmed, found) = (std::mem::take(&mut self.skimmed), trail.data.len() as u64);
+        let suitable = (skimmed * FOOTPRINTS_WANTED).checked_div(found);
+        let suitable = suitable.unwrap_or(u64::MAX).min(2 * self.longest_trail);
+        self.longest_trail = suitable.clamp(*TRAILS.start(), *TRAILS.end());
+        let nearest = match () {
+            () if !self.skims => Level::L1,
+            () if length / self.longest_trail < self.trails_in_l2 => Level::L2,
+            () => Level::Llc,
+        };
+        self.pipeline.catch_up(trail, nearest, shared);
+        trail.data.clear();
+        trail.code.clear();
+    }
+}
+
+/// One processor, for the software CPU to run before.
+pub struct Processor<'a> {
+    state: &'a mut State,
+    shared: &'a mut Shared,
+}
+
+impl<'a> Processor<'a> {
+    pub(crate) fn new(state: &'a mut State, shared: &'a mut Shared) -> Self {
+        Self { state, shared }
+    }
+
+    /// Call before a run, with the machine clock and this processor's time-stamp counter. The limit
+    /// on cycles is in the model's, and the result has the CPU's own.
+    pub fn begin(
+        &mut self,
+        cpu: &mut Cpu,
+        mut budget: Budget,
+        limits: Limits,
+        [now, tsc]: [u64; 2],
+    ) -> Limits {
+        let (state, shared) = (&mut *self.state, &mut *self.shared);
+        // A line is contested only if the model sees both sides.
+        if std::mem::replace(&mut state.handovers, shared.handovers) != shared.handovers {
+            state.thinning.start_afresh();
+        }
+        let rings = state.thinning.next(&budget);
+        let (attention, length) = rings[usize::from(cpu.is_in_user_mode())];
+        state.skims = attention == Attention::Skims;
+        if state.skimmed >= if state.skims { state.longest_trail } else { 1 } {
+            state.catch_up(cpu.trail(), length, shared);
+        }
+
+        budget.cycles = budget.cycles.min(limits.cycles);
+        let ledger = &mut state.pipeline.ledger;
+        ledger.begin(&budget, now, tsc);
+        let mut own = Limits {
+            // A limit of 1 is a single step, which the model's cycles would not promise.
+            cycles: if limits.cycles == 1 { 1 } else { u64::MAX },
+            ring_cycles: rings.map(|(_, cycles)| cycles),
+            yield_on_ring_change: rings[0].0 != rings[1].0,
+            yield_before_long_string: attention != Attention::FULL,
+            footprints: state.skims,
+            ..limits
+        };
+        ledger.weight = if let Attention::Weighs(weight) = attention { weight } else { 0 };
+        if ledger.weight == 0 {
+            // An instruction then costs at most a slot.
+            own.cycles = own.cycles.min(ledger.slots_in(budget.cycles));
+            for (own, cycles) in own.ring_cycles.iter_mut().zip(budget.ring_cycles) {
+                *own = ledger.slots_in(cycles).min(*own);
+            }
+        }
+        if state.skims {
+            own.cycles = own.cycles.min(state.longest_trail - state.skimmed);
+        }
+        own
+    }
+
+    /// What the CPU is to run before.
+    #[inline]
+    pub fn observer(&mut self) -> Option<&mut dyn Observer> {
+        (!self.state.skims).then_some(self)
+    }
+
+    /// What has happened since the last call, while these retired. The run may go on.
+    pub fn take_report(&mut self, retired: &Retired) -> Report {
+        let State { pipeline, skims, skimmed, .. } = self.state;
+        if *skims {
+            *skimmed += retired.rings[0].cycles + retired.rings[1].cycles;
+        }
+        report(&mut pipeline.ledger, *skims, retired)
+    }
+
+    /// The same, and it can still be taken.
+    pub fn report(&self, retired: &Retired) -> Report {
+        report(&mut self.state.pipeline.ledger.clone(), self.state.skims, retired)
+    }
+
+    /// The branches so far, if the budget asked for them, for the caller to drain.
+    pub fn branches(&mut self) -> &mut Vec<Resolved> {
+        &mut self.state.pipeline.ledger.branches
+    }
+}
+
+fn report(
+    ledger: &mut Ledger,
+    skims: bool,
+    Retired { rings: [kernel, user], .. }: &Retired,
+) -> Report {
+    if skims {
+        ledger.skim(false, kernel);
+        ledger.skim(true, user);
+    }
+    ledger.take_report()
+}
+
+impl Observer for Processor<'_> {
+    fn observe(&mut self, stretch: Stretch) -> Option<usize> {
+        self.state.pipeline.observe(stretch, self.shared)
+    }
+
+    fn may_end_run(&self) -> bool {
+        self.state.pipeline.ledger.weight != 0
+    }
+}
