@@ -67,6 +67,28 @@ pub mod wake {
     pub const ATTENTION: u8 = b'!';
 }
 
+/// How `vmm stat` learns of its command.
+///
+/// On each CPU, init opens a perf event that the command and its children inherit. The kernel puts
+/// that in a counter just while one of them runs, which vmm sees. It also writes their forks, switches
+/// and mappings to the event's ring. Init speaks by CPUID, since vmm needs its page tables to follow.
+pub mod profile {
+    /// It has a CMASK that no tool uses, and counts in neither ring.
+    pub const EVENT: u64 = 0x5A00_00C4;
+    /// The pages of data in a ring, which follow its header's.
+    pub const RING_PAGES: usize = 32;
+
+    /// The value of EAX. ECX is one of those below, and RDI an address.
+    pub const LEAF: u32 = 0x4000_766D;
+    /// The ring of the CPU whose number is in RSI.
+    pub const RING: u32 = 0;
+    /// A byte that vmm sets if it wants the kernel's symbols, which take long to list. The plan cannot
+    /// say so, or the report's format would change the guest.
+    pub const ASK: u32 = 1;
+    /// The next RSI bytes of /proc/kallsyms.
+    pub const SYMBOLS: u32 = 2;
+}
+
 pub const PAGE: usize = 4096;
 pub const DATA_PAGES: usize = 64;
 /// The most data in one message.
@@ -199,6 +221,7 @@ codes! {
         /// Path. Fails if there is no such file.
         Find,
         /// The seconds since 1970 and the nanoseconds when the TSC read zero, and its rate in Hz.
+        /// With a rate of 0, they are those of now.
         SetDate,
         /// Path.
         ChangeDirectory,
@@ -212,6 +235,8 @@ codes! {
         Streams,
         /// The user and the group that it runs as, if not root's.
         User,
+        /// The number of CPUs, if it is to be counted as [`profile`] says.
+        Profile,
         /// The folder and the name of a file that may be a perf recording when it has ended.
         Recording,
         /// A folder that may then hold some, and how many levels to look in.

@@ -38,8 +38,9 @@ impl Variant {
     /// Never without [`Self::TRACES_ACCESSES`].
     const HAS_OBSERVER: u16 = 1 << 5;
     const LEAVES_FOOTPRINTS: u16 = 1 << 6;
+    const LEAVES_MARKS: u16 = 1 << 7;
     /// From here on is how often 64 is halved to give the bitness.
-    const BITNESS_SHIFT: u32 = 7;
+    const BITNESS_SHIFT: u32 = 8;
 
     #[cfg(test)]
     pub fn all_in_64_bit_mode() -> impl Iterator<Item = Self> {
@@ -58,6 +59,7 @@ impl Variant {
             (u16::from(is_user) * Self::USER)
                 | (u16::from(core.run.has_observer) * Self::HAS_OBSERVER)
                 | (u16::from(core.run.limits.footprints) * Self::LEAVES_FOOTPRINTS)
+                | (u16::from(core.run.limits.marks) * Self::LEAVES_MARKS)
                 | (u16::from(unmasked) * Self::UNMASKED_SIMD)
                 | (u16::from(core.run.limits.trace_branches) * Self::TRACES_BRANCHES)
                 | (u16::from(core.run.limits.trace_accesses) * Self::TRACES_ACCESSES)
@@ -96,6 +98,10 @@ impl Variant {
 
     pub fn leaves_footprints(self) -> bool {
         self.0 & Self::LEAVES_FOOTPRINTS != 0
+    }
+
+    pub fn leaves_marks(self) -> bool {
+        self.0 & Self::LEAVES_MARKS != 0
     }
 
     pub fn bitness(self) -> u8 {

@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 
 use vm_memory::GuestMemoryMmap;
-use x86::{Features, Linear, PAGE_SIZE, Physical, Rflags, Shadow, State, Vector};
+use x86::{Features, Gpr, Linear, PAGE_SIZE, Physical, Rflags, Shadow, State, Vector};
 
 use crate::arch::RIP;
 use crate::blocks::Blocks;
@@ -104,6 +104,11 @@ impl Cpu {
     }
 
     /// The same as in [`Self::state`], at far less cost.
+    pub fn register(&self, register: Gpr) -> u64 {
+        self.core.arch.regs[register]
+    }
+
+    /// Likewise.
     pub fn rip(&self) -> u64 {
         self.core.arch.regs[RIP]
     }

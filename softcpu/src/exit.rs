@@ -20,6 +20,8 @@ pub struct Limits {
     pub yield_before_long_string: bool,
     /// Note the lines that are touched, for [`Cpu::trail`](crate::Cpu::trail), and ask for the time.
     pub footprints: bool,
+    /// Leave [`Trace::marks`](crate::Trace::marks).
+    pub marks: bool,
     /// Record each branch in [`Trace::branches`](crate::Trace::branches).
     pub trace_branches: bool,
     /// Record each data access in [`Trace::accesses`](crate::Trace::accesses).
@@ -31,6 +33,11 @@ pub struct Limits {
 }
 
 impl Limits {
+    #[inline(always)]
+    pub(crate) fn records_branches(&self) -> bool {
+        self.trace_branches || self.marks
+    }
+
     /// A limit on cycles and nothing else.
     pub fn cycles(cycles: u64) -> Self {
         Self {
@@ -41,6 +48,7 @@ impl Limits {
             yield_on_ring_change: false,
             yield_before_long_string: false,
             footprints: false,
+            marks: false,
             trace_branches: false,
             trace_accesses: false,
             count_arithmetic: false,

@@ -57,6 +57,11 @@ impl Cpu {
         pieces.last().map_or(0, |(_, part)| part.end)
     }
 
+    /// Where the selected processor's page tables lead, if that is RAM.
+    pub fn physical_of(&mut self, address: Linear) -> Option<Physical> {
+        Some(self.locate(self.selected, address, 1).first()?.0)
+    }
+
     /// Writes all of `bytes` or none through a processor's page tables, read-only pages included.
     pub fn poke(
         &mut self,

@@ -159,6 +159,7 @@ impl Core {
             let doubled = event.doubles_with(&second).then_some(Fault::Double);
             event = doubled.and_then(Event::exception).unwrap_or(second);
         }
+        self.leave_mark(if from_user { Privilege::User } else { Privilege::Kernel });
         self.run.limits.trace_branches.then(|| {
             self.records.trace.branches.push(Branch {
                 from,

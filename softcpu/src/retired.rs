@@ -4,6 +4,7 @@ use x86::{Linear, Physical};
 
 use crate::arithmetic::Totals;
 use crate::decode::missing::MissingInstruction;
+use crate::marks::Mark;
 use crate::observe::Piece;
 
 /// Totals over retired instructions.
@@ -119,6 +120,7 @@ pub struct Access {
 pub struct Trace {
     pub branches: Vec<Branch>,
     pub accesses: Vec<Access>,
+    pub marks: Vec<Mark>,
 }
 
 /// What one processor holds until the embedder takes it.

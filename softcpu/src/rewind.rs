@@ -14,6 +14,7 @@ pub(crate) struct Checkpoint {
     translated: u64,
     iterations: u64,
     branches: usize,
+    marks: usize,
     stop: Option<Stop>,
     /// Only if it is being counted.
     arithmetic: Option<Totals>,
@@ -41,6 +42,7 @@ impl Cpu {
             iterations: core.run.iterations,
             stop: core.run.debugger.stop,
             branches: core.records.trace.branches.len(),
+            marks: core.records.trace.marks.len(),
             arithmetic: core.run.limits.count_arithmetic.then(|| core.records.arithmetic.clone()),
         });
     }
@@ -81,6 +83,7 @@ impl Cpu {
             (checkpoint.iterations, checkpoint.translated);
         core.run.debugger.stop = checkpoint.stop;
         core.records.trace.branches.truncate(checkpoint.branches);
+        core.records.trace.marks.truncate(checkpoint.marks);
         if let Some(totals) = checkpoint.arithmetic {
             core.records.arithmetic = totals;
         }

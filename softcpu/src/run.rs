@@ -208,7 +208,7 @@ impl Cpu {
             block.taken = block.taken.saturating_add((to != fall_through).into());
             let is_direct = !block.branch.is_some_and(BranchKind::is_computed);
             next = if is_direct && to.page() == from.page() { Next::Near } else { Next::Far };
-            if core.run.limits.trace_branches {
+            if core.run.limits.records_branches() {
                 let last = &ops[ops.len() - 1];
                 core.trace_branch(last, from + (block.length - last.length).into(), privilege);
             }

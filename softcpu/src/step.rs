@@ -7,6 +7,7 @@ use crate::core::Core;
 use crate::decode::decoder;
 use crate::exit::Exit;
 use crate::fault::{Fault, GP, Result, require};
+use crate::marks::Mark;
 use crate::memory::Intent;
 use crate::op::Op;
 use crate::privilege::Privilege;
@@ -82,7 +83,7 @@ impl Core {
         self.records.retired.rings[privilege] += op.counts();
         self.count_arithmetic(std::slice::from_ref(op), privilege);
         self.records.retired.last_ip = from.0;
-        if self.run.limits.trace_branches {
+        if self.run.limits.records_branches() {
             self.trace_branch(op, from, privilege);
         }
         let branched = op.branch.is_some() && self.flight.taken;
@@ -107,14 +108,18 @@ impl Core {
     /// Records the instruction that has just retired, if it is a branch.
     #[inline]
     pub fn trace_branch(&mut self, op: &Op, from: Linear, privilege: Privilege) {
-        if let Some(kind) = op.branch {
+        let Some(kind) = op.branch else { return };
+        let taken = self.flight.taken || !matches!(kind, BranchKind::Conditional | BranchKind::Far);
+        if taken && Mark::is_left_by(kind, op.length) {
+            self.leave_mark(privilege);
+        }
+        if self.run.limits.trace_branches {
             self.records.trace.branches.push(Branch {
                 from: from.0,
                 to: self.arch.linear_ip().0,
                 tsc: self.records.tsc(),
                 kind,
-                taken: self.flight.taken
-                    || !matches!(kind, BranchKind::Conditional | BranchKind::Far),
+                taken,
                 length: op.length,
                 from_user: privilege.is_user(),
                 to_user: self.arch.privilege().is_user(),

@@ -3,6 +3,8 @@
 use softcpu::Counts;
 use vpmu::modelled::{Budget, MOST_PENDING, Report, Signal, Signals};
 
+use crate::milestone::Milestone;
+
 /// Why no micro-op retired in a slot. The instruction that was next to retire answers for it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stall {
@@ -59,6 +61,10 @@ pub struct Ledger {
     pub limit: u64,
     pub report: Report,
     pub branches: Vec<Resolved>,
+    pub milestones: Vec<Milestone>,
+    /// Those that it has seen since the last report, and the time of that.
+    pub instructions: u64,
+    reported: u64,
     pub budget: Budget,
     slots: [Slots; 2],
     ring: usize,
@@ -78,6 +84,9 @@ impl Ledger {
             limit: 0,
             report: Report::default(),
             branches: Vec::new(),
+            milestones: Vec::new(),
+            instructions: 0,
+            reported: 0,
             budget: Budget::NONE,
             slots: Default::default(),
             ring: 0,
@@ -117,7 +126,7 @@ impl Ledger {
 
     /// These instructions of this ring have retired unseen.
     pub fn skim(&mut self, user: bool, counts: &Counts) {
-        let micro_ops = counts.instructions - counts.conditional_branches;
+        let micro_ops = Milestone::of_skimmed(counts).slots;
         self.open(user);
         self.close(self.now + micro_ops, micro_ops);
     }
@@ -167,7 +176,15 @@ impl Ledger {
         }
     }
 
+    /// So many more instructions have retired, the last of them then.
+    pub fn note_milestone(&mut self, instructions: usize, now: u64) {
+        let (instructions, tally) =
+            (self.instructions + instructions as u64, &self.report.tallies[self.ring]);
+        self.milestones.push(Milestone::new(instructions, now - self.reported, tally));
+    }
+
     pub fn take_report(&mut self) -> Report {
+        (self.instructions, self.reported) = (0, self.now);
         let width = self.width;
         let whole = |slots: &mut u64| std::mem::replace(slots, *slots % width) / width;
         let rings = self.slots.iter_mut().zip(&mut self.report.tallies).zip(self.report.cycles);

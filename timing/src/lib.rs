@@ -15,6 +15,7 @@ mod costs;
 mod figures;
 mod ledger;
 mod memory;
+mod milestone;
 mod pipeline;
 mod predictor;
 mod prefetch;
@@ -27,10 +28,14 @@ use vpmu::Config;
 use figures::Figures;
 pub use ledger::Resolved;
 use memory::Shared;
+pub use milestone::Milestone;
 pub use processor::Processor;
 use processor::State;
 pub use readings::Incident;
 pub use thinning::Thinning;
+
+/// It rises with each change that moves a modelled count, so that baselines can tell.
+pub const REVISION: u32 = 1;
 
 /// Figures that take the place of a model's own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -68,6 +73,13 @@ impl Machine {
             shared,
             processors: (0..processors).map(|_| None).collect(),
         }
+    }
+
+    /// Has it keep milestones, and place data in its caches by linear address, so that it does not
+    /// matter which frames the kernel hands out.
+    pub fn for_baselines(mut self) -> Self {
+        self.shared.serves_baselines = true;
+        self
     }
 
     #[inline]

@@ -11,6 +11,8 @@ use crate::prefetch::Prefetchers;
 
 /// The bits in the number of a linear page.
 const PAGE_NUMBER_BITS: u32 = 48 - PAGE_SHIFT;
+/// No cache takes the number of a set from this bit of an address or above.
+const COLOUR_SHIFT: u32 = 24;
 
 /// What all processors have in common.
 pub struct Shared {
@@ -19,6 +21,7 @@ pub struct Shared {
     directory: Option<Directory>,
     /// How often a program has touched a line that another processor had written.
     pub handovers: u64,
+    pub serves_baselines: bool,
 }
 
 impl Shared {
@@ -28,6 +31,17 @@ impl Shared {
             llc: Cache::new(caches.l3.unwrap_or(caches.l2)),
             directory: (processors > 1).then(directory),
             handovers: 0,
+            serves_baselines: false,
+        }
+    }
+
+    /// What the caches call a line of data.
+    #[inline(always)]
+    fn line(&self, linear: u64, physical: u64) -> u64 {
+        if self.serves_baselines {
+            ((physical >> PAGE_SHIFT) << COLOUR_SHIFT | linear % (1 << COLOUR_SHIFT)) >> LINE_SHIFT
+        } else {
+            physical >> LINE_SHIFT
         }
     }
 }
@@ -62,6 +76,8 @@ pub struct Memory {
     data_tlb: Tlb,
     code_tlb: Tlb,
     prefetchers: Prefetchers,
+    /// Room for those of a trail.
+    lines: Vec<u64>,
     fills: Box<[Fill]>,
     /// When the last of those arrives, and the last that a load waits for.
     filled: u64,
@@ -91,6 +107,7 @@ impl Memory {
             prefetchers: Prefetchers::new(),
             fills: vec![Fill { line: 0, arrival: 0, level: Level::L1 }; figures.fill_buffers]
                 .into(),
+            lines: Vec::new(),
             filled: 0,
             loads_filled: 0,
             bus: 0,
@@ -115,7 +132,7 @@ impl Memory {
         shared: &mut Shared,
         ledger: &mut Ledger,
     ) -> (u64, Stall) {
-        let line = access.physical.0 >> LINE_SHIFT;
+        let line = shared.line(access.linear.0, access.physical.0);
         let translation = self.translate(access.linear.0, access.physical.0);
         let mut start = when.ready;
         if translation != Translation::FirstLevel {
@@ -161,20 +178,22 @@ impl Memory {
     /// Brings in these lines, in no time. They would have left the nearer levels again before the
     /// model next looks.
     pub fn warm(&mut self, Trail { data, code }: &Trail, nearest: Level, shared: &mut Shared) {
-        let data_lines = data.iter().map(|footprint| footprint.physical.0 >> LINE_SHIFT);
         let code_lines = code.iter().map(|physical| physical.0 >> LINE_SHIFT);
-        let lines = data_lines.chain(code_lines.clone());
-        shared.llc.prefetch(lines.clone());
+        self.lines.clear();
+        self.lines.extend(data.iter().map(|it| shared.line(it.linear.0, it.physical.0)));
+        self.lines.extend(code_lines.clone());
+        shared.llc.prefetch(&self.lines);
         if nearest == Level::Llc {
-            return lines.for_each(|line| _ = shared.llc.touch(line));
+            return self.lines.iter().for_each(|&line| _ = shared.llc.touch(line));
         }
         let mut page = None;
         for &Footprint { linear, physical } in data {
             if page.replace(linear.page()) != Some(linear.page()) {
                 self.translate(linear.0, physical.0);
             }
-            if nearest == Level::L2 || !self.l1d.touch(physical.0 >> LINE_SHIFT) {
-                self.find(physical.0 >> LINE_SHIFT, shared);
+            let line = shared.line(linear.0, physical.0);
+            if nearest == Level::L2 || !self.l1d.touch(line) {
+                self.find(line, shared);
             }
         }
         for line in code_lines {
@@ -215,23 +234,14 @@ impl Memory {
         shared: &mut Shared,
         ledger: &mut Ledger,
     ) -> Fill {
-        let line = access.physical.0 >> LINE_SHIFT;
+        let line = shared.line(access.linear.0, access.physical.0);
         let source = self.find(line, shared);
         let is_expected = self.prefetchers.expect(when.ip, access.linear.0, access.physical.0);
         let nearest = if self.l2.is_some() { Level::L2 } else { Level::Llc };
-        let (level, latency) = match source {
-            _ if is_modified => (Level::Llc, self.other_cache),
-            _ if is_expected && source != nearest => {
-                let is_in_llc = source == Level::Llc;
-                ledger.note(if is_in_llc { Signal::StreamedLlc } else { Signal::StreamedRam });
-                (nearest, self.latencies[nearest as usize])
-            }
-            _ => (source, self.latencies[source as usize]),
+        let latency = match source {
+            _ if is_modified => self.other_cache,
+            _ => self.latencies[if is_expected { nearest } else { source } as usize],
         };
-        ledger.note(level.signal(is_store, access.first));
-        if is_modified && !is_store && access.first {
-            ledger.note(Signal::LoadModified);
-        }
         // A line that is already on its way cannot be taken away before it has come.
         let own = self.fills.iter().position(|fill| fill.line == line);
         let earliest = own.filter(|_| is_modified).map_or(0, |place| self.fills[place].arrival);
@@ -243,6 +253,22 @@ impl Memory {
             self.bus = self.bus.max(when.issued) + self.line_times[source as usize];
             arrival = arrival.max(self.bus);
         }
+        // A prefetcher that has fallen behind leaves the access waiting for the source after all.
+        let is_prefetched =
+            is_expected && arrival <= when.ready + self.latencies[Level::Llc as usize];
+        let level = match source {
+            _ if is_modified => Level::Llc,
+            _ if is_prefetched && source != nearest => {
+                let is_in_llc = source == Level::Llc;
+                ledger.note(if is_in_llc { Signal::StreamedLlc } else { Signal::StreamedRam });
+                nearest
+            }
+            _ => source,
+        };
+        ledger.note(level.signal(is_store, access.first));
+        if is_modified && !is_store && access.first {
+            ledger.note(Signal::LoadModified);
+        }
         *buffer = Fill { line, arrival, level: level.max(source) };
         self.filled = self.filled.max(arrival);
         if !is_store {
@@ -252,9 +278,10 @@ impl Memory {
         Fill { level, ..*buffer }
     }
 
-    pub fn flush(&mut self, physical: u64, shared: &mut Shared) {
+    pub fn flush(&mut self, access: &Access, shared: &mut Shared) {
+        let line = shared.line(access.linear.0, access.physical.0);
         for cache in [&mut self.l1d, &mut shared.llc].into_iter().chain(&mut self.l2) {
-            cache.evict(physical >> LINE_SHIFT);
+            cache.evict(line);
         }
     }
 

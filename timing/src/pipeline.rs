@@ -124,6 +124,9 @@ impl Pipeline {
                     let tsc = self.ledger.tsc_at(front.charged);
                     self.ledger.branches.push(Resolved { tsc, mispredicted });
                 }
+                if shared.serves_baselines && shape.branch.is_some() && next != end {
+                    self.ledger.note_milestone(front.count.wrapping_sub(first), front.charged);
+                }
                 if front.charged >= self.ledger.limit {
                     ends = true;
                     break 'stretch;
@@ -133,7 +136,9 @@ impl Pipeline {
         }
         self.front = front;
         self.ledger.close(front.charged, front.micro_ops);
-        ends.then(|| front.count.wrapping_sub(first))
+        let count = front.count.wrapping_sub(first);
+        self.ledger.instructions += if stretch.unfinished { 0 } else { count as u64 };
+        ends.then_some(count)
     }
 
     #[inline(always)]
@@ -235,7 +240,7 @@ impl Pipeline {
                     }
                     (accessed.held, accessed.forward) = (room.max(when.ready), word);
                 }
-                AccessKind::Flush => self.memory.flush(access.physical.0, shared),
+                AccessKind::Flush => self.memory.flush(access, shared),
             }
             if access.last {
                 break;

@@ -9,6 +9,7 @@ use vpmu::modelled::{Budget, Level, Report};
 use crate::figures::Figures;
 use crate::ledger::{Ledger, Resolved};
 use crate::memory::Shared;
+use crate::milestone::Milestone;
 use crate::pipeline::Pipeline;
 use crate::thinning::{Attention, Thinning};
 
@@ -98,8 +99,8 @@ impl<'a> Processor<'a> {
         let mut own = Limits {
             // A limit of 1 is a single step, which the model's cycles would not promise.
             cycles: if limits.cycles == 1 { 1 } else { u64::MAX },
-            ring_cycles: rings.map(|(_, cycles)| cycles),
-            yield_on_ring_change: rings[0].0 != rings[1].0,
+            ring_cycles: [0, 1].map(|ring| rings[ring].1.min(limits.ring_cycles[ring])),
+            yield_on_ring_change: limits.yield_on_ring_change || rings[0].0 != rings[1].0,
             yield_before_long_string: attention != Attention::FULL,
             footprints: state.skims,
             ..limits
@@ -133,7 +134,18 @@ impl<'a> Processor<'a> {
         report(&mut pipeline.ledger, *skims, retired)
     }
 
-    /// The same, and it can still be taken.
+    /// Call it before [`Self::take_report`]. There are none unless the model has looked at the run, and
+    /// otherwise they go from its start, by each taken branch, to its end.
+    pub fn take_milestones(&mut self) -> Vec<Milestone> {
+        let ledger = &mut self.state.pipeline.ledger;
+        if !self.state.skims && self.shared.serves_baselines {
+            ledger.milestones.insert(0, Milestone::default());
+            ledger.note_milestone(0, ledger.now);
+        }
+        std::mem::take(&mut ledger.milestones)
+    }
+
+    /// What [`Self::take_report`] would give.
     pub fn report(&self, retired: &Retired) -> Report {
         report(&mut self.state.pipeline.ledger.clone(), self.state.skims, retired)
     }

@@ -24,6 +24,8 @@ pub enum Incident {
     Rdpmc {
         user: bool,
     },
+    /// It has called the function that `vmm stat` counts.
+    Call,
     /// It has written to the PMU, which now does or does not count with the model.
     Programming {
         counts: bool,
@@ -54,6 +56,7 @@ impl Readings {
                 false
             }
             Incident::LongString { .. } => false,
+            Incident::Call => true,
             Incident::Rdtsc { user } => user,
             Incident::Rdpmc { user } => self.counts && (user || self.busy == 0),
             Incident::Programming { counts } => {

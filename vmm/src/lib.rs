@@ -18,10 +18,12 @@ pub mod layout;
 mod machine;
 pub mod memory;
 pub mod outcome;
+mod profile;
 mod program;
 mod run;
 mod sandbox;
 mod seed;
+mod stat;
 mod survey;
 mod trace;
 

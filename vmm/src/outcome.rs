@@ -1,5 +1,7 @@
 //! The ways in which a run ends, and the exit status of each.
 
+/// `vmm stat` found a count past its limit.
+pub const PAST_LIMIT: u8 = 122;
 /// The guest crashed, or under `--strict` its kernel reported a fault.
 const CRASHED: u8 = 123;
 /// `--timeout` ran out.

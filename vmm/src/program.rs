@@ -6,8 +6,9 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 
 use crate::cli::{self, Action, Cli, StatsFormat};
-use crate::outcome::FAILED;
+use crate::outcome::{FAILED, Outcome};
 use crate::run::{self, Report};
+use crate::stat::{self, Stat};
 use crate::survey::Survey;
 use crate::{exhaustion, host};
 
@@ -17,6 +18,7 @@ pub fn main() -> ExitCode {
     log::set_max_level(log::LevelFilter::Warn);
     ExitCode::from(match Cli::try_parse() {
         Ok(Cli { action: None, options }) => run(options),
+        Ok(Cli { action: Some(Action::Stat(options)), .. }) => count(*options),
         Ok(Cli { action: Some(Action::Probe), .. }) => {
             printed(write!(io::stdout(), "{}", Survey::of_host()))
         }
@@ -35,8 +37,36 @@ pub fn main() -> ExitCode {
 
 fn run(options: cli::Options) -> u8 {
     let format = options.stats;
-    let (message, status) = match run::run(options) {
-        Ok(Report { outcome, stats }) => {
+    conclude(run::run(options, None), format)
+}
+
+fn count(options: stat::Options) -> u8 {
+    let format = options.machine.stats;
+    let status = Stat::prepare(options).and_then(|(stat, machine)| {
+        let mut result = run::run(machine, Some(&stat.counting));
+        let profiler = result.as_mut().ok().and_then(|report| report.profiler.take());
+        let has_ended_well = result.as_ref().is_ok_and(|it| it.outcome == Outcome::Exit(0));
+        match (conclude(result, format), profiler) {
+            (_, Some((profiler, kernel))) if has_ended_well => stat.finish(*profiler, &kernel),
+            (0, _) => Err(stat::Error::Unfinished),
+            (status, profiler) => {
+                if profiler.is_some() {
+                    host::tell(&format!("the run ended with status {status}, so it has no counts"));
+                }
+                Ok(status)
+            }
+        }
+    });
+    status.unwrap_or_else(|error| {
+        host::tell(&error.to_string());
+        FAILED
+    })
+}
+
+/// Tells how a run has ended, and gives its status.
+fn conclude(result: Result<Report, run::Error>, format: Option<StatsFormat>) -> u8 {
+    let (message, status) = match result {
+        Ok(Report { outcome, stats, .. }) => {
             match format {
                 Some(StatsFormat::Text) => host::tell(stats.to_string().trim_end()),
                 Some(StatsFormat::Json) => _ = writeln!(host::Output::stderr(), "{}", stats.json()),

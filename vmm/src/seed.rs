@@ -18,6 +18,8 @@ pub enum Stream {
     Skid(usize),
     /// RDRAND and RDSEED.
     Instructions,
+    /// All that a command under `vmm stat` takes for random.
+    Command,
 }
 
 impl Seed {
@@ -27,6 +29,7 @@ impl Seed {
             Stream::Turns => 1,
             Stream::Skid(cpu) => 2 + cpu,
             Stream::Instructions => 2 + MAX_CPUS,
+            Stream::Command => 3 + MAX_CPUS,
         };
         let mut root = Rng::with_seed(self.0);
         std::iter::repeat_with(|| root.fork()).nth(number).expect("it has no end")

@@ -14,6 +14,7 @@ mod linux;
 mod mailbox;
 mod plan;
 mod process;
+mod profile;
 #[path = "../../src/protocol.rs"]
 #[expect(dead_code, reason = "only vmm decodes requests")]
 mod protocol;
@@ -67,6 +68,7 @@ fn run(mailbox: &mut Mailbox) -> Result<(), Failure> {
     plan.prepare(&mut upload, mailbox);
 
     let (began, free_inodes) = (linux::earliest_date(), linux::free_inodes(c"/"));
+    profile::start(&plan).to("open a perf event, for which the kernel needs its PMU's driver")?;
     let Some(command) = process::start(&plan, mailbox)? else { return Ok(()) };
     let ending = relay::run(command, mailbox)?;
 
@@ -78,6 +80,9 @@ fn run(mailbox: &mut Mailbox) -> Result<(), Failure> {
         linux::sync();
     }
     collect::run(&plan, began, mailbox).to("read the --out folder")?;
+    if ending.status == 0 {
+        profile::finish(&plan, mailbox.data());
+    }
     log.drain(mailbox);
     mailbox.send(Request::Exit, &[ending.status.into(), ending.unread.into()], &[]);
     Ok(())

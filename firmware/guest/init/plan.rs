@@ -138,6 +138,7 @@ fn perform(
         | Step::Variable
         | Step::Streams
         | Step::User
+        | Step::Profile
         | Step::Recording
         | Step::Recordings
         | Step::Sync
@@ -157,6 +158,7 @@ fn make_folder(path: &CStr, mode: u64) -> linux::Result<()> {
 fn set_date(at_zero: Duration, clock_hz: u64) -> linux::Result<()> {
     // SAFETY: every x86-64 processor has RDTSC.
     let ticks = unsafe { core::arch::x86_64::_rdtsc() };
+    let (ticks, clock_hz) = if clock_hz == 0 { (0, 1) } else { (ticks, clock_hz) };
     let nanoseconds = ticks % clock_hz * 1_000_000_000 / clock_hz;
     let date = at_zero + Duration::new(ticks / clock_hz, nanoseconds as u32);
     linux::set_date(date.as_secs(), date.subsec_nanos().into())

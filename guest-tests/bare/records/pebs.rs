@@ -186,7 +186,7 @@ fn load_address_source_and_latency() {
     if pebs_format() < 4 {
         write_msr(IA32_PEBS_ENABLE, 1 << 32 | 1);
     }
-    let code = snippet!("mov rax, [rbx + 8]", "nop", "mov rax, [rbx + 16]");
+    let code = snippet!("mov rax, [rbx + 8]", "lfence", "mov rax, [rbx + 16]");
     code.mode(Mode::User).with(|r| r.rbx = page).finish();
 
     expect("records", 2, buffer.records());
@@ -194,7 +194,8 @@ fn load_address_source_and_latency() {
     for (record, (address, source, latency)) in (0..).zip(expected) {
         expect("data address", Hex(address), Hex(buffer.field(record, offset)));
         expect("data source", Hex(source), Hex(buffer.field(record, offset + 8)));
-        expect("modelled latency", latency, buffer.field(record, offset + 16));
+        // The later models take a cycle more.
+        expect_within("modelled latency", latency..=latency + 1, buffer.field(record, offset + 16));
     }
 }
 

@@ -4,6 +4,7 @@ mod boot;
 mod bts;
 mod cache;
 mod command;
+mod gate;
 mod kvm;
 mod measure;
 mod memory;
@@ -35,6 +36,11 @@ const SECTIONS: &[Section] = &[
         real::programs,
     ),
     ("timing", "The same under the timing model", real::with_the_timing_model),
+    (
+        "gate",
+        "The same and a short program under vmm stat, beside Cachegrind",
+        gate::beside_cachegrind,
+    ),
     ("cliffs", "Code and settings that are hard to emulate, beside the host", real::cliffs),
     ("plain", "The workloads with nothing counting, beside QEMU and the host", speed::plain),
     ("vectors", "An AVX2 kernel and AES-GCM, beside the host", vectors::beside_the_host),

@@ -26,7 +26,7 @@ pub const PROGRAMS: [(&str, &str); 6] = [
     ("node", "node --single-threaded --max-semi-space-size=16 --max-old-space-size=2048 tree.js"),
 ];
 
-fn folder() -> Result<PathBuf> {
+pub fn folder() -> Result<PathBuf> {
     files::once("real", || files::stage(&files::in_repository("guest-tests/benches/real")))
 }
 

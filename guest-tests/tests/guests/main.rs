@@ -19,6 +19,7 @@ mod research;
 mod sandbox;
 mod self_test;
 mod shares;
+mod stat;
 mod time;
 mod timing;
 mod translator;
@@ -44,6 +45,7 @@ fn main() -> std::process::ExitCode {
         sandbox::register(suite);
         self_test::register(suite);
         shares::register(suite);
+        stat::register(suite);
         time::register(suite);
         timing::register(suite);
         translator::register(suite);

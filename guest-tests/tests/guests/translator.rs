@@ -20,7 +20,8 @@ fn rare_event() -> Result {
     const GAP: u64 = 500_000;
     let program = Program::build("arithmetic.S", &format!("-DN={LAPS} -DGAP={GAP}"))?;
     let vmm = Vmm::linux(Kernel::V6_12)?.env("LD_LIBRARY_PATH", files::tool_libraries()?);
-    let vmm = vmm.options("--stats=json").file("--with", &program.0).file("--", Program::perf()?.0);
+    let vmm = vmm.options("--stats=json --timing fixed").file("--with", &program.0);
+    let vmm = vmm.file("--", Program::perf()?.0);
     let record = "record -B -N -o /tmp/samples -e r01c7:u,branch-misses:u -c 5";
     let output = vmm.options(record).args([&program.0]).run()?.success()?;
     let interpreted = output.statistics()?["interpreted_instructions"].as_u64();

@@ -21,6 +21,7 @@ use super::section::Condition;
 use super::tally::{Progress, Reserve};
 use super::targets;
 use crate::blocks::Variant;
+use crate::marks::Mark;
 use crate::retired::{Branch, BranchKind};
 
 /// A side exit that takes this share is worth work on the main path, to save a second jump.
@@ -153,6 +154,7 @@ impl Builder {
         let goes_round = matches!(to, Destination::Lap(_));
         item.instruction.is_jcc_short_or_near()
             && !self.variant.is_traced()
+            && !self.marks(side.outcome)
             && (!to.needs_saved_flags() || self.flags.survive_saving())
             && side.share() >= WARM
             && (is_last || goes_round || !self.vectors.are_ready())
@@ -206,7 +208,7 @@ impl Builder {
         self.push_return_address(item);
         self.progress.add(item.op.counts());
         let destination = self.other_region(target, item.taken);
-        if self.variant.traces_branches() {
+        if self.variant.traces_branches() || self.variant.leaves_marks() {
             self.record_branch(Outcome::taken(item, Some(target)));
             self.address_in_page(R11, target);
         } else if target >= PAGE_SIZE {
@@ -279,9 +281,17 @@ impl Builder {
         emit!(self.code ; mov rax, r11 ; sar rax, 47 ; inc eax ; cmp eax, 1);
     }
 
-    /// If branches are traced. Keeps the flags, and a computed target in R11.
+    fn marks(&self, Outcome { kind, length, taken, .. }: Outcome) -> bool {
+        self.variant.leaves_marks() && taken && Mark::is_left_by(kind, length)
+    }
+
+    /// If branches are traced or marked. Keeps the flags, and a computed target in R11.
     fn record_branch(&mut self, outcome: Outcome) {
         const TAIL: usize = offset_of!(Branch, kind);
+        if self.marks(outcome) {
+            outcome.to.inspect(|&offset| self.address_in_page(R11, offset));
+            self.leave_mark();
+        }
         if !self.variant.traces_branches() {
             return;
         }

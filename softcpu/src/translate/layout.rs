@@ -14,11 +14,13 @@ use crate::observe::Piece;
 use crate::retired::{Access, Branch};
 
 /// The part of a core that only translated code uses. One-byte displacements reach all but its
-/// first three fields.
+/// first four fields.
 #[derive(Default)]
 #[repr(C, align(64))]
 pub(crate) struct Frame {
     pub(super) tally: [u64; 2],
+    /// Where the next mark goes.
+    pub(super) next_mark: usize,
     half_vector: [u64; 2],
     pub(super) x87_image: x87::Image,
     /// The guest's registers that have no host register.
@@ -175,6 +177,7 @@ pub(super) const NEXT_ACCESS: i8 = near(offset_of!(Core, frame.next_access));
 pub(super) const NEXT_PIECE: i8 = near(offset_of!(Core, frame.next_piece));
 pub(super) const FOOTPRINTS: i32 = far(offset_of!(Core, footprints.data));
 pub(super) const CODE_FOOTPRINTS: i32 = far(offset_of!(Core, footprints.code));
+pub(super) const NEXT_MARK: i32 = far(offset_of!(Core, frame.next_mark));
 pub(super) const TALLY: i32 = far(offset_of!(Core, frame.tally));
 pub(super) const HALF_VECTOR: i32 = far(offset_of!(Core, frame.half_vector));
 pub(super) const X87_IMAGE: i32 = far(offset_of!(Core, frame.x87_image));

@@ -49,6 +49,7 @@ mod integer;
 mod item;
 mod layout;
 mod links;
+mod marks;
 mod memory;
 mod operands;
 mod plan;
@@ -80,7 +81,8 @@ use plan::{Plan, Start};
 use routines::SHADOW_FRAME;
 pub(crate) use simd_traps::host_traps_simd;
 use stop::Reason;
-use tally::{Charge, MAX_SLICE, MAX_UNCHECKED, Tally};
+pub(crate) use tally::Tally;
+use tally::{Charge, MAX_SLICE, MAX_UNCHECKED};
 
 /// When code is translated. The guest sees no difference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -227,6 +229,9 @@ impl Translator {
         if variant.is_traced() {
             core.open_trace((slice + MAX_UNCHECKED) as usize);
         }
+        if variant.leaves_marks() {
+            core.open_marks((slice + MAX_UNCHECKED) as usize);
+        }
         core.run.stepping = false;
         // SAFETY: the block is at RIP, so its variant is this core's, and the rest has just been
         // seen to. Regions touch only the trace's room, the core, the cache, and bytes of RAM that
@@ -238,6 +243,10 @@ impl Translator {
         if variant.is_traced() {
             // SAFETY: the regions have written a whole record for each place that they moved by.
             unsafe { core.close_trace() };
+        }
+        if variant.leaves_marks() {
+            // SAFETY: as above.
+            unsafe { core.close_marks() };
         }
         core.arch.regs[RIP] = next.0;
 

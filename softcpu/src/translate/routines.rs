@@ -6,7 +6,7 @@ use super::arena::Arena;
 use super::copies::COPIES;
 use super::layout::{self, *};
 use super::section::{Condition, Section};
-use super::tally::{MAX_UNCHECKED, SLICE_SHIFT};
+use super::tally::{MAX_UNCHECKED, SLICE_SHIFT, Tally};
 use super::targets::{self, Slot};
 use super::{estimates, x87};
 use crate::core::Core;
@@ -380,6 +380,20 @@ extern "sysv64" fn reach(core: &mut Core, write: bool) -> usize {
 /// Whether the instruction finished.
 extern "sysv64" fn interpret(core: &mut Core, op: &Op) -> bool {
     core.take_back_x87();
+    if !core.run.limits.marks {
+        return run_handler(core, op);
+    }
+    // A REP string counts its own loads and stores, which the marks must see in the tally.
+    let privilege = core.arch.privilege();
+    let before = std::mem::take(&mut core.records.retired.rings[privilege]);
+    let finished = run_handler(core, op);
+    let counted = std::mem::replace(&mut core.records.retired.rings[privilege], before);
+    core.frame.tally = Tally(core.frame.tally).plus(Tally::of(counted)).0;
+    finished
+}
+
+#[inline(always)]
+fn run_handler(core: &mut Core, op: &Op) -> bool {
     if !core.run.limits.trace_accesses {
         return (op.handler)(core, op).is_ok();
     }

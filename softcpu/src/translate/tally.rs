@@ -20,8 +20,9 @@ pub(super) const MAX_SLICE: u64 = 1 << (FIELD_BITS - 2);
 pub(super) const MAX_UNCHECKED: u64 = 64;
 
 /// A tally, or what is added to one.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Tally(pub [u64; 2]);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub(crate) struct Tally(pub [u64; 2]);
 
 impl Tally {
     pub fn new(slice: i64, counts: Counts) -> Self {
@@ -31,6 +32,21 @@ impl Tally {
             half([counts.instructions, counts.branches, left]),
             half([counts.conditional_branches, counts.loads, counts.stores]),
         ])
+    }
+
+    /// With no slice, and so no cycles.
+    pub fn of(counts: Counts) -> Self {
+        Self::new(0, Counts { cycles: 0, ..counts })
+    }
+
+    #[inline(always)]
+    pub fn minus(self, less: Self) -> Self {
+        Self([0, 1].map(|half| self.0[half].wrapping_sub(less.0[half])))
+    }
+
+    #[inline(always)]
+    pub fn plus(self, more: Self) -> Self {
+        Self([0, 1].map(|half| self.0[half].wrapping_add(more.0[half])))
     }
 
     /// The inverse of [`Self::new`].
@@ -111,13 +127,17 @@ impl Builder {
             if builder.variant.traces_branches() {
                 emit!(builder.code ; add QWORD [BYTE r15 + TSC], progress.cycles().into());
             }
-            if builder.vectors.wide {
-                emit!(builder.code ; vpaddq xmm15, xmm15, [rip + 0]);
-            } else {
-                emit!(builder.code ; paddq xmm15, [rip + 0]);
-            }
-            builder.refer_to(Constant::Charge(Charge(progress.counts, reserve)));
+            builder.add_to_tally(Charge(progress.counts, reserve));
         });
+    }
+
+    pub fn add_to_tally(&mut self, charge: Charge) {
+        if self.vectors.wide {
+            emit!(self.code ; vpaddq xmm15, xmm15, [rip + 0]);
+        } else {
+            emit!(self.code ; paddq xmm15, [rip + 0]);
+        }
+        self.refer_to(Constant::Charge(charge));
     }
 
     /// Sets the host's flags, and returns the condition that holds if the slice is spent.

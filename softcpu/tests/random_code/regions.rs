@@ -199,7 +199,7 @@ pub fn play(
     cpu.set_translation(translation).unwrap();
     cpu.set_state(&state(bitness, rng));
     let (trace_branches, trace_accesses) = (rng.u8(..3) == 0, rng.u8(..3) == 0);
-    let (count_arithmetic, footprints) = (rng.bool(), rng.bool());
+    let (count_arithmetic, footprints, marks) = (rng.bool(), rng.bool(), rng.bool());
     let mut steps = Vec::new();
     let mut done = 0;
     while done < runs && steps.len() < 20 * runs {
@@ -208,6 +208,7 @@ pub fn play(
             trace_accesses,
             count_arithmetic,
             footprints,
+            marks,
             ..Limits::cycles(rng.u64(1..2000))
         };
         let step = Step::after(debugger.run(&mut cpu, &limits), &limits, &mut cpu);

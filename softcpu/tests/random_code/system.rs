@@ -26,6 +26,7 @@ fn limits(rng: &mut Rng) -> Limits {
         yield_on_ring_change: rarely(),
         yield_before_long_string: rarely(),
         footprints: rarely(),
+        marks: rarely(),
         trace_branches: rarely(),
         trace_accesses: rarely(),
         count_arithmetic: rarely(),

@@ -19,9 +19,10 @@ use crate::command;
 use crate::engine::isa::InstructionSet;
 use crate::engine::soft::{Rule, TimingSettings};
 use crate::seed::Seed;
+use crate::stat;
 use crate::survey::Choice;
 pub use kernel::NoKernel;
-pub use outputs::Clash;
+pub use outputs::{Clash, same_file};
 use pmu::Departure;
 
 const USAGE: &str = "\
@@ -34,6 +35,8 @@ const EXAMPLES: &str = "\
 Examples:
   Count a program's instructions exactly:
     vmm --with ./program -- perf stat -e instructions:u ./program
+  Fail if it runs over 1% more of them than it did:
+    vmm stat --baseline base.json --limit instructions=1% -- ./program
   Record a profile, and bring it back to the host:
     vmm --with ./program --out out -- perf record -o out/perf.data ./program
   Run tests with all the host's tools, in a folder that they may write:
@@ -60,6 +63,10 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Action {
+    /// Count a command, and compare it with a baseline
+    #[command(args_override_self = true, after_help = stat::EXAMPLES)]
+    #[command(override_usage = "vmm stat [OPTIONS] -- COMMAND...")]
+    Stat(Box<stat::Options>),
     /// Say what this host offers, and which engine `auto` picks
     Probe,
     /// Print a completion script for a shell
@@ -230,16 +237,36 @@ impl Options {
         Ok(())
     }
 
-    /// Only the software CPU can replay a run, skip idle time, model time, or be debugged.
+    /// Only the software CPU can replay a run, skip idle time, model time, profile, or be debugged.
     pub fn engine(&self) -> Choice {
         let needs_soft = self.seed.is_some()
             || self.idle == Some(Idle::Skip)
             || self.gdb.is_some()
+            || self.command.counted_cpus.is_some()
             || self.timing == Timing::Always;
         match self.engine {
             Choice::Auto if needs_soft => Choice::Soft,
             choice => choice,
         }
+    }
+
+    /// Those that shape a count, by name, for a baseline to compare. Each is as a user could type it.
+    pub fn identity(&self) -> [(&'static str, String); 9] {
+        fn name(value: impl clap::ValueEnum) -> String {
+            value.to_possible_value().expect("no value is hidden").get_name().into()
+        }
+        let departures = Vec::from_iter(self.pmu.iter().map(Departure::to_string));
+        [
+            ("cpu", self.cpu.name().into()),
+            ("isa", name(self.isa)),
+            ("timing", name(self.timing)),
+            ("pmu", departures.join(",")),
+            ("cpus", self.cpus.to_string()),
+            ("memory", format!("{}M", self.memory >> 20)),
+            ("seed", self.seed.unwrap_or_default().0.to_string()),
+            ("append", self.append.join(" ")),
+            ("user", self.command.user.clone().unwrap_or_else(|| "root".into())),
+        ]
     }
 
     /// What `--cpu` and `--isa` ask for together.

@@ -15,7 +15,13 @@ pub struct Clash {
 }
 
 impl Options {
-    pub fn check_outputs(&self) -> Result<(), Clash> {
+    /// `more` are those of `vmm stat`, each with its option. They may not name its baseline either,
+    /// but for `--save`.
+    pub fn check_outputs(
+        &self,
+        more: &[(&'static str, &Option<PathBuf>)],
+        baseline: Option<&PathBuf>,
+    ) -> Result<(), Clash> {
         let mut named =
             vec![("--kernel", self.kernel.as_ref()), ("--initrd", self.initrd.as_ref())];
         named.extend(self.command.with.iter().map(|path| ("--with", Some(path))));
@@ -23,11 +29,13 @@ impl Options {
         let mut written = self.disk.iter().filter(|disk| disk.writable);
         written.try_for_each(|disk| check("--disk", &disk.path, &named))?;
         named.extend(self.disk.iter().map(|disk| ("--disk", Some(&disk.path))));
-        for (output, path) in
-            [("--console-log", &self.command.console_log), ("--pmu-trace", &self.pmu_trace)]
-        {
+        let program = self.command.command.first().map(PathBuf::from).filter(|_| !more.is_empty());
+        named.push(("the command", program.as_ref()));
+        let own = [("--console-log", &self.command.console_log), ("--pmu-trace", &self.pmu_trace)];
+        for &(output, path) in own.iter().chain(more) {
             let Some(path) = path else { continue };
             check(output, path, &named)?;
+            check(output, path, &[("--baseline", baseline.filter(|_| output != "--save"))])?;
             named.push((output, Some(path)));
         }
         Ok(())
@@ -46,7 +54,7 @@ fn check(
 }
 
 /// Character devices and pipes lose nothing by being named twice.
-fn same_file(a: &Path, b: &Path) -> bool {
+pub fn same_file(a: &Path, b: &Path) -> bool {
     match (fs::metadata(a), fs::metadata(b)) {
         (Ok(a), Ok(b)) => {
             (a.is_file() || a.file_type().is_block_device())

@@ -1,5 +1,6 @@
 //! The settings of `--pmu`.
 
+use std::fmt;
 use std::ops::RangeInclusive;
 
 use timing::Departures;
@@ -98,6 +99,24 @@ impl Departure {
             }
             Self::Thinning(most) => Departures { thinning: Some(most), ..others },
             _ => others,
+        }
+    }
+}
+
+impl fmt::Display for Departure {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match *self {
+            Self::Width(bits) => write!(f, "width={bits}"),
+            Self::Counters(count) => write!(f, "counters={count}"),
+            Self::FullWidthWrites(on) => {
+                write!(f, "full-width-writes={}", if on { "on" } else { "off" })
+            }
+            Self::Skid { least, most } => write!(f, "skid={least}..{most}"),
+            Self::CacheSize { level: 1, bytes } => write!(f, "l1d={bytes}"),
+            Self::CacheSize { level, bytes } => write!(f, "l{level}={bytes}"),
+            Self::MemoryLatency(cycles) => write!(f, "memory-latency={cycles}"),
+            Self::MispredictionPenalty(cycles) => write!(f, "mispredict-penalty={cycles}"),
+            Self::Thinning(most) => write!(f, "thinning={most}"),
         }
     }
 }

@@ -26,6 +26,7 @@ use self::channel::{Channel, Server};
 use self::error::Context;
 pub use self::error::Error;
 use self::feed::Feed;
+pub use self::image::Sources;
 use self::kernel_log::KernelLog;
 pub use self::options::Options;
 use self::plain::Plain;
@@ -57,6 +58,7 @@ pub struct Session {
     pub shares: Vec<Share>,
     pub console: Box<dyn Console>,
     pub witness: Witness,
+    pub sources: Sources,
 }
 
 /// Keeps what the console has shown, to explain how the machine ended.
@@ -93,14 +95,16 @@ impl Session {
         let witness = Witness(log.clone());
         let input = Input::new(control);
         let mut streams = Streams::of_host(&input);
-        if is_console {
+        if options.counted_cpus.is_some() {
+            streams = Streams::PIPES;
+        } else if is_console {
             streams.errors = Stream::Merged;
         }
         let feed = Feed::new(input, control);
         if !has_init {
             let console = Box::new(Plain::new(log, feed, is_linux && streams.on_terminal()));
-            let (kernel_arguments, shares) = Default::default();
-            return Ok(Self { initrd, kernel_arguments, shares, console, witness });
+            let (kernel_arguments, shares, sources) = Default::default();
+            return Ok(Self { initrd, kernel_arguments, shares, console, witness, sources });
         }
 
         let size = memory.iter().map(GuestMemoryRegion::len).sum();
@@ -115,6 +119,7 @@ impl Session {
             shares: image.shares,
             console: Box::new(Channel::new(log, memory.clone(), server)),
             witness,
+            sources: image.sources,
         })
     }
 }

@@ -64,6 +64,10 @@ pub struct Options {
     #[arg(skip)]
     pub overwritten: Vec<PathBuf>,
 
+    /// Under `vmm stat`, the number of CPUs. The guest is then the same from any folder and shell.
+    #[arg(skip)]
+    pub counted_cpus: Option<usize>,
+
     /// The folder of the boot cache, with no link in its path.
     #[arg(skip)]
     pub cache_folder: Option<PathBuf>,

@@ -18,6 +18,9 @@ pub struct Streams {
 }
 
 impl Streams {
+    pub const PIPES: Self =
+        Self { input: Stream::Pipe, output: Stream::Pipe, errors: Stream::Pipe };
+
     pub fn of_host(keys: &Input) -> Self {
         let [input, output, errors] =
             [fstat(stdin()), fstat(stdout()), fstat(stderr())].map(Result::ok);

@@ -23,6 +23,7 @@ use crate::engine::soft::{Parts, Soft};
 use crate::engine::{self, Engine, Stop};
 use crate::host::{Console, Control};
 use crate::memory::Ram;
+use crate::profile::Profiler;
 use crate::seed::{Seed, Stream};
 use crate::trace::{Timeline, Tracer};
 pub use inspect::Activity;
@@ -146,6 +147,15 @@ impl Machine {
     /// Keeps a device out of the boot, which is then the same with any devices or none.
     pub fn plug_when_ready(&mut self, device: Box<dyn PciFunction>) {
         self.unplugged.push(device);
+    }
+
+    /// Has the command counted, which needs the software CPU.
+    pub fn attach(&mut self, profiler: Profiler) {
+        (self.soft.profiler, self.soft.timing.serves_baselines) = (Some(profiler.into()), true);
+    }
+
+    pub fn take_profiler(&mut self) -> Option<Box<Profiler>> {
+        self.soft.profiler.take()
     }
 
     pub fn run(&mut self) -> Stop {

@@ -2,16 +2,25 @@
 
 use std::path::Path;
 
+use super::Counting;
 use crate::cli::Options;
-use crate::command::Share;
+use crate::command::{Share, Sources};
 use crate::engine::Engine;
+use crate::profile::DEBUG_FILES;
 use crate::sandbox::{Needs, Paths, Sandbox};
+
+/// `vmm stat` reads symbols as the command maps their files, and writes its own files at the end.
+pub fn for_counting(counting: &Counting, sources: &Sources) -> Paths {
+    let readable = sources.copies().chain([DEBUG_FILES.into()]).collect();
+    Paths { readable, writable: counting.folders.clone(), ..Paths::default() }
+}
 
 /// With a `cache` it is only for the boot, and a narrower one must follow.
 pub fn sandbox(
     options: &Options,
     engine: &Engine,
     shares: &[Share],
+    for_counting: Option<Paths>,
     cache: Option<&Path>,
 ) -> Sandbox {
     if options.no_sandbox {
@@ -25,9 +34,11 @@ pub fn sandbox(
         disks: !options.disk.is_empty(),
         gdb: options.gdb.is_some(),
         boot_cache: cache.is_some(),
+        counting: for_counting.is_some(),
         narrowing: cache.is_some(),
     };
-    let mut paths = Paths { writable: options.command.out.clone(), ..Paths::default() };
+    let mut paths = for_counting.unwrap_or_default();
+    paths.writable.extend_from_slice(&options.command.out);
     for Share { path, writable, .. } in shares {
         if *writable { &mut paths.writable } else { &mut paths.readable }.push(path.clone());
     }

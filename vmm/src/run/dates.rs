@@ -9,7 +9,9 @@ use crate::fuse;
 
 /// 2030-01-01, the date of every repeatable run. It is later than the files that a guest is given,
 /// since make and tar complain of files from the future.
-const FIXED_DATE: Duration = Duration::from_secs(1_893_456_000);
+pub fn fixed_date() -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_secs(1_893_456_000)
+}
 
 /// Each date is the one at which the machine clock reads zero.
 pub struct Dates {
@@ -31,7 +33,7 @@ impl Dates {
             Some(Date::Now) => Some(now),
             None => (has_share || !is_repeatable).then_some(now),
         };
-        let at_start = chosen.unwrap_or(SystemTime::UNIX_EPOCH + FIXED_DATE);
+        let at_start = chosen.unwrap_or(fixed_date());
         let guest = at_start - engine.clock_at_start();
         let clock = || fuse::Clock::new(now, at_start, engine.first_tick(), engine.clock_hz());
         let of_shares = has_share.then(|| Arc::new(Mutex::new(clock())));
@@ -41,6 +43,6 @@ impl Dates {
     /// Where our init sets the date, the boot before it is the same whatever the date.
     pub fn rtc(&self, has_init: bool) -> SystemTime {
         let is_fixed = has_init && self.is_repeatable;
-        if is_fixed { SystemTime::UNIX_EPOCH + FIXED_DATE } else { self.guest }
+        if is_fixed { fixed_date() } else { self.guest }
     }
 }

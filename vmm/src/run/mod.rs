@@ -25,28 +25,41 @@ use crate::host::{self, Control};
 use crate::machine::{Config, Machine, Wiring};
 use crate::memory::Ram;
 use crate::outcome::{self, Outcome};
+use crate::profile::{self, Profiler};
 use crate::sandbox::Sandbox;
 use crate::seed::{Seed, Stream};
 use crate::survey::{self, Choice};
 use crate::trace::{Subject, Trace};
 use dates::Dates;
+pub use dates::fixed_date;
 pub use error::Error;
 use start::{Boot, Start};
 
 pub struct Report {
     pub outcome: Outcome,
     pub stats: Stats,
+    /// Under `vmm stat`, with a digest of the kernel.
+    pub profiler: Option<(Box<Profiler>, blake3::Hash)>,
 }
 
-pub fn run(mut options: Options) -> Result<Report, Error> {
+/// What `vmm stat` adds to a run.
+pub struct Counting {
+    pub settings: profile::Settings,
+    /// The folders in which it is to write its files.
+    pub folders: Vec<PathBuf>,
+}
+
+pub fn run(mut options: Options, counting: Option<&Counting>) -> Result<Report, Error> {
     let control = Control::new();
     Sandbox::prepare_threads();
     host::start(&control, options.timeout)?;
     options.complete()?;
-    options.check_outputs()?;
+    options.check_outputs(&[], None)?;
     let pmu = options.pmu()?;
-    let kernel = options.kernel.as_deref().map_or_else(|| Ok(Kernel::self_test()), Kernel::open)?;
+    let mut kernel =
+        options.kernel.as_deref().map_or_else(|| Ok(Kernel::self_test()), Kernel::open)?;
     let is_linux = kernel.is_linux();
+    let digest = counting.map(|_| kernel.read_ahead().map(|it| blake3::hash(&it))).transpose()?;
     let initrd = options.initrd.as_deref().map(boot::read_initrd).transpose()?;
     let has_init = options.command.has_init(is_linux, initrd.is_some());
     if options.gdb.is_some() && options.engine() == Choice::Kvm {
@@ -66,7 +79,7 @@ pub fn run(mut options: Options) -> Result<Report, Error> {
         options.disk.iter().enumerate().map(storage::disk).collect::<Result<Vec<_>, _>>()?;
 
     let ram = Ram::new(options.memory)?;
-    let Session { initrd, kernel_arguments, shares, console, witness } =
+    let Session { initrd, kernel_arguments, shares, console, witness, sources } =
         Session::prepare(&options.command, is_linux, initrd, ram.dma(), &control)?;
     if shares.len() + disks.len() > MAX_PCI_DEVICES {
         return Err(Error::TooManyDevices);
@@ -125,7 +138,14 @@ pub fn run(mut options: Options) -> Result<Report, Error> {
         if has_init { machine.plug_when_ready(device) } else { machine.plug(device) }
     }
 
-    let sandbox = |cache| confinement::sandbox(options, &engine, &shares, cache);
+    let for_counting = counting.map(|counting| confinement::for_counting(counting, &sources));
+    if let Some(Counting { settings, .. }) = counting {
+        let memory = machine.ram().memory().clone();
+        machine.attach(Profiler::new(settings, sources, memory, cpus, config.seed));
+    }
+
+    let sandbox =
+        |cache| confinement::sandbox(options, &engine, &shares, for_counting.clone(), cache);
     let mut driver = Driver { control, cache_use: CacheUse::Unused, whereabouts: None };
     let booted = match start.apply(&mut machine) {
         Ok(reservation) => {
@@ -163,7 +183,8 @@ pub fn run(mut options: Options) -> Result<Report, Error> {
         gdb.finish(if traced.is_ok() { outcome.status() } else { outcome::FAILED });
     }
     traced?;
-    Ok(Report { outcome, stats: machine.stats(driver.cache_use) })
+    let profiler = machine.take_profiler().zip(digest);
+    Ok(Report { outcome, stats: machine.stats(driver.cache_use), profiler })
 }
 
 /// Runs a machine that has no debugger. Each error is the machine's end.

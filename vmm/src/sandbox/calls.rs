@@ -54,6 +54,12 @@ const WRITABLE_SHARES: &[c_long] = &[
     SYS_linkat, SYS_pwritev2, SYS_setxattr, SYS_removexattr,
 ];
 
+#[rustfmt::skip]
+const COUNTING: &[c_long] = &[
+    SYS_open, SYS_openat, SYS_stat, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_getcwd, SYS_flock,
+    SYS_fchmod, SYS_fsync, SYS_rename, SYS_renameat, SYS_renameat2, SYS_unlink, SYS_unlinkat,
+];
+
 const DISKS: &[c_long] = &[SYS_pread64, SYS_pwrite64, SYS_fdatasync];
 
 /// The entry's file and its folder are already open.
@@ -93,7 +99,7 @@ const KVM_REQUESTS: [Ioctl; 18] = [
 ];
 
 pub fn allowed(
-    Needs { kvm, shares, writable_shares, out, disks, gdb, boot_cache, narrowing }: Needs,
+    Needs { kvm, shares, writable_shares, out, disks, gdb, boot_cache, counting, narrowing }: Needs,
 ) -> Vec<Call> {
     let mut calls = always();
     if kvm {
@@ -107,6 +113,9 @@ pub fn allowed(
     }
     if boot_cache {
         calls.extend(any(BOOT_CACHE));
+    }
+    if counting {
+        calls.extend(any(COUNTING));
     }
     if disks {
         calls.extend(any(DISKS));

@@ -33,6 +33,8 @@ pub struct Needs {
     pub gdb: bool,
     /// Putting an entry into the boot cache, and evicting others.
     pub boot_cache: bool,
+    /// Reading symbols, and replacing the files of `vmm stat`.
+    pub counting: bool,
     /// Entering a second sandbox later, which can only take more away.
     pub narrowing: bool,
 }

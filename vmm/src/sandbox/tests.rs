@@ -16,6 +16,7 @@ const NONE: Needs = Needs {
     disks: false,
     gdb: false,
     boot_cache: false,
+    counting: false,
     narrowing: false,
 };
 const ALL: Needs = Needs {
@@ -26,6 +27,7 @@ const ALL: Needs = Needs {
     disks: true,
     gdb: true,
     boot_cache: true,
+    counting: true,
     narrowing: true,
 };
 

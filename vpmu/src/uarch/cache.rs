@@ -45,8 +45,8 @@ impl Cache {
 
     /// Has the host fetch the sets of these tags together, which are about to be touched.
     #[inline]
-    pub fn prefetch(&self, tags: impl Iterator<Item = u64>) {
-        let sets = tags.map(|tag| (tag as usize & self.set_mask) * self.ways);
+    pub fn prefetch(&self, tags: &[u64]) {
+        let sets = tags.iter().map(|&tag| (tag as usize & self.set_mask) * self.ways);
         let ends = sets.map(|set| self.tags[set] ^ self.tags[set + self.ways - 1]);
         std::hint::black_box(ends.fold(0, u64::wrapping_add));
     }

@@ -6,6 +6,8 @@ use core::ptr::{from_mut, from_ref};
 use super::*;
 
 const AT_SYMLINK_NOFOLLOW: usize = 0x100;
+const PROT_READ: usize = 1;
+const MAP_SHARED: usize = 1;
 
 /// An open file, closed on drop and on exec.
 pub struct Fd(i32);
@@ -239,7 +241,6 @@ impl Fd {
 
     /// Maps this file for good. It must never change.
     pub fn map(&self) -> Result<&'static [u8]> {
-        const PROT_READ: usize = 1;
         const MAP_PRIVATE: usize = 2;
         let size = self.status(c"")?.size;
         let address = syscall!(MMAP, 0, size, PROT_READ, MAP_PRIVATE, self.0)?;
@@ -249,11 +250,21 @@ impl Fd {
 
     /// Gives this file `size` bytes, and maps them for good. Nothing else may have it open.
     pub fn map_shared(&self, size: usize) -> Result<&'static mut [u8]> {
-        const MAP_SHARED: usize = 1;
         syscall!(FTRUNCATE, self.0, size)?;
         let address = syscall!(MMAP, 0, size, PROT_READ_WRITE, MAP_SHARED, self.0)?;
         // SAFETY: the mapping has that size, is never removed, and has no other reference.
         Ok(unsafe { core::slice::from_raw_parts_mut(address as *mut u8, size) })
+    }
+
+    /// An event of this task on one CPU, given its `struct perf_event_attr`.
+    pub fn perf_event(attributes: &[u64], cpu: usize) -> Result<Self> {
+        const FD_CLOEXEC: usize = 8;
+        syscall!(PERF_EVENT_OPEN, attributes.as_ptr(), 0, cpu, -1i32, FD_CLOEXEC).map(|fd| Self(fd as i32))
+    }
+
+    /// Maps an event's ring for good. It is read-only, so the kernel never waits for its reader.
+    pub fn map_ring(&self, size: usize) -> Result<*const u8> {
+        syscall!(MMAP, 0, size, PROT_READ, MAP_SHARED, self.0).map(|address| address as *const u8)
     }
 
     pub fn interest(&self, events: i16) -> Interest {

@@ -92,6 +92,7 @@ mod number {
     pub const PPOLL: usize = 271;
     pub const UTIMENSAT: usize = 280;
     pub const PIPE2: usize = 293;
+    pub const PERF_EVENT_OPEN: usize = 298;
 }
 
 /// Makes a system call. Every use below passes pointers that come from live references, with

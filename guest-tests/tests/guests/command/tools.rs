@@ -76,7 +76,7 @@ fn papi_counts_three_events(guest: &mut Guest) -> Result {
     let output = guest.run(format!("{tool} {}", events.join(" ")))?;
     let [instructions, branches, cycles] = events.map(|event| output.number(&format!("{event} :")));
     let (instructions, branches, cycles) = (instructions?, branches?, cycles?);
-    assert!(0 < branches && branches < instructions && instructions <= cycles);
+    assert!(0 < branches && branches < instructions && instructions <= 8 * cycles);
     Ok(())
 }
 

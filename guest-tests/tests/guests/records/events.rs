@@ -42,7 +42,7 @@ fn detailed_stat_counts(guest: &mut Guest) -> Result {
 }
 
 fn plain_record_finds_the_loop(guest: &mut Guest) -> Result {
-    let program = the_loop(guest, 200 * LAPS)?;
+    let program = the_loop(guest, 400 * LAPS)?;
     let recording =
         Recording::from(guest.run(format!("perf record -q {program} && cat perf.data"))?)?;
     let samples = recording.samples()?;
@@ -83,8 +83,8 @@ fn topdown_shares_add_up(guest: &mut Guest) -> Result {
     // Each share is a number of 255ths, which Linux rounds down.
     assert!(slots.abs_diff(shares.iter().sum()) <= 4, "{shares:?} of {slots}");
     assert!(
-        shares[0].abs_diff(instructions) <= slots / 255,
-        "each instruction retires in one slot"
+        shares[0].abs_diff(instructions * 5 / 6) <= slots / 100,
+        "each instruction but the conditional branch retires in one slot"
     );
     Ok(())
 }

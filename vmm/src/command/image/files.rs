@@ -36,7 +36,7 @@ pub fn plan(tree: &mut Tree) -> (Plan, Vec<Source>) {
             Node::Link(target) => (Step::Symlink, &[target, path]),
             Node::Fifo => (Step::Node, &[path, &mode]),
             Node::HostFile { size, .. } => {
-                sources.push(Source::File { path: path.clone(), size: *size });
+                sources.push(Source::File { path: tree.view.on_host(path).into(), size: *size });
                 (Step::File, &[path, &mode, &size.to_string()])
             }
             Node::File { bytes, .. } => {

@@ -23,6 +23,8 @@ pub struct Importer<'a> {
     search_path: Vec<PathBuf>,
     loader: Loader,
     examined: HashSet<PathBuf>,
+    /// The folders in which it has found programs and libraries, as the search paths spell them.
+    pub searched: HashSet<PathBuf>,
 }
 
 /// Whether the user named a program, and so should hear of a library that it lacks.
@@ -41,8 +43,9 @@ impl<'a> Importer<'a> {
         boot_cache: Option<&'a Path>,
     ) -> Self {
         let search_path = std::env::split_paths(&environment.get("PATH")).collect();
-        let loader = Loader::new(environment.get("LD_LIBRARY_PATH"));
-        Self { tree, folder, boot_cache, search_path, loader, examined: HashSet::new() }
+        let loader = Loader::new(environment.get("LD_LIBRARY_PATH"), tree.view.clone());
+        let (examined, searched) = Default::default();
+        Self { tree, folder, boot_cache, search_path, loader, examined, searched }
     }
 
     /// Brings what `--with` names. A bare name may be both a file and a program on PATH.
@@ -136,15 +139,20 @@ impl<'a> Importer<'a> {
 
     /// Brings a program that may be of use, if there is one of that name that we can read.
     pub fn program(&mut self, name: &OsStr) -> Result<(), Error> {
-        let found = self.find_program(name).filter(|(_, walk)| File::open(&walk.path).is_ok());
+        let found = self.find_program(name);
+        let found =
+            found.filter(|(_, walk)| File::open(self.tree.view.on_host(&walk.path)).is_ok());
         found.map_or(Ok(()), |(_, walk)| self.bring(walk, Origin::Implied))
     }
 
     /// The first program of that name, and its path as the guest will spell it. One that a root or
     /// an initrd has of its own comes before the host's.
-    fn find_program(&self, name: &OsStr) -> Option<(PathBuf, Walk)> {
+    fn find_program(&mut self, name: &OsStr) -> Option<(PathBuf, Walk)> {
         let programs = self.candidates(name).filter(|(_, walk)| walk.node.is_executable());
-        programs.min_by_key(|(_, walk)| !walk.is_in_guest() || self.tree.is_from_host(&walk.path))
+        let (path, walk) = programs
+            .min_by_key(|(_, walk)| !walk.is_in_guest() || self.tree.is_from_host(&walk.path))?;
+        self.searched.extend(path.parent().filter(|_| is_bare(name)).map(PathBuf::from));
+        Some((path, walk))
     }
 
     fn candidates(&self, name: &OsStr) -> impl Iterator<Item = (PathBuf, Walk)> {
@@ -166,10 +174,11 @@ impl<'a> Importer<'a> {
     /// Copies a file or a folder over whatever the guest has there. Links inside stay links, and
     /// do not bring their targets: a folder gives the guest nothing from outside itself.
     fn copy(&mut self, path: &Path, origin: Origin) -> Result<(), Error> {
-        if path.parent() == self.boot_cache && path.file_name().is_some_and(cache::owns) {
+        let source = self.tree.view.on_host(path);
+        if source.parent() == self.boot_cache && path.file_name().is_some_and(cache::owns) {
             return Ok(());
         }
-        let node = Node::of(path).to("copy", path)?;
+        let node = Node::of(&source).to("copy", &source)?;
         let existing = self.tree.existing(path);
         let is_live = self.tree.is_live(path);
         match node {
@@ -182,7 +191,9 @@ impl<'a> Importer<'a> {
                     Some(node) if node.is_folder() => {}
                     Some(_) => return Err(ErrorKind::NotADirectory).to("make the guest's", path),
                 }
-                sorted_entries(path)?.iter().try_for_each(|path| self.copy(path, Origin::Implied))
+                let entries = sorted_entries(&source)?;
+                let mut names = entries.iter().filter_map(|entry| entry.file_name());
+                names.try_for_each(|name| self.copy(&path.join(name), Origin::Implied))
             }
             _ if existing.is_some_and(|node| node.is_folder()) => {
                 Err(ErrorKind::IsADirectory).to("replace the guest's", path)
@@ -203,19 +214,21 @@ impl<'a> Importer<'a> {
         if !self.tree.is_from_host(path) || !self.examined.insert(path.into()) {
             return Ok(());
         }
-        let Some(elf) = Elf::read(path) else { return self.examine_script(path) };
+        let source = self.tree.view.on_host(path);
+        let Some(elf) = Elf::read(&source) else { return self.examine_script(&source) };
         if let Some(interpreter) = &elf.interpreter {
             self.program(interpreter.as_os_str())?;
         }
         let needs = self.loader.needs(path, elf);
         for file in needs.files {
+            self.searched.extend(file.parent().map(PathBuf::from));
             // It can only fail where a root or an initrd has something else in the way.
             if let Ok(walk) = self.tree.walk(&self.folder.join(file)) {
                 self.tree.add(walk)?;
             }
         }
         for name in needs.missing.iter().filter(|_| origin == Origin::Named) {
-            log::warn!("{} needs {}, which is not on the host", path.display(), name.display());
+            log::warn!("{} needs {}, which is not on the host", source.display(), name.display());
         }
         Ok(())
     }

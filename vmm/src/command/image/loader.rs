@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use super::elf::Elf;
+use super::view::View;
 
 /// What ldconfig has made of /etc/ld.so.conf. The loader reads this, and never that.
 const CACHE: &str = "/etc/ld.so.cache";
@@ -28,6 +29,7 @@ pub struct Needs {
 pub struct Loader {
     library_path: OsString,
     cache: Vec<u8>,
+    view: View,
 }
 
 /// A file whose needs are still to be looked up.
@@ -40,8 +42,8 @@ struct Pending {
 }
 
 impl Loader {
-    pub fn new(library_path: OsString) -> Self {
-        Self { library_path, cache: fs::read(CACHE).unwrap_or_default() }
+    pub fn new(library_path: OsString, view: View) -> Self {
+        Self { library_path, view, cache: fs::read(CACHE).unwrap_or_default() }
     }
 
     /// `path` must have no link in it.
@@ -66,7 +68,9 @@ impl Loader {
             }
             for name in elf.needed.into_iter().filter(|name| seen.insert(name.clone())) {
                 let fitting = |path: PathBuf| {
-                    Elf::read(&path).filter(|elf| elf.is_64_bit == is_64_bit).map(|elf| (path, elf))
+                    Elf::read(&self.view.on_host(&path))
+                        .filter(|elf| elf.is_64_bit == is_64_bit)
+                        .map(|elf| (path, elf))
                 };
                 let first_in = |folders: &[PathBuf]| {
                     Vec::from_iter(

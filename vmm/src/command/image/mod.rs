@@ -15,13 +15,14 @@ mod mounts;
 mod results;
 mod script;
 mod tree;
+mod view;
 
 use std::collections::BTreeSet;
 use std::env;
 use std::ffi::{CStr, OsStr, OsString};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{self, Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::time::SystemTime;
 
 use firmware::protocol::{Step, Stream};
@@ -29,7 +30,8 @@ use firmware::protocol::{Step, Stream};
 use self::accounts::User;
 use self::environment::Environment;
 use self::import::Importer;
-use self::tree::{Area, Tree};
+use self::tree::{Area, Node, Tree};
+use self::view::View;
 use super::error::{Context, Error};
 use super::plan::{OnFailure, Plan};
 use super::streams::Streams;
@@ -39,11 +41,44 @@ use super::{Options, Share};
 /// The kernel runs this when it wants a module.
 const MODPROBE: &str = "/sbin/modprobe";
 
+/// Otherwise addresses and process IDs would depend on the boot, and Linux uses huge pages only in a
+/// machine of over 512 MiB.
+const HERMETIC_SETTINGS: [(&str, &str); 3] = [
+    ("/proc/sys/kernel/randomize_va_space", "0"),
+    ("/sys/kernel/mm/transparent_hugepage/enabled", "never"),
+    ("/proc/sys/kernel/ns_last_pid", "9999"),
+];
+
 pub struct Image {
     pub archive: Vec<u8>,
     pub kernel_arguments: String,
     pub shares: Vec<Share>,
     pub manifest: Manifest,
+    pub sources: Sources,
+}
+
+/// Where the host has the guest's files.
+#[derive(Default)]
+pub struct Sources(Option<Tree>);
+
+impl Sources {
+    /// The path is the guest's word.
+    pub fn of(&self, path: &Path) -> Option<PathBuf> {
+        let is_plain = path.has_root() && !path.components().any(|it| it == Component::ParentDir);
+        let tree = self.0.as_ref().filter(|_| is_plain)?;
+        match tree.nodes.get(path) {
+            Some(Node::HostFile { .. }) => Some(tree.view.on_host(path).into()),
+            _ => tree.live_source(path),
+        }
+    }
+
+    /// Those of which the guest has copies.
+    pub fn copies(&self) -> impl Iterator<Item = PathBuf> {
+        let nodes = self.0.iter().flat_map(|tree| &tree.nodes);
+        nodes
+            .filter(|(_, node)| matches!(node, Node::HostFile { .. }))
+            .filter_map(|(path, _)| self.of(path))
+    }
 }
 
 /// What the channel must know of the image, to answer init's requests.
@@ -71,14 +106,26 @@ pub fn build(
     let root = options.root.as_deref().map(|root| host_folder("use as root", root)).transpose()?;
     let listing = initrd::list(initrd.as_deref().unwrap_or_default())?;
     let mut tree = Tree::new(root.clone(), listing, memory / 3);
+    if options.counted_cpus.is_some() {
+        tree.view = View::hermetic(folder.clone());
+    }
+    let (view, folder) = (tree.view.clone(), tree.view.folder(folder));
     boot::lay_out(&mut tree)?;
     mounts::lay_out(&mut tree)?;
     let user = options.user.as_deref().map(|name| User::find(name, &tree)).transpose()?;
     let home = home(&tree, user.as_ref());
     let real_home = tree.add_folder(&home)?;
-    let environment = environment(options, streams, &folder, &tree, &home, user.as_ref())?;
+    let mut environment = environment(options, streams, &folder, &tree, &home, user.as_ref())?;
 
     let mut shares = Vec::from_iter(root.map(|path| Share::read_only(mounts::ROOT_TAG, path)));
+    if view.is_hermetic() && tree.root.as_deref() == Some("/".as_ref()) {
+        let (tag, source) = ("folder", view.on_host(&folder).into_owned());
+        tree.mark(
+            &folder,
+            Area::Share { tag: tag.into(), source: source.clone(), writable: false },
+        )?;
+        shares.push(Share::read_only(tag, source));
+    }
     for (index, path) in options.share.iter().enumerate() {
         shares.push(add_share(&mut tree, path, format!("share{index}"))?);
     }
@@ -88,13 +135,16 @@ pub fn build(
     let out = results::add_out(&mut tree, &mut ending, &options.out)?;
     let real_folder = add_working_folders(&mut tree, &folder, &environment, &out.on_host)?;
 
-    let words = command_words(options, streams);
+    let words = Vec::from_iter(command_words(options, streams).iter().map(|it| view.in_guest(it)));
     let mut importer =
         Importer::new(&mut tree, &folder, &environment, options.cache_folder.as_deref());
-    options.with.iter().try_for_each(|name| importer.with(name))?;
+    options.with.iter().try_for_each(|name| importer.with(view.in_guest(name).as_ref()))?;
     let program = importer.command(&words)?;
     if modules.is_some() {
         importer.program(MODPROBE.as_ref())?;
+    }
+    if view.is_hermetic() {
+        environment.trim_search_paths(&importer.searched, &options.env);
     }
     shares.extend(modules);
     let accounts = accounts::add(&mut tree, user.as_ref(), &home)?;
@@ -122,7 +172,11 @@ pub fn build(
     let failure = format!("cannot enter {} in the guest", folder.display());
     setup.require(Step::ChangeDirectory, &[&folder], failure);
     if let Some((date, clock_hz)) = options.date {
-        plan_date(&mut setup, date, clock_hz);
+        // How long the boot took would otherwise show.
+        plan_date(&mut setup, date, if view.is_hermetic() { 0 } else { clock_hz });
+    }
+    for (path, value) in HERMETIC_SETTINGS.iter().filter(|_| view.is_hermetic()) {
+        setup.step(Step::Write, &[path, value]);
     }
     results::watch_for_recordings(&tree, &mut ending, &folder, &words);
     if !options.share.is_empty() || options.disks > 0 {
@@ -132,6 +186,9 @@ pub fn build(
     let (mut plan, sources) = files::plan(&mut tree);
     plan.extend(setup);
     plan_command(&mut plan, &program, &words, &environment, streams, user.as_ref());
+    if let Some(cpus) = options.counted_cpus {
+        plan.step(Step::Profile, &[&cpus.to_string()]);
+    }
     plan.extend(ending);
     let upload = Upload::new(plan.bytes, sources, &options.overwritten)?;
 
@@ -139,15 +196,23 @@ pub fn build(
     let mut archive = initrd.unwrap_or_default();
     let on_boot_failure = boot::build(&mut archive, is_quiet);
     let is_in_out = |path: &PathBuf| out.on_host.iter().any(|folder| path.starts_with(folder));
-    let inputs = tree.nodes.into_keys().filter(is_in_out).collect();
+    let inputs =
+        tree.nodes.keys().map(|path| view.on_host(path).into()).filter(is_in_out).collect();
     let on_failure = plan.on_failure;
     let manifest = Manifest { upload, on_boot_failure, on_failure, program, out, inputs };
-    Ok(Image { archive, kernel_arguments: boot::kernel_arguments(is_quiet), shares, manifest })
+    let (kernel_arguments, sources) = (boot::kernel_arguments(is_quiet), Sources(Some(tree)));
+    Ok(Image { archive, kernel_arguments, shares, manifest, sources })
 }
 
 /// One of the protocol's paths.
 fn path_of(name: &CStr) -> &Path {
     OsStr::from_bytes(name.to_bytes()).as_ref()
+}
+
+/// The guest's absolute path for one of the user's.
+fn guest_path(tree: &Tree, action: &'static str, path: &Path) -> Result<PathBuf, Error> {
+    let folder = tree.view.folder(env::current_dir().to(action, path)?);
+    Ok(folder.join(tree.view.in_guest(path)))
 }
 
 /// The path of an existing host folder, with no link in it.
@@ -191,7 +256,11 @@ fn environment(
             environment.set("PAGER", "cat");
         }
     }
+    if tree.view.is_hermetic() && !is_foreign {
+        environment.resolve_search_paths();
+    }
     options.env.iter().try_for_each(|option| environment.apply(option))?;
+    environment.rename_paths(&tree.view);
     Ok(environment)
 }
 
@@ -200,8 +269,8 @@ fn add_share(tree: &mut Tree, path: &Path, tag: String) -> Result<Share, Error> 
     if source.parent().is_none() {
         return Err(Error::ShareOfEverything);
     }
-    let area = Area::Share { tag: tag.clone(), source: source.clone() };
-    tree.mark(&path::absolute(path).to("share", path)?, area)?;
+    let area = Area::Share { tag: tag.clone(), source: source.clone(), writable: true };
+    tree.mark(&guest_path(tree, "share", path)?, area)?;
     Ok(Share { tag, path: source, writable: true, owner: (0, 0) })
 }
 
@@ -213,7 +282,7 @@ fn add_working_folders(
     environment: &Environment,
     out: &[PathBuf],
 ) -> Result<PathBuf, Error> {
-    if tree.root.as_deref() == Some("/".as_ref()) {
+    if tree.root.as_deref() == Some("/".as_ref()) && !tree.view.is_hermetic() {
         let search_path = environment.get("PATH");
         let wanted = env::split_paths(&search_path).chain([folder.into()]);
         let wanted: BTreeSet<_> = wanted.filter_map(|path| path.canonicalize().ok()).collect();

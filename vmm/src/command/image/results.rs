@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{self, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use firmware::protocol::Step;
 
-use super::host_folder;
 use super::tree::{Area, Tree};
+use super::{guest_path, host_folder};
 use crate::command::error::{Context, Error};
 use crate::command::plan::Plan;
 
@@ -31,12 +31,12 @@ pub fn add_out(tree: &mut Tree, plan: &mut Plan, out: &[PathBuf]) -> Result<Fold
         let action = "write results to";
         fs::create_dir_all(path).to(action, path)?;
         tempfile::tempfile_in(path).to(action, path)?;
-        let in_guest = tree.add_folder(&path::absolute(path).to(action, path)?)?;
+        let in_guest = tree.add_folder(&guest_path(tree, action, path)?)?;
         match tree.area(&in_guest) {
             _ if in_guest.parent().is_none() => return Err(Error::ShareOfEverything),
             (_, Area::Kernel) => return Err(Error::KernelFolder(in_guest)),
             // The host already has whatever is written there.
-            (_, Area::Share { .. }) => {
+            (_, Area::Share { writable: true, .. }) => {
                 _ = plan.step(Step::Recordings, &[&in_guest, &SHARED_LEVELS])
             }
             _ => {

@@ -12,6 +12,7 @@ use std::path::{Component, Path, PathBuf};
 use firmware::protocol::PAGE;
 use libc::{S_IFCHR, S_IFDIR, S_IFIFO, S_IFLNK, S_IFREG};
 
+use super::view::View;
 use crate::command::error::{Context, Error};
 
 /// Linux's limit for one path.
@@ -24,7 +25,7 @@ pub enum Node {
     Folder,
     /// A folder in which anyone may create files.
     Scratch,
-    /// The host's file of the same path.
+    /// The host's file that the [`View`] gives.
     HostFile {
         executable: bool,
         size: u64,
@@ -102,7 +103,7 @@ pub enum Area {
     /// The same path under `--root`.
     Root,
     /// A live host folder, by its virtio-fs tag.
-    Share { tag: String, source: PathBuf },
+    Share { tag: String, source: PathBuf, writable: bool },
     /// /proc, /sys and /dev.
     Kernel,
 }
@@ -130,6 +131,7 @@ pub struct Tree {
     pub root: Option<PathBuf>,
     /// The entries of `--initrd`, without their contents.
     pub initrd: BTreeMap<PathBuf, Node>,
+    pub view: View,
     size: u64,
     limit: u64,
 }
@@ -145,6 +147,7 @@ impl Tree {
             opened,
             root,
             initrd,
+            view: View::default(),
             size: 0,
             limit: limit.min(MAX_SIZE),
         }
@@ -173,7 +176,7 @@ impl Tree {
 
     /// Whether the guest sees the host's own `path`, live.
     pub fn is_live(&self, path: &Path) -> bool {
-        self.live_source(path).is_some_and(|source| source == path)
+        self.live_source(path).is_some_and(|source| source == self.view.on_host(path))
     }
 
     /// Whether the guest's `path` has the contents of the host's.
@@ -215,7 +218,11 @@ impl Tree {
                     let here = walk.path.join(name);
                     let node = match self.existing(&here) {
                         Some(node) => node,
-                        None => walk.missing.push_mut((here.clone(), fill(&here)?)).1.clone(),
+                        None => walk
+                            .missing
+                            .push_mut((here.clone(), fill(&self.view.on_host(&here))?))
+                            .1
+                            .clone(),
                     };
                     match node {
                         Node::Link(_) if links == MAX_LINKS => {

@@ -29,6 +29,7 @@ use super::stop::Stop;
 use crate::devices::Board;
 use crate::host::Control;
 use crate::outcome::Outcome;
+use crate::profile::Profiler;
 use crate::seed::{Seed, Stream};
 use pace::Pace;
 use report::View;
@@ -79,6 +80,8 @@ pub struct Soft {
     fruitless_timers: u32,
     pace: Pace,
     pub timing: Timing,
+    /// Under `vmm stat`.
+    pub profiler: Option<Box<Profiler>>,
     /// For each processor.
     trials: Vec<Trials>,
     /// The demand of a run that a debugger has stopped.
@@ -122,6 +125,7 @@ impl Soft {
             fruitless_timers: 0,
             pace: Pace::default(),
             timing: Timing::new(timing, pmu, cpus),
+            profiler: None,
             trials: vec![Trials::default(); cpus],
             suspended: None,
             missing: VecDeque::new(),
@@ -269,11 +273,16 @@ impl Soft {
     }
 
     /// One run of the current processor, as far as `limits` and its PMU allow.
-    fn execute(&mut self, parts: &mut Parts, limits: Limits) -> Result<(), Stop> {
+    fn execute(&mut self, parts: &mut Parts, mut limits: Limits) -> Result<(), Stop> {
         let processor = &mut parts.processors[self.current];
+        let mut wants_timing = processor.pmu.wants_timing();
+        if let Some(profiler) = self.profiler.as_mut().filter(|it| it.counts(self.current)) {
+            limits = profiler.begin(self.current, &mut self.cpu, limits);
+            wants_timing |= profiler.is_timed();
+        }
         let tsc = processor.tsc(self.now);
         self.cpu.set_tsc(tsc);
-        if let Some(mut model) = self.timing.choose(self.current, &processor.pmu) {
+        if let Some(mut model) = self.timing.choose(self.current, wants_timing) {
             let (demand, budget) =
                 processor.pmu.timed_demand(&mut View { cpu: &mut self.cpu, tsc });
             let limits = model.begin(&mut self.cpu, budget, limits, [self.now, tsc]);
@@ -302,28 +311,22 @@ impl Soft {
     /// Accounts for a run, and does what its exit asks.
     #[inline(always)]
     fn conclude(&mut self, parts: &mut Parts, mut exit: Exit, demand: &Demand) -> Result<(), Stop> {
-        if matches!(exit, Exit::Stopped) {
+        if matches!(exit, Exit::Stopped) && self.profiler.is_none() {
             self.suspended = Some(*demand);
             return self.take_trap();
         }
         let processor = &mut parts.processors[self.current];
         self.account(processor, parts.board, demand);
         while let Exit::Request(request) = exit {
-            let user = self.cpu.is_in_user_mode();
             let (reply, write) = self.answer(request, processor, parts.board);
             exit = self.cpu.reply_before(timed::observer(&mut self.timing.processor()), reply);
             self.account(processor, parts.board, demand);
-            match request {
-                Request::Rdpmc { .. } => self.timing.note(self.current, Incident::Rdpmc { user }),
-                Request::Tsc => self.timing.note(self.current, Incident::Rdtsc { user }),
-                _ => {}
-            }
+            let wrote_pmu = write.is_some();
             if let Some(write) = write {
                 processor.finish_write(write, parts.board.apic(self.current));
                 (parts.watch)(self.current, &processor.pmu);
-                let counts = processor.pmu.wants_timing();
-                self.timing.note(self.current, Incident::Programming { counts });
             }
+            self.note_request(request, wrote_pmu.then_some(&processor.pmu));
         }
         if processor.pmu.is_skidding() && self.cpu.halted() {
             processor.pmu.halt();
@@ -354,9 +357,33 @@ impl Soft {
         self.take_trap()
     }
 
+    /// Tells the timing model and the profiler of a request, with the PMU if it has written to that.
+    fn note_request(&mut self, request: Request, written: Option<&Pmu>) {
+        let (number, user) = (self.current, self.cpu.is_in_user_mode());
+        match (request, written) {
+            (Request::Rdpmc { .. }, _) => self.timing.note(number, Incident::Rdpmc { user }),
+            (Request::Tsc, _) => self.timing.note(number, Incident::Rdtsc { user }),
+            (Request::WriteMsr { msr, value }, Some(pmu)) => {
+                self.timing.note(number, Incident::Programming { counts: pmu.wants_timing() });
+                self.profiler.iter_mut().for_each(|it| it.note_write(number, msr, value));
+            }
+            (Request::Cpuid { leaf, subleaf, .. }, _)
+                if let Some(profiler) = &mut self.profiler =>
+            {
+                profiler.note_cpuid(number, &mut self.cpu, leaf, subleaf);
+            }
+            _ => {}
+        }
+    }
+
     #[inline]
     fn take_trap(&mut self) -> Result<(), Stop> {
-        self.cpu.take_stop().map_or(Ok(()), |trap| Err(Stop::Trapped(trap)))
+        let Some(trap) = self.cpu.take_stop() else { return Ok(()) };
+        let Some(profiler) = &mut self.profiler else { return Err(Stop::Trapped(trap)) };
+        if profiler.note_entry() {
+            self.timing.note(self.current, Incident::Call);
+        }
+        Ok(())
     }
 
     #[cold]
@@ -374,6 +401,9 @@ impl Soft {
         let modelled =
             self.timing.account(self.current, &mut self.cpu, &retired, &mut processor.pmu);
         self.now = self.now.saturating_add(timed::cycles(&retired, modelled.as_deref()));
+        if let Some(profiler) = self.profiler.as_mut().filter(|it| it.counts(self.current)) {
+            profiler.account(self.current, &mut self.cpu, &retired, &self.timing.milestones);
+        }
         self.instructions += instructions;
         self.stores += kernel.stores + user.stores;
         if user.instructions != 0 {
@@ -434,7 +464,10 @@ impl Soft {
                 Reply::Cpuid(processor.cpuid.answer(leaf, subleaf, osxsave, xcr0))
             }
             Request::Tsc => Reply::Value(processor.tsc(now)),
-            Request::Random => Reply::Value(self.random.u64(..)),
+            Request::Random => {
+                let fixed = self.profiler.as_mut().and_then(|it| it.random(cpu, &self.cpu));
+                Reply::Value(fixed.unwrap_or_else(|| self.random.u64(..)))
+            }
             Request::ReadCr8 => Reply::Value(board.apic(cpu).cr8().into()),
             Request::WriteCr8 { value } => {
                 board.apic(cpu).set_cr8(value);

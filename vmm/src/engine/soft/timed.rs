@@ -1,7 +1,7 @@
 //! Running a processor before the timing model.
 
 use softcpu::{BranchKind, Cpu, Observer, Retired};
-use timing::{Departures, Incident, Resolved};
+use timing::{Departures, Incident, Milestone, Resolved};
 use vpmu::modelled::Report;
 use vpmu::{Config, Guest, Pmu};
 
@@ -31,13 +31,17 @@ pub struct Timing {
     model: Option<timing::Machine>,
     /// The processor that it observes in the current run, if any.
     running: Option<usize>,
+    pub serves_baselines: bool,
+    /// Those of the last run, if it does.
+    pub milestones: Vec<Milestone>,
     /// The instructions that it has looked at.
     pub instructions: u64,
 }
 
 impl Timing {
     pub fn new(settings: Settings, pmu: Config, cpus: usize) -> Self {
-        Self { settings, pmu, cpus, model: None, running: None, instructions: 0 }
+        let (model, running, serves_baselines, milestones, instructions) = Default::default();
+        Self { settings, pmu, cpus, model, running, serves_baselines, milestones, instructions }
     }
 
     /// Empties its caches and predictors, which are not saved.
@@ -47,15 +51,18 @@ impl Timing {
 
     /// Decides whether the next run is this processor's before the model.
     #[inline]
-    pub fn choose(&mut self, number: usize, pmu: &Pmu) -> Option<timing::Processor<'_>> {
-        self.running = (self.settings.rule == Rule::Always || pmu.wants_timing()).then_some(number);
+    pub fn choose(&mut self, number: usize, is_wanted: bool) -> Option<timing::Processor<'_>> {
+        self.running = (self.settings.rule == Rule::Always || is_wanted).then_some(number);
         self.processor()
     }
 
     #[inline]
     pub fn processor(&mut self) -> Option<timing::Processor<'_>> {
         let number = self.running?;
-        let new = || timing::Machine::new(&self.pmu, self.settings.departures, self.cpus);
+        let new = || {
+            let model = timing::Machine::new(&self.pmu, self.settings.departures, self.cpus);
+            if self.serves_baselines { model.for_baselines() } else { model }
+        };
         Some(self.model.get_or_insert_with(new).processor(number))
     }
 
@@ -85,10 +92,11 @@ impl Timing {
         pass_records(cpu, model.branches(), pmu);
         model.branches().clear();
         report::drain(cpu);
-        let report = Box::new(model.take_report(retired));
+        let (milestones, report) = (model.take_milestones(), Box::new(model.take_report(retired)));
         if model.observer().is_some() {
             self.instructions += retired.rings.iter().map(|ring| ring.instructions).sum::<u64>();
         }
+        self.milestones = milestones;
         Some(report)
     }
 }

@@ -93,7 +93,7 @@ fn mount(tree: &mut Tree, modules: &Modules) -> Result<(), Error> {
     let covered = tree.live_source(&top).unwrap_or_else(|| top.clone());
     let has_headers = |name| Some((name, Node::of(&covered.join(name)).ok()?));
     let headers = Vec::from_iter(HEADERS.into_iter().filter_map(has_headers));
-    let share = Area::Share { tag: TAG.into(), source: modules.folder.clone() };
+    let share = Area::Share { tag: TAG.into(), source: modules.folder.clone(), writable: false };
     if modules.is_indexed() && (headers.is_empty() || covered == modules.folder) {
         return tree.mark(&top, share).map(drop);
     }
