@@ -176,7 +176,8 @@ impl Cpu {
         std::mem::take(&mut self.core.records.retired)
     }
 
-    /// Whether CR3 has been written since the last call, and no SYSCALL has followed.
+    /// Whether the kernel has written CR3 or run WRFSBASE since the last call, as it does to switch
+    /// tasks, and no SYSCALL has followed.
     pub fn take_switch(&mut self) -> bool {
         std::mem::take(&mut self.core.records.switched)
     }

@@ -136,7 +136,7 @@ pub(crate) struct Records {
     pub pieces: Vec<Piece>,
     /// An event has been delivered since an observer last saw an instruction.
     pub delivered: bool,
-    /// CR3 has been written since the last SYSCALL.
+    /// The kernel has written CR3 or run WRFSBASE since the last SYSCALL.
     pub switched: bool,
 }
 

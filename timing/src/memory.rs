@@ -1,6 +1,6 @@
 //! The caches and TLBs, and when they deliver.
 
-use softcpu::{Access, Footprint, Trail};
+use softcpu::{Access, AccessKind, Footprint, Trail};
 use vpmu::Caches;
 use vpmu::modelled::{Cache, LINE_SHIFT, Level, PAGE_SHIFT, Served, Signal, Tlb, Translation};
 
@@ -173,6 +173,21 @@ impl Memory {
         // The frame is part of the tag, which keeps address spaces apart without any flush.
         let page = (linear >> PAGE_SHIFT) % (1 << PAGE_NUMBER_BITS);
         self.data_tlb.translate((physical >> PAGE_SHIFT) << PAGE_NUMBER_BITS | page)
+    }
+
+    /// Makes an access in no time.
+    #[inline(always)]
+    pub fn warm_up(&mut self, access: &Access, ip: u64, shared: &mut Shared) {
+        let (linear, physical) = (access.linear.0, access.physical.0);
+        if access.kind == AccessKind::Flush {
+            return self.flush(access, shared);
+        }
+        self.translate(linear, physical);
+        let line = shared.line(linear, physical);
+        if !self.l1d.touch(line) {
+            self.find(line, shared);
+            self.prefetchers.expect(ip, linear, physical);
+        }
     }
 
     /// Brings in these lines, in no time. They would have left the nearer levels again before the

@@ -296,6 +296,43 @@ impl Pipeline {
         front.charged += micro_ops + stalled;
     }
 
+    /// Trains all that has a memory, in no time.
+    pub fn warm_up(&mut self, mut stretch: Stretch, shared: &mut Shared) {
+        let (mut current, mut accesses) = (stretch.code.next(), stretch.accesses.iter());
+        while let Some(straight) = current {
+            current = stretch.code.next();
+            let mut ip = straight.linear;
+            for shape in straight.shapes {
+                for access in
+                    accesses.by_ref().take(if shape.reaches_memory { usize::MAX } else { 0 })
+                {
+                    self.memory.warm_up(access, ip, shared);
+                    if access.last {
+                        break;
+                    }
+                }
+                ip = ip.wrapping_add(shape.length.into());
+            }
+            for offset in [0, ip.wrapping_sub(straight.linear).saturating_sub(1)] {
+                let linear = straight.linear.wrapping_add(offset);
+                if std::mem::replace(&mut self.front.line, linear >> LINE_SHIFT)
+                    != linear >> LINE_SHIFT
+                {
+                    self.memory.fetch(
+                        linear,
+                        straight.physical + offset,
+                        false,
+                        shared,
+                        &mut self.ledger,
+                    );
+                }
+            }
+            if let Some(kind) = straight.shapes.last().and_then(|shape| shape.branch) {
+                self.predictor.resolve(kind, ip, current.map_or(stretch.next, |next| next.linear));
+            }
+        }
+    }
+
     /// Makes up for instructions that it has not seen.
     pub fn catch_up(&mut self, trail: &Trail, nearest: Level, shared: &mut Shared) {
         self.memory.warm(trail, nearest, shared);

@@ -20,7 +20,7 @@ const FOOTPRINTS_WANTED: u64 = Footprint::SLOTS as u64 / 8;
 pub(crate) struct State {
     pipeline: Pipeline,
     pub thinning: Thinning,
-    skims: bool,
+    attention: Attention,
     /// The cycles that have been skimmed since the footprints were taken, and how many may be.
     skimmed: u64,
     longest_trail: u64,
@@ -36,7 +36,7 @@ impl State {
         Box::new(Self {
             pipeline: Pipeline::new(number, caches, figures),
             thinning: Thinning::new(thinning),
-            skims: false,
+            attention: Attention::FULL,
             skimmed: 0,
             longest_trail: *TRAILS.start(),
             trails_in_l2: 4 * u64::from(caches.l2.sets * caches.l2.ways) / FOOTPRINTS_WANTED,
@@ -51,7 +51,7 @@ impl State {
         let suitable = suitable.unwrap_or(u64::MAX).min(2 * self.longest_trail);
         self.longest_trail = suitable.clamp(*TRAILS.start(), *TRAILS.end());
         let nearest = match () {
-            () if !self.skims => Level::L1,
+            () if self.attention != Attention::Skims => Level::L1,
             () if length / self.longest_trail < self.trails_in_l2 => Level::L2,
             () => Level::Llc,
         };
@@ -88,8 +88,9 @@ impl<'a> Processor<'a> {
         }
         let rings = state.thinning.next(&budget);
         let (attention, length) = rings[usize::from(cpu.is_in_user_mode())];
-        state.skims = attention == Attention::Skims;
-        if state.skimmed >= if state.skims { state.longest_trail } else { 1 } {
+        state.attention = attention;
+        let skims = attention == Attention::Skims;
+        if state.skimmed >= if skims { state.longest_trail } else { 1 } {
             state.catch_up(cpu.trail(), length, shared);
         }
 
@@ -100,9 +101,11 @@ impl<'a> Processor<'a> {
             // A limit of 1 is a single step, which the model's cycles would not promise.
             cycles: if limits.cycles == 1 { 1 } else { u64::MAX },
             ring_cycles: [0, 1].map(|ring| rings[ring].1.min(limits.ring_cycles[ring])),
-            yield_on_ring_change: limits.yield_on_ring_change || rings[0].0 != rings[1].0,
+            yield_on_ring_change: limits.yield_on_ring_change
+                || state.thinning.awaits_return()
+                || rings[0].0 != rings[1].0,
             yield_before_long_string: attention != Attention::FULL,
-            footprints: state.skims,
+            footprints: skims,
             ..limits
         };
         ledger.weight = if let Attention::Weighs(weight) = attention { weight } else { 0 };
@@ -113,7 +116,7 @@ impl<'a> Processor<'a> {
                 *own = ledger.slots_in(cycles).min(*own);
             }
         }
-        if state.skims {
+        if skims {
             own.cycles = own.cycles.min(state.longest_trail - state.skimmed);
         }
         own
@@ -122,23 +125,23 @@ impl<'a> Processor<'a> {
     /// What the CPU is to run before.
     #[inline]
     pub fn observer(&mut self) -> Option<&mut dyn Observer> {
-        (!self.state.skims).then_some(self)
+        (self.state.attention != Attention::Skims).then_some(self)
     }
 
     /// What has happened since the last call, while these retired. The run may go on.
     pub fn take_report(&mut self, retired: &Retired) -> Report {
-        let State { pipeline, skims, skimmed, .. } = self.state;
-        if *skims {
+        let State { pipeline, attention, skimmed, .. } = self.state;
+        if *attention == Attention::Skims {
             *skimmed += retired.rings[0].cycles + retired.rings[1].cycles;
         }
-        report(&mut pipeline.ledger, *skims, retired)
+        report(&mut pipeline.ledger, retired)
     }
 
-    /// Call it before [`Self::take_report`]. There are none unless the model has looked at the run, and
+    /// Call it before [`Self::take_report`]. There are none unless the model has timed the run, and
     /// otherwise they go from its start, by each taken branch, to its end.
     pub fn take_milestones(&mut self) -> Vec<Milestone> {
         let ledger = &mut self.state.pipeline.ledger;
-        if !self.state.skims && self.shared.serves_baselines {
+        if ledger.weight != 0 && self.shared.serves_baselines {
             ledger.milestones.insert(0, Milestone::default());
             ledger.note_milestone(0, ledger.now);
         }
@@ -147,7 +150,7 @@ impl<'a> Processor<'a> {
 
     /// What [`Self::take_report`] would give.
     pub fn report(&self, retired: &Retired) -> Report {
-        report(&mut self.state.pipeline.ledger.clone(), self.state.skims, retired)
+        report(&mut self.state.pipeline.ledger.clone(), retired)
     }
 
     /// The branches so far, if the budget asked for them, for the caller to drain.
@@ -156,12 +159,8 @@ impl<'a> Processor<'a> {
     }
 }
 
-fn report(
-    ledger: &mut Ledger,
-    skims: bool,
-    Retired { rings: [kernel, user], .. }: &Retired,
-) -> Report {
-    if skims {
+fn report(ledger: &mut Ledger, Retired { rings: [kernel, user], .. }: &Retired) -> Report {
+    if ledger.weight == 0 {
         ledger.skim(false, kernel);
         ledger.skim(true, user);
     }
@@ -170,6 +169,10 @@ fn report(
 
 impl Observer for Processor<'_> {
     fn observe(&mut self, stretch: Stretch) -> Option<usize> {
+        if self.state.attention == Attention::WarmsUp {
+            self.state.pipeline.warm_up(stretch, self.shared);
+            return None;
+        }
         self.state.pipeline.observe(stretch, self.shared)
     }
 

@@ -12,7 +12,7 @@ const GAP: u64 = 1 << 14;
 #[derive(Clone, Copy)]
 pub enum Incident {
     Interrupt,
-    /// It has written CR3, and made no system call since.
+    /// It has switched tasks, and made no system call since.
     Switch,
     /// It is about to run a string instruction of more than a page.
     LongString {
@@ -32,6 +32,13 @@ pub enum Incident {
     },
 }
 
+#[derive(PartialEq, Eq)]
+pub enum Certainty {
+    Sure,
+    /// Linux turns to its counters before it changes any register that shows a switch.
+    UnlessItSwitches,
+}
+
 /// Those of one processor.
 pub struct Readings {
     counts: bool,
@@ -49,20 +56,22 @@ impl Readings {
         self.uncounted = if self.counts { 0 } else { self.uncounted + user };
     }
 
-    pub fn may_begin_measurement(&mut self, incident: Incident) -> bool {
+    pub fn begins_measurement(&mut self, incident: Incident) -> Option<Certainty> {
+        let by_kernel = (self.busy == 0).then_some(Certainty::UnlessItSwitches);
         match incident {
             Incident::Interrupt | Incident::Switch => {
                 self.busy = BUSY;
-                false
+                None
             }
-            Incident::LongString { .. } => false,
-            Incident::Call => true,
-            Incident::Rdtsc { user } => user,
-            Incident::Rdpmc { user } => self.counts && (user || self.busy == 0),
-            Incident::Programming { counts } => {
-                let counted = std::mem::replace(&mut self.counts, counts);
-                counts && !counted && (self.busy == 0 || self.uncounted >= GAP)
-            }
+            Incident::Call | Incident::Rdtsc { user: true } => Some(Certainty::Sure),
+            Incident::Rdpmc { user: true } if self.counts => Some(Certainty::Sure),
+            Incident::Rdpmc { user: false } if self.counts => by_kernel,
+            Incident::Programming { counts } => match std::mem::replace(&mut self.counts, counts) {
+                false if counts && self.uncounted >= GAP => Some(Certainty::Sure),
+                false if counts => by_kernel,
+                _ => None,
+            },
+            _ => None,
         }
     }
 }

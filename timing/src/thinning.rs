@@ -14,25 +14,24 @@ use std::ops::RangeInclusive;
 use fastrand::Rng;
 use vpmu::modelled::Budget;
 
-use crate::readings::{Incident, Readings};
+use crate::readings::{Certainty, Incident, Readings};
 
 /// Unless the user says otherwise.
-pub const MOST: u64 = 512;
+pub const MOST: u64 = 1000;
 
-const WINDOWS: RangeInclusive<u64> = 1 << 9..=1 << 12;
-/// The windows' lengths for which the model runs before each, to fill the pipeline and the smallest
-/// caches.
-const WARM_UP: u64 = 2;
+const WINDOWS: RangeInclusive<u64> = 1 << 9..=1 << 11;
+/// The windows' lengths for which the model warms up before each.
+const WARM_UP: u64 = 3;
 /// With less, nothing would be left out.
 const LEAST: u64 = WARM_UP + 2;
 /// No interval is a greater part of the time since the guest's last reading.
 const INTERVALS: u64 = 16;
 /// Thinning grows by one in each *span* after a reading. These are the longest, for each ring.
-const SPANS: [u64; 2] = [1 << 18, 1 << 20];
+const SPANS: [u64; 2] = [1 << 17, 1 << 19];
 const SHORTEST_SPAN: u64 = INTERVALS * *WINDOWS.start();
 /// A ring's *credit* pays for what the model looks at while thinning grows, which is about so many
 /// spans. No span is longer than that affords, so a guest that keeps reading gets short ones.
-const COST: u64 = 24;
+const COST: u64 = 20;
 /// In the longest spans.
 const MOST_CREDIT: u64 = 48;
 /// This part of all that runs is credited.
@@ -47,7 +46,9 @@ const PER_PERIOD: [u64; 2] = [1 << 12, 16];
 pub enum Attention {
     /// It hears only of their number and their footprints.
     Skims,
-    /// It observes them, and multiplies what they cost beyond retiring by this.
+    /// It lets them train its predictors and its smallest caches.
+    WarmsUp,
+    /// It times them, and multiplies what they cost beyond retiring by this.
     Weighs(u64),
 }
 
@@ -56,6 +57,7 @@ impl Attention {
 }
 
 /// That of one ring.
+#[derive(Clone)]
 struct Schedule {
     /// What is left of the interval and the length of each part, last first.
     parts: Vec<(Attention, u64)>,
@@ -112,7 +114,7 @@ impl Schedule {
         self.parts.extend([
             (Attention::Skims, skimmed - before),
             (Attention::Weighs(thinning), window),
-            (Attention::Weighs(0), WARM_UP * window),
+            (Attention::WarmsUp, WARM_UP * window),
             (Attention::Skims, before),
         ]);
     }
@@ -138,6 +140,8 @@ impl Schedule {
 pub struct Thinning {
     rings: [Schedule; 2],
     readings: Readings,
+    /// The schedules before the kernel's last reading, until that is known not to be part of a switch.
+    before_reading: Option<[Schedule; 2]>,
     most: u64,
     /// The longest budgets of cycles and of events since the guest last programmed a counter.
     periods: [u64; 2],
@@ -148,7 +152,7 @@ pub struct Thinning {
 impl Thinning {
     pub fn new(most: u64) -> Self {
         let (rings, readings) = (SPANS.map(Schedule::new), Readings::new());
-        Self { rings, readings, most, periods: [0; 2], is_apart: false }
+        Self { rings, readings, before_reading: None, most, periods: [0; 2], is_apart: false }
     }
 
     /// The attention that each ring gets next, and for how long.
@@ -175,7 +179,7 @@ impl Thinning {
             }
         }
         if cycles[1] != 0 {
-            self.rings[0].certain = 0;
+            (self.rings[0].certain, self.before_reading) = (0, None);
         }
     }
 
@@ -189,12 +193,20 @@ impl Thinning {
                 let ring = &mut self.rings[usize::from(user)];
                 ring.certain = ring.certain.max(1);
             }
+            Incident::Switch if let Some(rings) = self.before_reading.take() => self.rings = rings,
             Incident::Programming { .. } => self.periods = [0; 2],
             _ => {}
         }
-        if self.readings.may_begin_measurement(incident) {
+        if let Some(certainty) = self.readings.begins_measurement(incident) {
+            let before = self.before_reading.take().unwrap_or_else(|| self.rings.clone());
+            self.before_reading = (certainty == Certainty::UnlessItSwitches).then_some(before);
             self.start_afresh();
         }
+    }
+
+    /// Whether it must hear of the kernel's return to a program before that runs.
+    pub(crate) fn awaits_return(&self) -> bool {
+        self.before_reading.is_some()
     }
 
     pub(crate) fn start_afresh(&mut self) {

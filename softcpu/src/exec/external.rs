@@ -152,6 +152,7 @@ fn write_base<T: Word, const FS: bool>(core: &mut Core, op: &Op) -> Result {
     let base = base::<FS>(core)?;
     require(Linear(value).is_canonical(), GP)?;
     *base = value;
+    core.records.switched |= FS && !core.arch.privilege().is_user();
     Ok(())
 }
 

@@ -254,6 +254,19 @@ impl Tlb {
         }
     }
 
+    /// The cached address of data that has this lower half, and what it maps to.
+    #[inline(always)]
+    pub fn data_by_lower_half(
+        &self,
+        half: u32,
+        privilege: Privilege,
+    ) -> Option<(Linear, Physical)> {
+        let half = Linear(half.into());
+        let (page, frame) = self.ring(privilege).data.pages[Table::<DATA_SLOTS>::slot(half)];
+        (page.wrapped_to_32_bits() == half.page())
+            .then(|| (page + half.page_offset(), frame + half.page_offset()))
+    }
+
     /// Lets loads from this page take the fast path if it is cached, and stores if it is also
     /// writable and dirty, and holds no decoded code.
     #[inline]

@@ -5,8 +5,6 @@
 //! translated code leaves the same tables as the interpreter. The stack is left out: it is few
 //! lines, and always in use.
 
-use std::ops::BitOr;
-
 use x86::Gpr::{RBP, RSP};
 use x86::{Linear, PAGE_SIZE, Physical};
 
@@ -39,8 +37,8 @@ const CODE_SLOTS: usize = 1 << 12;
 /// An empty slot holds zero.
 #[repr(C)]
 pub(crate) struct Footprints {
-    /// Linear addresses.
-    pub data: [u64; Footprint::SLOTS],
+    /// The lower halves of linear addresses, which are enough to find them in the TLB.
+    pub data: [u32; Footprint::SLOTS],
     /// The numbers of physical lines.
     pub code: [u32; CODE_SLOTS],
     gathered: Trail,
@@ -68,7 +66,7 @@ impl Footprints {
     #[inline(always)]
     pub fn leave(&mut self, address: u64) {
         let hash = ((address / LINE_SIZE) as u32).wrapping_mul(Footprint::MULTIPLIER);
-        self.data[(hash >> Footprint::SHIFT) as usize] = address;
+        self.data[(hash >> Footprint::SHIFT) as usize] = address as u32;
     }
 }
 
@@ -100,9 +98,9 @@ impl Core {
     /// Empties the table of data, while the TLB still tells what its addresses meant.
     pub fn gather_footprints(&mut self) {
         let (Footprints { data, gathered, .. }, tlb) = (&mut self.footprints, &self.tlb);
-        gathered.data.extend(drain(data).map(Linear).filter_map(|linear| {
-            let find = |privilege| tlb.physical(linear, Intent::Read, privilege);
-            let physical = find(Privilege::User).or_else(|| find(Privilege::Kernel))?;
+        gathered.data.extend(drain(data).filter_map(|address| {
+            let find = |privilege| tlb.data_by_lower_half(address, privilege);
+            let (linear, physical) = find(Privilege::User).or_else(|| find(Privilege::Kernel))?;
             Some(Footprint { linear, physical })
         }));
     }
@@ -120,18 +118,15 @@ impl Cpu {
 }
 
 /// Takes a table's entries. Moving them to the front first takes the host no branch for each slot.
-fn drain<T, const N: usize>(table: &mut [T; N]) -> impl Iterator<Item = T>
-where
-    T: Copy + Default + PartialEq + BitOr<Output = T>,
-{
+fn drain<const N: usize>(table: &mut [u32; N]) -> impl Iterator<Item = u32> {
     const GROUP: usize = 8;
-    let (empty, mut count) = (T::default(), 0);
+    let mut count = 0;
     for start in (0..N).step_by(GROUP) {
-        if table[start..start + GROUP].iter().fold(empty, |any, &slot| any | slot) != empty {
+        if table[start..start + GROUP].iter().fold(0, |any, &slot| any | slot) != 0 {
             for slot in start..start + GROUP {
                 let entry = std::mem::take(&mut table[slot]);
                 table[count % N] = entry;
-                count += usize::from(entry != empty);
+                count += usize::from(entry != 0);
             }
         }
     }

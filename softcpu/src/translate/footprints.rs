@@ -37,7 +37,7 @@ impl Builder {
         emit!(self.code
             ; imul r11d, r11d, Footprint::MULTIPLIER as i32
             ; shr r11d, Footprint::SHIFT as i8
-            ; mov [r15 + r11 * 8 + FOOTPRINTS], rax
+            ; mov [r15 + r11 * 4 + FOOTPRINTS], eax
         );
         self.in_rax = Some((address, self.code.here()));
     }
