@@ -39,7 +39,8 @@ impl Shared {
     #[inline(always)]
     fn line(&self, linear: u64, physical: u64) -> u64 {
         if self.serves_baselines {
-            ((physical >> PAGE_SHIFT) << COLOUR_SHIFT | linear % (1 << COLOUR_SHIFT)) >> LINE_SHIFT
+            let frame = (physical >> PAGE_SHIFT) << COLOUR_SHIFT;
+            (frame + linear % (1 << COLOUR_SHIFT)) >> LINE_SHIFT
         } else {
             physical >> LINE_SHIFT
         }

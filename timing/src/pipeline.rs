@@ -312,19 +312,11 @@ impl Pipeline {
                     }
                 }
                 ip = ip.wrapping_add(shape.length.into());
-            }
-            for offset in [0, ip.wrapping_sub(straight.linear).saturating_sub(1)] {
-                let linear = straight.linear.wrapping_add(offset);
-                if std::mem::replace(&mut self.front.line, linear >> LINE_SHIFT)
-                    != linear >> LINE_SHIFT
-                {
-                    self.memory.fetch(
-                        linear,
-                        straight.physical + offset,
-                        false,
-                        shared,
-                        &mut self.ledger,
-                    );
+                let last = ip.wrapping_sub(1);
+                if last >> LINE_SHIFT != self.front.line {
+                    self.front.line = last >> LINE_SHIFT;
+                    let physical = straight.physical + last.wrapping_sub(straight.linear);
+                    self.memory.fetch(last, physical, false, shared, &mut self.ledger);
                 }
             }
             if let Some(kind) = straight.shapes.last().and_then(|shape| shape.branch) {
