@@ -229,7 +229,7 @@ fn perform(rig: &mut Rig, op: Op) {
 }
 
 fuzz_target!(|input: Input| {
-    let config = Config::new(Model::ALL[usize::from(input.model) % Model::ALL.len()]);
+    let config = Config::new(Model::all().cycle().nth(input.model.into()).unwrap());
     let config = config.with_width(input.width.into()).unwrap_or(config);
     let config = config.with_skid(input.skid[0].into()..=input.skid[1].into()).unwrap_or(config);
     let config = config.with_counters(input.counters.into()).unwrap_or(config);

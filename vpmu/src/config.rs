@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use crate::counter::{FIRST_FIXED_BIT, MAX_GENERAL};
-use crate::model::{CacheGeometry, Caches, Model, PebsFormat, Perfmon, Vendor};
+use crate::model::{CacheGeometry, Caches, Global, LbrSpec, Model, PebsFormat, Perfmon, Vendor};
 use crate::registers::{PerfCapabilities, low_bits};
 
 /// Linux probes a counter with a 16-bit pattern, and cannot form a mask of 64 bits.
@@ -200,7 +200,7 @@ impl Config {
                 spec.width
             ));
         }
-        if self.perfmon().is_some_and(|perfmon| perfmon.topdown) && width < spec.width {
+        if self.metrics() != 0 && width < spec.width {
             warnings.push(format!(
                 "Linux will lose slots from a topdown group each time the {width}-bit slots \
                  counter wraps; other events are not affected"
@@ -256,14 +256,14 @@ impl Config {
     pub(crate) fn perf_capabilities(&self) -> u64 {
         self.perfmon().map_or(0, |perfmon| {
             PerfCapabilities::new()
-                .with_lbr_format(perfmon.lbr.format as u8)
+                .with_lbr_format(self.lbr().map_or(0, |lbr| lbr.format as u8))
                 .with_pebs_trap(true)
                 .with_pebs_arch_regs(true)
                 .with_pebs_format(perfmon.pebs.format as u8)
                 .with_smm_freeze(perfmon.smm_freeze)
                 .with_full_width_write(self.full_width_writes)
                 .with_pebs_baseline(self.has_adaptive_pebs())
-                .with_perf_metrics(perfmon.topdown)
+                .with_perf_metrics(perfmon.metrics != 0)
                 .into_bits()
         })
     }
@@ -272,9 +272,17 @@ impl Config {
         self.model.spec().perfmon.as_ref()
     }
 
-    /// The perfmon version, which is 0 on AMD.
-    pub(crate) fn version(&self) -> u8 {
-        self.perfmon().map_or(0, |perfmon| perfmon.version)
+    pub(crate) fn lbr(&self) -> Option<&'static LbrSpec> {
+        self.model.spec().lbr.as_ref()
+    }
+
+    pub(crate) fn is_streamlined(&self) -> bool {
+        self.model.spec().global == Some(Global::Streamlined)
+    }
+
+    /// The bytes in IA32_PERF_METRICS.
+    pub(crate) fn metrics(&self) -> u8 {
+        self.perfmon().map_or(0, |perfmon| perfmon.metrics)
     }
 
     pub(crate) fn has_adaptive_pebs(&self) -> bool {

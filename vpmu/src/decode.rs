@@ -77,7 +77,7 @@ impl Decoded {
             Register::FixedControl => f.write_str("IA32_FIXED_CTR_CTRL"),
             Register::GlobalControl => f.write_str("IA32_PERF_GLOBAL_CTRL"),
             Register::GlobalStatus => f.write_str("IA32_PERF_GLOBAL_STATUS"),
-            Register::GlobalStatusReset if config.version() < 4 => {
+            Register::GlobalStatusReset if !config.is_streamlined() => {
                 f.write_str("IA32_PERF_GLOBAL_OVF_CTRL")
             }
             Register::GlobalStatusReset => f.write_str("IA32_PERF_GLOBAL_STATUS_RESET"),
@@ -115,7 +115,7 @@ impl Decoded {
 
     fn layout(&self) -> &'static [&'static [Field]] {
         use layouts::*;
-        let lbr_format = self.config.perfmon().map(|perfmon| perfmon.lbr.format);
+        let lbr_format = self.config.lbr().map(|lbr| lbr.format);
         match (self.register, self.config.model().vendor()) {
             (Register::EventSelect(_), Vendor::Intel) => &[INTEL_SELECT],
             (Register::EventSelect(_), Vendor::Amd) => &[AMD_SELECT],

@@ -9,10 +9,6 @@ use std::str::FromStr;
 use crate::events::{Catalogue, Code, Event, OffcoreSpec};
 use crate::registers::EventSelect;
 
-/// Where the LBR's registers begin, from Nehalem on.
-pub(crate) const LASTBRANCH_0_FROM_IP: u32 = 0x680;
-pub(crate) const LASTBRANCH_0_TO_IP: u32 = 0x6C0;
-
 /// A processor whose identity and PMU the guest sees.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -65,13 +61,19 @@ pub struct Caches {
 
 /// A name that is not a [`Model`]'s.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("no CPU model is called '{0}'; the models are {names}", names = Model::ALL.map(Model::name).join(", "))]
+#[error("no CPU model is called '{0}'; the models are {names}", names = Vec::from_iter(Model::all().map(Model::name)).join(", "))]
 pub struct UnknownModel(String);
 
 impl Model {
-    /// Every model.
+    /// The models of version 0.1.0.
+    #[deprecated = "it cannot grow, since its length is in its type: use `Model::all`"]
     pub const ALL: [Self; 6] =
         [Self::Core2, Self::Nehalem, Self::Haswell, Self::Skylake, Self::Icelake, Self::Zen2];
+
+    /// Every model.
+    pub fn all() -> impl ExactSizeIterator<Item = Self> + Clone {
+        specs::ALL.iter().map(|spec| spec.model)
+    }
 
     /// The lower-case name that [`FromStr`] takes.
     pub fn name(self) -> &'static str {
@@ -80,7 +82,7 @@ impl Model {
 
     /// The maker.
     pub fn vendor(self) -> Vendor {
-        if self.spec().perfmon.is_some() { Vendor::Intel } else { Vendor::Amd }
+        self.spec().vendor
     }
 
     /// Family, model and stepping, as in EAX of CPUID leaf 1.
@@ -116,14 +118,7 @@ impl Model {
     }
 
     pub(crate) fn spec(self) -> &'static Spec {
-        match self {
-            Self::Core2 => &specs::CORE2,
-            Self::Nehalem => &specs::NEHALEM,
-            Self::Haswell => &specs::HASWELL,
-            Self::Skylake => &specs::SKYLAKE,
-            Self::Icelake => &specs::ICELAKE,
-            Self::Zen2 => &specs::ZEN2,
-        }
+        &specs::ALL[self as usize]
     }
 }
 
@@ -138,7 +133,7 @@ impl FromStr for Model {
 
     /// Takes a model's name in any case.
     fn from_str(name: &str) -> Result<Self, UnknownModel> {
-        let found = Self::ALL.into_iter().find(|model| model.name().eq_ignore_ascii_case(name));
+        let found = Self::all().find(|model| model.name().eq_ignore_ascii_case(name));
         found.ok_or_else(|| UnknownModel(name.to_owned()))
     }
 }
@@ -166,6 +161,8 @@ impl CacheGeometry {
 /// Everything that sets one model apart.
 #[derive(Debug)]
 pub(crate) struct Spec {
+    pub model: Model,
+    pub vendor: Vendor,
     pub name: &'static str,
     pub brand: &'static str,
     pub signature: u32,
@@ -176,8 +173,18 @@ pub(crate) struct Spec {
     pub slots: u64,
     pub caches: Caches,
     pub events: Catalogue,
-    /// `None` on AMD, which has general counters and nothing else.
+    pub global: Option<Global>,
+    pub lbr: Option<LbrSpec>,
     pub perfmon: Option<Perfmon>,
+}
+
+/// The global control and status registers, by how a PMI freezes the counters and the LBR.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Global {
+    /// It clears their enable bits.
+    Legacy,
+    /// It sets status bits, which leaves the guest's control registers alone.
+    Streamlined,
 }
 
 /// Intel's architectural performance monitoring, and the model-specific parts around it.
@@ -188,11 +195,11 @@ pub(crate) struct Perfmon {
     pub architectural_events: u8,
     pub fixed_counters: u8,
     pub smm_freeze: bool,
-    pub topdown: bool,
-    /// MSR_PEBS_FRONTEND exists.
-    pub frontend: bool,
+    /// The bytes in IA32_PERF_METRICS, or 0 where there is no such MSR.
+    pub metrics: u8,
+    /// The bits of MSR_PEBS_FRONTEND, likewise.
+    pub frontend: u64,
     pub pebs: PebsSpec,
-    pub lbr: LbrSpec,
     pub offcore: OffcoreSpec,
 }
 

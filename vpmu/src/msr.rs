@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use crate::config::Config;
 use crate::counter::{CounterId, MAX_GENERAL};
-use crate::model::{LASTBRANCH_0_FROM_IP, LASTBRANCH_0_TO_IP, LbrFormat, PebsFormat, Perfmon};
+use crate::model::{LbrFormat, LbrSpec, PebsFormat, Perfmon, Vendor};
 
 const PMC0: u32 = 0xC1;
 const PERFEVTSEL0: u32 = 0x186;
@@ -29,6 +29,9 @@ const PEBS_LD_LAT: u32 = 0x3F6;
 const PEBS_FRONTEND: u32 = 0x3F7;
 const A_PMC0: u32 = 0x4C1;
 const DS_AREA: u32 = 0x600;
+/// Where the LBR's registers begin, from Nehalem on.
+pub(crate) const LASTBRANCH_0_FROM_IP: u32 = 0x680;
+pub(crate) const LASTBRANCH_0_TO_IP: u32 = 0x6C0;
 const LBR_INFO_0: u32 = 0xDC0;
 const AMD_LEGACY_PERF_CTL0: u32 = 0xC001_0000;
 const AMD_LEGACY_PERF_CTR0: u32 = 0xC001_0004;
@@ -112,13 +115,14 @@ pub(crate) enum LbrRegister {
 
 impl Register {
     pub fn decode(config: &Config, msr: u32) -> Result<Self, MsrError> {
-        let register = match config.perfmon() {
+        let register = match config.model().vendor() {
             _ if msr == DEBUGCTL => Some(Self::DebugCtl),
-            Some(perfmon) => {
+            Vendor::Intel => config.perfmon().and_then(|perfmon| {
                 intel_single(perfmon, msr).or_else(|| intel_bank(config, perfmon, msr))
-            }
-            None => amd(config, msr),
+            }),
+            Vendor::Amd => amd(config, msr),
         };
+        let register = register.or_else(|| lbr(config.lbr()?, msr).map(Self::Lbr));
         register.ok_or_else(|| {
             let ours = MSR_RANGES.iter().any(|range| range.contains(&msr));
             if ours { MsrError::GeneralProtection } else { MsrError::NotOurs }
@@ -132,11 +136,13 @@ pub(crate) fn behind_rdpmc(config: &Config, ecx: u32) -> Option<u32> {
     const METRICS: u32 = 0x2000;
     const FIXED: u32 = 0x4000;
     let number = ecx & 0xFFFF;
-    match (ecx >> 16, config.perfmon()) {
-        (GENERAL, Some(_)) if number < config.counters() => Some(PMC0 + number),
-        (GENERAL, None) if number < config.counters() => Some(AMD_PERF_CTL0 + 2 * number + 1),
+    match (ecx >> 16, config.model().vendor()) {
+        (GENERAL, Vendor::Intel) if number < config.counters() => Some(PMC0 + number),
+        (GENERAL, Vendor::Amd) if number < config.counters() => {
+            Some(AMD_PERF_CTL0 + 2 * number + 1)
+        }
         (FIXED, _) if number < config.fixed_counters().into() => Some(FIXED_CTR0 + number),
-        (METRICS, Some(perfmon)) if number == 0 && perfmon.topdown => Some(PERF_METRICS),
+        (METRICS, _) if number == 0 && config.metrics() != 0 => Some(PERF_METRICS),
         _ => None,
     }
 }
@@ -165,16 +171,12 @@ fn intel_single(perfmon: &Perfmon, msr: u32) -> Option<Register> {
         PERF_GLOBAL_STATUS_SET if perfmon.version >= 4 => Register::GlobalStatusSet,
         PERF_GLOBAL_INUSE if perfmon.version >= 4 => Register::GlobalInUse,
         PERF_CAPABILITIES => Register::Capabilities,
-        PERF_METRICS if perfmon.topdown => Register::Metrics,
+        PERF_METRICS if perfmon.metrics != 0 => Register::Metrics,
         DS_AREA => Register::DsArea,
         PEBS_ENABLE => Register::PebsEnable,
         PEBS_DATA_CFG if perfmon.pebs.format == PebsFormat::Adaptive => Register::PebsDataCfg,
         PEBS_LD_LAT if perfmon.pebs.format >= PebsFormat::LoadLatency => Register::PebsLoadLatency,
-        PEBS_FRONTEND if perfmon.frontend => Register::PebsFrontend,
-        LBR_SELECT if perfmon.lbr.select != 0 => Register::Lbr(LbrRegister::Select),
-        LASTBRANCH_TOS => Register::Lbr(LbrRegister::Tos),
-        LER_FROM_LIP => Register::Lbr(LbrRegister::ExceptionFrom),
-        LER_TO_LIP => Register::Lbr(LbrRegister::ExceptionTo),
+        PEBS_FRONTEND if perfmon.frontend != 0 => Register::PebsFrontend,
         _ => return None,
     })
 }
@@ -183,19 +185,29 @@ fn intel_bank(config: &Config, perfmon: &Perfmon, msr: u32) -> Option<Register> 
     type Bank = (u32, u8, fn(u8) -> Register);
     let general = config.counters() as u8;
     let aliases = if config.full_width_writes() { general } else { 0 };
-    let lbr = &perfmon.lbr;
-    let infos = if lbr.format == LbrFormat::Info { lbr.depth } else { 0 };
-    let banks: [Bank; 8] = [
+    let banks: [Bank; 5] = [
         (PERFEVTSEL0, general, |i| Register::EventSelect(i.into())),
         (PMC0, general, |i| Register::LegacyCounter(CounterId::General(i))),
         (A_PMC0, aliases, |i| Register::Counter(CounterId::General(i))),
         (FIXED_CTR0, perfmon.fixed_counters, |i| Register::Counter(CounterId::Fixed(i))),
-        (lbr.from, lbr.depth, |i| Register::Lbr(LbrRegister::From(i.into()))),
-        (lbr.to, lbr.depth, |i| Register::Lbr(LbrRegister::To(i.into()))),
-        (LBR_INFO_0, infos, |i| Register::Lbr(LbrRegister::Info(i.into()))),
         (OFFCORE_RSP_0, perfmon.offcore.registers, |i| Register::OffcoreResponse(i.into())),
     ];
     banks.into_iter().find_map(|(first, count, register)| index(msr, first, count).map(register))
+}
+
+fn lbr(spec: &LbrSpec, msr: u32) -> Option<LbrRegister> {
+    let entry = |first| index(msr, first, spec.depth).map(usize::from);
+    let info = match (spec.format, msr) {
+        (_, LBR_SELECT) if spec.select != 0 => return Some(LbrRegister::Select),
+        (_, LASTBRANCH_TOS) => return Some(LbrRegister::Tos),
+        (_, LER_FROM_LIP) => return Some(LbrRegister::ExceptionFrom),
+        (_, LER_TO_LIP) => return Some(LbrRegister::ExceptionTo),
+        (LbrFormat::Info, _) => entry(LBR_INFO_0),
+        _ => None,
+    };
+    (info.map(LbrRegister::Info))
+        .or_else(|| entry(spec.from).map(LbrRegister::From))
+        .or_else(|| entry(spec.to).map(LbrRegister::To))
 }
 
 fn amd(config: &Config, msr: u32) -> Option<Register> {

@@ -36,7 +36,7 @@ pub struct Pmu {
     counters: [Counter; CounterId::COUNT],
     selects: [EventSelect; MAX_GENERAL],
     fixed_control: u64,
-    /// AMD has no such register, and behaves as if it kept its reset value.
+    /// A model with no such register behaves as if it kept its reset value.
     global_control: u64,
     global_status: u64,
     metrics: Metrics,
@@ -106,7 +106,7 @@ impl Pmu {
             pebs_data_cfg: PebsDataCfg::new(),
             pebs_load_latency: 0,
             pebs_frontend: 0,
-            lbr: Lbr::new(config.perfmon().map(|perfmon| &perfmon.lbr)),
+            lbr: Lbr::new(config.lbr()),
             active: Active::default(),
             tallies: Default::default(),
             sees_arithmetic: false,
@@ -189,8 +189,7 @@ impl Pmu {
     fn raise_pmi(&mut self) {
         self.pmi = true;
         self.skid.cancel();
-        // Version 4 freezes by status bits, which leaves the guest's control registers alone.
-        let streamlined = self.config.version() >= 4;
+        let streamlined = self.config.is_streamlined();
         match (self.debugctl.freeze_lbrs_on_pmi(), streamlined) {
             (true, true) => self.global_status |= status::LBR_FRZ,
             (true, false) => self.debugctl.set_lbr(false),
@@ -234,7 +233,7 @@ impl Pmu {
         active.metrics = self.global_control & status::PERF_METRICS != 0
             && active.counters & SLOTS_COUNTER.bit() != 0;
         active.lbr = self.debugctl.lbr()
-            && self.config.perfmon().is_some()
+            && self.config.lbr().is_some()
             && self.global_status & status::LBR_FRZ == 0;
         active.bts = [false, true].map(|user| self.debugctl.stores_branches(user));
         let records_branches = active.lbr || active.bts != [false; 2];

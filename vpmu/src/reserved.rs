@@ -2,12 +2,11 @@
 
 use crate::config::Config;
 use crate::counter::FIRST_FIXED_BIT;
-use crate::model::{PebsFormat, Perfmon};
+use crate::model::{PebsFormat, Perfmon, Vendor};
 use crate::msr::{LbrRegister, Register};
 use crate::registers::{DebugCtl, EventSelect, FixedControl, PebsDataCfg, status};
 
 const LOAD_LATENCY_BITS: u64 = 0xFFFF;
-const FRONTEND_BITS: u64 = 0x7F_FF17;
 const OFFCORE_RESPONSE_BITS: u64 = 0x3F_FFFF_FFFF;
 const LINEAR_ADDRESS_BITS: u32 = 48;
 
@@ -18,7 +17,9 @@ impl Register {
             Self::GlobalStatus | Self::GlobalInUse | Self::Capabilities => false,
             Self::DsArea => matches!(value as i64 >> (LINEAR_ADDRESS_BITS - 1), 0 | -1),
             // AMD drops the other bits.
-            Self::Counter(_) | Self::EventSelect(_) if config.perfmon().is_none() => true,
+            Self::Counter(_) | Self::EventSelect(_) if config.model().vendor() == Vendor::Amd => {
+                true
+            }
             _ => value & !self.implemented_bits(config) == 0,
         }
     }
@@ -26,6 +27,8 @@ impl Register {
     /// The bits that are not reserved.
     pub fn implemented_bits(self, config: &Config) -> u64 {
         match (self, config.perfmon()) {
+            (Self::Lbr(LbrRegister::Select), _) => config.lbr().map_or(0, |lbr| lbr.select),
+            (Self::Lbr(_), _) => u64::MAX,
             (_, Some(perfmon)) => self.intel_bits(config, perfmon),
             (Self::DebugCtl, None) => DebugCtl::AMD_BITS,
             (Self::EventSelect(_), None) => EventSelect::AMD_BITS,
@@ -37,12 +40,12 @@ impl Register {
         let only_if = |present: bool, bits: u64| if present { bits } else { 0 };
         let adaptive = config.has_adaptive_pebs();
         let any_thread = perfmon.version >= 3;
-        let controls = config.counter_bits() | only_if(perfmon.topdown, status::PERF_METRICS);
+        let controls = config.counter_bits() | only_if(perfmon.metrics != 0, status::PERF_METRICS);
         let streamlined = status::TRACE_TOPA_PMI | status::LBR_FRZ | status::CTR_FRZ | status::ASCI;
         let statuses = controls
             | status::OVF_BUF
             | only_if(perfmon.version >= 3, status::OVF_UNCORE)
-            | only_if(perfmon.version >= 4, streamlined);
+            | only_if(config.is_streamlined(), streamlined);
         match self {
             Self::Counter(_) => config.counter_mask(),
             Self::EventSelect(_) => {
@@ -70,9 +73,8 @@ impl Register {
             }
             Self::PebsDataCfg => PebsDataCfg::BITS,
             Self::PebsLoadLatency => LOAD_LATENCY_BITS,
-            Self::PebsFrontend => FRONTEND_BITS,
-            Self::Lbr(LbrRegister::Select) => perfmon.lbr.select,
-            Self::LegacyCounter(_) | Self::Capabilities | Self::DsArea | Self::Lbr(_) => u64::MAX,
+            Self::PebsFrontend => perfmon.frontend,
+            _ => u64::MAX,
         }
     }
 }

@@ -348,5 +348,5 @@ fn engines() -> impl TypedValueParser<Value = Choice> {
 }
 
 fn models() -> impl TypedValueParser<Value = Model> {
-    PossibleValuesParser::new(Model::ALL.map(Model::name)).try_map(|name| name.parse::<Model>())
+    PossibleValuesParser::new(Model::all().map(Model::name)).try_map(|name| name.parse::<Model>())
 }

@@ -317,7 +317,7 @@ mod tests {
 
     #[test]
     fn each_feature_has_a_leaf_to_stand_in() {
-        for (model, cpus) in Model::ALL.into_iter().zip([1, 2].into_iter().cycle()) {
+        for (model, cpus) in Model::all().zip([1, 2].into_iter().cycle()) {
             let identity = Identity::new(Config::new(model), InstructionSet::of(model), cpus, 0);
             let cpuid = Cpuid::new(&identity, 0);
             let read = Features::from_cpuid(|leaf, subleaf| cpuid.query(leaf.0, subleaf));
@@ -327,7 +327,7 @@ mod tests {
 
     #[test]
     fn the_cache_leaves_describe_the_modelled_caches() {
-        for model in Model::ALL {
+        for model in Model::all() {
             let leaf = if model.vendor() == Vendor::Intel { 4 } else { 0x8000_001D };
             let cpuid = cpuid(model, 1, 0);
             let sizes: Vec<_> = (0..)

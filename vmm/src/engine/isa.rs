@@ -90,7 +90,7 @@ mod tests {
     #[test]
     fn the_software_cpu_has_all_of_every_model() {
         assert_eq!(OF_ANY_MODEL, softcpu::IMPLEMENTED);
-        for set in Model::ALL.map(InstructionSet::of) {
+        for set in Model::all().map(InstructionSet::of) {
             assert_eq!(set.within(softcpu::IMPLEMENTED), (set, None));
         }
     }

@@ -1,10 +1,22 @@
-//! One table for each model.
+//! One row for each model, which names what it changes in the one before.
 
 use super::{
-    CacheGeometry, Caches, LASTBRANCH_0_FROM_IP, LASTBRANCH_0_TO_IP, LbrFormat, LbrSpec,
-    PebsFormat, PebsSpec, Perfmon, Spec,
+    CacheGeometry, Caches, Global, LbrFormat, LbrSpec, Model, PebsFormat, PebsSpec, Perfmon, Spec,
+    Vendor,
 };
 use crate::events::{self, OffcoreSpec};
+use crate::msr::{LASTBRANCH_0_FROM_IP, LASTBRANCH_0_TO_IP};
+
+/// In the order of [`Model`].
+pub(super) static ALL: [Spec; 6] = [CORE2, NEHALEM, HASWELL, SKYLAKE, ICELAKE, ZEN2];
+
+const _: () = {
+    let mut row = 0;
+    while row < ALL.len() {
+        assert!(ALL[row].model as usize == row);
+        row += 1;
+    }
+};
 
 const fn cache(kib: u32, ways: u32) -> CacheGeometry {
     CacheGeometry { sets: kib * 1024 / CacheGeometry::LINE / ways, ways }
@@ -32,7 +44,9 @@ const SKYLAKE_OFFCORE: OffcoreSpec = OffcoreSpec {
     local_dram: ANY_RESPONSE | 1 << 26,
 };
 
-pub(super) static CORE2: Spec = Spec {
+const CORE2: Spec = Spec {
+    model: Model::Core2,
+    vendor: Vendor::Intel,
     name: "core2",
     brand: "Virtual Intel Core 2 (Penryn)",
     signature: 0x1_067A,
@@ -42,122 +56,109 @@ pub(super) static CORE2: Spec = Spec {
     slots: 4,
     caches: Caches { l1i: L1, l1d: L1, l2: cache(6144, 24), l3: None },
     events: events::CORE2,
+    global: Some(Global::Legacy),
+    lbr: Some(LbrSpec { depth: 4, format: LbrFormat::NoFlags, from: 0x40, to: 0x60, select: 0 }),
     perfmon: Some(Perfmon {
         version: 2,
         architectural_events: 7,
         fixed_counters: 3,
         smm_freeze: false,
-        topdown: false,
-        frontend: false,
+        metrics: 0,
+        frontend: 0,
         pebs: PebsSpec { format: PebsFormat::Registers, counters: 0b1 },
-        lbr: LbrSpec { depth: 4, format: LbrFormat::NoFlags, from: 0x40, to: 0x60, select: 0 },
         offcore: OffcoreSpec { registers: 0, prefetch: 0, llc_hit: 0, local_dram: 0 },
     }),
 };
 
-pub(super) static NEHALEM: Spec = Spec {
+const NEHALEM: Spec = Spec {
+    model: Model::Nehalem,
     name: "nehalem",
     brand: "Virtual Intel Core (Nehalem)",
     signature: 0x1_06A5,
     counters: 4,
     width: 48,
-    full_width_writes: false,
-    slots: 4,
     caches: Caches { l1i: cache(32, 4), l1d: L1, l2: cache(256, 8), l3: L3 },
     events: events::NEHALEM,
+    lbr: Some(LbrSpec {
+        depth: 16,
+        format: LbrFormat::MispredictInFrom,
+        select: LBR_FILTERS,
+        ..SKYLAKE_LBR
+    }),
     perfmon: Some(Perfmon {
         version: 3,
-        architectural_events: 7,
-        fixed_counters: 3,
         smm_freeze: true,
-        topdown: false,
-        frontend: false,
         pebs: PebsSpec { format: PebsFormat::LoadLatency, counters: 0xF },
-        lbr: LbrSpec {
-            depth: 16,
-            format: LbrFormat::MispredictInFrom,
-            select: LBR_FILTERS,
-            ..SKYLAKE_LBR
-        },
         offcore: OffcoreSpec {
             registers: 1,
             prefetch: 1 << 4,
             llc_hit: 1 << 8,
             local_dram: 1 << 14,
         },
+        ..CORE2.perfmon.unwrap()
     }),
+    ..CORE2
 };
 
-pub(super) static HASWELL: Spec = Spec {
+const HASWELL: Spec = Spec {
+    model: Model::Haswell,
     name: "haswell",
     brand: "Virtual Intel Core (Haswell)",
     signature: 0x3_06C3,
-    counters: 4,
-    width: 48,
     full_width_writes: true,
-    slots: 4,
-    caches: Caches { l1i: L1, l1d: L1, l2: cache(256, 8), l3: L3 },
+    caches: Caches { l1i: L1, ..NEHALEM.caches },
     events: events::HASWELL,
+    lbr: Some(LbrSpec { depth: 16, format: LbrFormat::MispredictAndTsxInFrom, ..SKYLAKE_LBR }),
     perfmon: Some(Perfmon {
-        version: 3,
-        architectural_events: 7,
-        fixed_counters: 3,
-        smm_freeze: true,
-        topdown: false,
-        frontend: false,
         pebs: PebsSpec { format: PebsFormat::EventingIp, counters: 0xF },
-        lbr: LbrSpec { depth: 16, format: LbrFormat::MispredictAndTsxInFrom, ..SKYLAKE_LBR },
         offcore: OffcoreSpec { local_dram: ANY_RESPONSE | 1 << 22, ..SKYLAKE_OFFCORE },
+        ..NEHALEM.perfmon.unwrap()
     }),
+    ..NEHALEM
 };
 
-pub(super) static SKYLAKE: Spec = Spec {
+const SKYLAKE: Spec = Spec {
+    model: Model::Skylake,
     name: "skylake",
     brand: "Virtual Intel Core (Skylake)",
     signature: 0x5_06E3,
-    counters: 4,
-    width: 48,
-    full_width_writes: true,
-    slots: 4,
-    caches: Caches { l1i: L1, l1d: L1, l2: cache(256, 4), l3: L3 },
+    caches: Caches { l2: cache(256, 4), ..HASWELL.caches },
     events: events::SKYLAKE,
+    global: Some(Global::Streamlined),
+    lbr: Some(SKYLAKE_LBR),
     perfmon: Some(Perfmon {
         version: 4,
-        architectural_events: 7,
-        fixed_counters: 3,
-        smm_freeze: true,
-        topdown: false,
-        frontend: true,
+        frontend: 0x7F_FF17,
         pebs: PebsSpec { format: PebsFormat::Tsc, counters: 0xF },
-        lbr: SKYLAKE_LBR,
         offcore: SKYLAKE_OFFCORE,
+        ..HASWELL.perfmon.unwrap()
     }),
+    ..HASWELL
 };
 
-pub(super) static ICELAKE: Spec = Spec {
+const ICELAKE: Spec = Spec {
+    model: Model::Icelake,
     name: "icelake",
     brand: "Virtual Intel Core (Ice Lake)",
     signature: 0x7_06E5,
     counters: 8,
-    width: 48,
-    full_width_writes: true,
     slots: 5,
-    caches: Caches { l1i: L1, l1d: cache(48, 12), l2: cache(512, 8), l3: L3 },
+    caches: Caches { l1d: cache(48, 12), l2: cache(512, 8), ..SKYLAKE.caches },
     events: events::ICELAKE,
     perfmon: Some(Perfmon {
         version: 5,
         architectural_events: 8,
         fixed_counters: 4,
-        smm_freeze: true,
-        topdown: true,
-        frontend: true,
+        metrics: 4,
         pebs: PebsSpec { format: PebsFormat::Adaptive, counters: 0xF_0000_00FF },
-        lbr: SKYLAKE_LBR,
-        offcore: SKYLAKE_OFFCORE,
+        ..SKYLAKE.perfmon.unwrap()
     }),
+    ..SKYLAKE
 };
 
-pub(super) static ZEN2: Spec = Spec {
+const ZEN2: Spec = Spec {
+    model: Model::Zen2,
+    vendor: Vendor::Amd,
     name: "zen2",
     brand: "Virtual AMD EPYC (Zen 2)",
     signature: 0x83_0F10,
@@ -167,5 +168,7 @@ pub(super) static ZEN2: Spec = Spec {
     slots: 6,
     caches: Caches { l1i: L1, l1d: L1, l2: cache(512, 8), l3: Some(cache(16384, 16)) },
     events: events::ZEN2,
+    global: None,
+    lbr: None,
     perfmon: None,
 };

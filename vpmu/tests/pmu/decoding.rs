@@ -61,7 +61,7 @@ fn every_bit_that_a_control_register_takes_is_in_one_field() {
 
 #[test]
 fn every_msr_has_a_name_of_its_own() {
-    for model in Model::ALL {
+    for model in Model::all() {
         let mut names = HashSet::new();
         let all = MSR_RANGES.iter().cloned().flatten();
         for decoded in all.filter_map(|msr| Config::new(model).decode(msr, 0)) {

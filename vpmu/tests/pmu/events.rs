@@ -64,7 +64,7 @@ fn trying_every_event_gives_few_notices() {
 
 #[test]
 fn no_model_lists_an_encoding_twice() {
-    for model in Model::ALL {
+    for model in Model::all() {
         let mut encodings: Vec<_> =
             model.events().chain(timed_events(model)).map(|event| event.encoding()).collect();
         encodings.sort_unstable();

@@ -78,7 +78,7 @@ fn step() -> impl Strategy<Value = Step> {
 fn config() -> impl Strategy<Value = Config> {
     let width = prop_oneof![Just(16), 16_u32..=63];
     let skid = prop_oneof![Just(0), 1_u32..30];
-    (select(&Model::ALL[..]), width, 1_u32..=8, any::<bool>(), skid).prop_map(
+    (select(Vec::from_iter(Model::all())), width, 1_u32..=8, any::<bool>(), skid).prop_map(
         |(model, width, counters, full_width, skid)| {
             let config = Config::new(model).with_width(width).unwrap();
             let config = config.with_skid(skid..=skid).unwrap();

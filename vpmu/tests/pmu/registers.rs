@@ -52,7 +52,7 @@ fn impossible_departures_are_refused() {
 fn only_settings_that_upset_linux_have_a_warning() {
     let narrow = |model, width| Config::new(model).with_width(width).unwrap().warnings();
     let few = |model, counters| Config::new(model).with_counters(counters).unwrap().warnings();
-    assert!(Model::ALL.iter().all(|&model| Config::new(model).warnings().is_empty()));
+    assert!(Model::all().all(|model| Config::new(model).warnings().is_empty()));
     assert!(narrow(Model::Skylake, 16).is_empty() && narrow(Model::Core2, 32).is_empty());
     assert!(few(Model::Skylake, 2).is_empty());
     assert!(narrow(Model::Core2, 31)[0].contains("without full-width writes"));
@@ -71,7 +71,7 @@ fn models_are_found_by_name_in_any_case() {
 
 #[test]
 fn the_msr_ranges_cover_every_register_and_nothing_unused() {
-    let rigs = Model::ALL.map(Rig::new);
+    let rigs = Vec::from_iter(Model::all().map(Rig::new));
     for msr in (0..0x2000).chain(0xC001_0000..0xC001_2000) {
         let listed = MSR_RANGES.iter().any(|range| range.contains(&msr));
         assert_eq!(rigs.iter().any(|rig| rig.pmu.read_msr(msr).is_ok()), listed, "{msr:#x}");
