@@ -12,7 +12,7 @@ use libfuzzer_sys::fuzz_target;
 use tempfile::{NamedTempFile, TempDir};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use vmm::devices::virtio::{Disk, FileSystem, Virtio};
-use vmm::devices::{Board, BoardConfig};
+use vmm::devices::{ApicKind, Board, BoardConfig};
 use vmm::dma::Dma;
 use vmm::fuse;
 use vmm::host::Console;
@@ -193,12 +193,13 @@ struct Guest {
 }
 
 impl Guest {
-    fn new(pmi_masks_lvt: bool) -> Self {
+    fn new(is_intel: bool) -> Self {
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), RAM_SIZE)]).unwrap();
         let share = FileSystem::new("tag", fuse::Server::new(FOLDER.path(), false).unwrap());
         [0, DISK_SIZE].into_iter().for_each(|size| IMAGE.as_file().set_len(size).unwrap());
         let (clock_hz, date) = (3_000_000_000, SystemTime::UNIX_EPOCH);
-        let config = BoardConfig { cpus: CPUS, clock_hz, date, pmi_masks_lvt };
+        let apic = ApicKind { pmi_masks_lvt: is_intel, extended: !is_intel };
+        let config = BoardConfig { cpus: CPUS, clock_hz, date, apic };
         let console = Box::new(Echo(VecDeque::new()));
         let mut board = Board::new(&config, Dma::new(&memory), console);
         board.plug(Box::new(Virtio::new(share)));
@@ -325,8 +326,8 @@ impl Guest {
 }
 
 fuzz_target!(|input: (bool, Script<Op>)| {
-    let (pmi_masks_lvt, ops) = input;
-    let mut guest = Guest::new(pmi_masks_lvt);
+    let (is_intel, ops) = input;
+    let mut guest = Guest::new(is_intel);
     guest.perform(Op::StartQueue { device: 0, queue: true, size_log: 9 });
     guest.perform(Op::StartQueue { device: DISK, queue: false, size_log: 9 });
     ops.iter().for_each(|&op| guest.perform(op));

@@ -35,6 +35,7 @@ struct Input {
     pebs_enable: u8,
     pebs_data_cfg: u32,
     lbr_select: u16,
+    ibs_periods: [u8; 2],
     events: [u16; 2],
     ops: Script<Op>,
 }
@@ -246,6 +247,9 @@ fuzz_target!(|input: Input| {
         (PEBS_ENABLE, u64::from(input.pebs_enable) << 28 | u64::from(input.pebs_enable)),
         (PEBS_DATA_CFG, input.pebs_data_cfg.into()),
         (LBR_SELECT, input.lbr_select.into()),
+        (AMD_DBG_EXTN_CFG, input.debugctl.into()),
+        (IBS_OP_CTL, IBS_OP_EN | u64::from(input.ibs_periods[0] % 8)),
+        (IBS_FETCH_CTL, IBS_FETCH_EN | u64::from(input.ibs_periods[1] % 8)),
         (FIXED_CTR_CTRL, u64::MAX),
         (GLOBAL_CTRL, u64::MAX),
     ] {

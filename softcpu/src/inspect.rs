@@ -10,7 +10,7 @@ use crate::core::Core;
 use crate::cpu::{Cpu, Unmapped};
 use crate::exec::control;
 use crate::fault::{GP, Result, require};
-use crate::retired::Retired;
+use crate::retired::{AccessKind, Retired};
 
 /// A register cannot have that value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +46,17 @@ impl Cpu {
     /// What [`Self::take_retired`] would give.
     pub fn retired(&self) -> Retired {
         self.core.records.retired
+    }
+
+    /// Whether the last instruction that was stepped has traced an access of this kind. The one that
+    /// reaches a limit always is.
+    pub fn has_accessed(&self, kind: AccessKind) -> bool {
+        self.core.flight.accessed & 1 << kind as u8 != 0
+    }
+
+    /// Where the selected processor's page tables lead.
+    pub fn translate(&mut self, address: Linear) -> Option<Physical> {
+        self.core.look_up(address)
     }
 
     /// Reads through a processor's page tables, as far as they lead to RAM. Returns how many bytes.

@@ -1,7 +1,7 @@
 //! One table for each model.
 //!
 //! The figures are rounded from Intel's Optimization Reference Manual, chapter 2 and the appendix on
-//! instruction latency, and from AMD's Software Optimization Guide for family 17h, model 30h. Neither
+//! instruction latency, and from AMD's Software Optimization Guides for Zen 2 and Zen 4. None
 //! gives the cost of reaching memory or the kernel, so those are typical of machines of the time.
 
 use vpmu::Model;
@@ -57,6 +57,7 @@ impl Figures {
             Model::Haswell => HASWELL,
             Model::Icelake => ICELAKE,
             Model::Zen2 => ZEN2,
+            Model::Zen4 => ZEN4,
             _ => SKYLAKE,
         };
         Self { width: vpmu::modelled::slots(model), ..figures }
@@ -168,4 +169,18 @@ const ZEN2: Figures = Figures {
     locked: 17,
     pause: 65,
     ..SKYLAKE
+};
+
+const ZEN4: Figures = Figures {
+    window: 320,
+    store_buffer: 64,
+    fill_buffers: 24,
+    load_ports: 3,
+    store_ports: 2,
+    misprediction: 13,
+    l2: 14,
+    llc: 50,
+    divide: [14, 7],
+    locked: 8,
+    ..ZEN2
 };

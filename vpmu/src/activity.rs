@@ -24,6 +24,10 @@ pub enum Activity {
     },
     /// A run's taken branches have made BTS records.
     Bts(Records),
+    /// IBS has sampled the op at this linear address.
+    IbsOp(u64),
+    /// IBS has sampled the fetch from this linear address.
+    IbsFetch(u64),
 }
 
 /// A batch of records for the debug store.

@@ -1,10 +1,14 @@
-//! A model with its departures, and the values by which the guest discovers the result.
+//! A model with its departures.
+
+mod discovery;
 
 use std::ops::RangeInclusive;
 
 use crate::counter::{FIRST_FIXED_BIT, MAX_GENERAL};
-use crate::model::{CacheGeometry, Caches, Global, LbrSpec, Model, PebsFormat, Perfmon, Vendor};
-use crate::registers::{PerfCapabilities, low_bits};
+use crate::model::{
+    CacheGeometry, Caches, Global, IbsSpec, LbrSpec, Model, PebsFormat, Perfmon, Vendor,
+};
+use crate::registers::low_bits;
 
 /// Linux probes a counter with a 16-bit pattern, and cannot form a mask of 64 bits.
 const WIDTHS: RangeInclusive<u32> = 16..=63;
@@ -24,6 +28,7 @@ pub struct Config {
     skid: [u32; 2],
     caches: Caches,
     timed: bool,
+    ibs: bool,
 }
 
 /// A departure that the model's registers cannot express.
@@ -67,7 +72,8 @@ impl Default for Config {
 }
 
 impl Config {
-    /// The model as its maker built it.
+    /// The model as its maker built it, but for what needs more of the embedder: see
+    /// [`Self::with_ibs`].
     pub fn new(model: Model) -> Self {
         let spec = model.spec();
         Self {
@@ -78,6 +84,7 @@ impl Config {
             skid: [0; 2],
             caches: spec.caches,
             timed: false,
+            ibs: false,
         }
     }
 
@@ -134,6 +141,20 @@ impl Config {
         let nearest = nearest.min_by_key(|shape| shape.ways.abs_diff(cache.ways));
         *cache = nearest.ok_or(ConfigError::CacheSize(bytes))?;
         Ok(self)
+    }
+
+    /// Offers instruction-based sampling, if the model has it.
+    ///
+    /// The embedder must then implement [`Guest::context`](crate::Guest::context) and
+    /// [`Guest::translate`](crate::Guest::translate), and deliver
+    /// [`Pmu::take_ibs_interrupt`](crate::Pmu::take_ibs_interrupt).
+    pub fn with_ibs(self) -> Self {
+        Self { ibs: self.model.spec().ibs.is_some(), ..self }
+    }
+
+    /// Whether instruction-based sampling is on offer.
+    pub fn has_ibs(&self) -> bool {
+        self.ibs
     }
 
     /// See [`crate::modelled`].
@@ -219,61 +240,16 @@ impl Config {
         warnings
     }
 
-    /// The PMU's bits of EAX, EBX, ECX and EDX in a CPUID leaf, to be ORed into the CPU's own.
-    /// They are all of leaf 0xA, and some feature flags in leaves 1 and 0x8000_0001.
-    pub fn cpuid(&self, leaf: u32) -> [u32; 4] {
-        const DTES64: u32 = 1 << 2;
-        const DS_CPL: u32 = 1 << 4;
-        const PDCM: u32 = 1 << 15;
-        const DS: u32 = 1 << 21;
-        const PERF_CTR_EXT_CORE: u32 = 1 << 23;
-        match (leaf, self.perfmon()) {
-            (1, Some(_)) => [0, 0, DTES64 | DS_CPL | PDCM, DS],
-            (0xA, Some(perfmon)) => self.perfmon_leaf(perfmon),
-            (0x8000_0001, None) => [0, 0, PERF_CTR_EXT_CORE, 0],
-            _ => [0; 4],
-        }
-    }
-
-    /// The PMU's read-only bits of IA32_MISC_ENABLE. Those that deny BTS and PEBS are clear.
-    pub fn misc_enable(&self) -> u64 {
-        const PERFMON_AVAILABLE: u64 = 1 << 7;
-        self.perfmon().map_or(0, |_| PERFMON_AVAILABLE)
-    }
-
-    fn perfmon_leaf(&self, perfmon: &Perfmon) -> [u32; 4] {
-        const ANY_THREAD_DEPRECATED: u32 = 1 << 15;
-        let eax = [perfmon.version, self.counters, self.width, perfmon.architectural_events];
-        let eax = u32::from_le_bytes(eax);
-        let edx = u32::from(perfmon.fixed_counters) | self.width() << 5;
-        if perfmon.version >= 5 {
-            [eax, 0, low_bits(perfmon.fixed_counters) as u32, edx | ANY_THREAD_DEPRECATED]
-        } else {
-            [eax, 0, 0, edx]
-        }
-    }
-
-    pub(crate) fn perf_capabilities(&self) -> u64 {
-        self.perfmon().map_or(0, |perfmon| {
-            PerfCapabilities::new()
-                .with_lbr_format(self.lbr().map_or(0, |lbr| lbr.format as u8))
-                .with_pebs_trap(true)
-                .with_pebs_arch_regs(true)
-                .with_pebs_format(perfmon.pebs.format as u8)
-                .with_smm_freeze(perfmon.smm_freeze)
-                .with_full_width_write(self.full_width_writes)
-                .with_pebs_baseline(self.has_adaptive_pebs())
-                .with_perf_metrics(perfmon.metrics != 0)
-                .into_bits()
-        })
-    }
-
     pub(crate) fn perfmon(&self) -> Option<&'static Perfmon> {
         self.model.spec().perfmon.as_ref()
     }
 
     pub(crate) fn lbr(&self) -> Option<&'static LbrSpec> {
         self.model.spec().lbr.as_ref()
+    }
+
+    pub(crate) fn ibs(&self) -> Option<&'static IbsSpec> {
+        self.model.spec().ibs.as_ref().filter(|_| self.ibs)
     }
 
     pub(crate) fn is_streamlined(&self) -> bool {

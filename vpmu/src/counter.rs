@@ -137,7 +137,7 @@ impl Program {
 
     /// Whether many cycles can pass without an event.
     pub fn may_be_rare(&self) -> bool {
-        let steady = Signals::range(Signal::Cycle, Signal::Instruction);
+        let steady = Signals::range(Signal::Cycle, Signal::Instruction).with(Signals::SLOT_KINDS);
         self.filter.is_none() && !self.signals.intersects(steady)
     }
 
@@ -145,6 +145,7 @@ impl Program {
     pub fn fastest_rate(&self, slots: u64) -> u64 {
         match self.filter {
             None if self.signals.contains(Signal::Slot) => slots,
+            None if self.signals.intersects(Signals::SLOT_KINDS) => slots,
             None if self.loads_and_stores() => 2,
             None if self.signals.intersects(Signals::FLOPS) => MOST_FLOPS,
             None if self.signals.intersects(Signals::FROM_ARITHMETIC) => MOST_COUNTS,

@@ -138,6 +138,17 @@ pub struct Registers {
     pub tsc: u64,
 }
 
+/// What else the PMU may need to know of a processor, from [`Guest::context`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Context {
+    /// Whether the last instruction gave an [`AccessKind::Load`]. It is used only if the run
+    /// reached a limit of its [`Demand`].
+    pub loaded: bool,
+    /// Likewise, an [`AccessKind::Store`].
+    pub stored: bool,
+}
+
 /// Part of a linear range has no RAM behind it, or none that may be written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the linear address is not mapped to RAM")]
@@ -154,4 +165,14 @@ pub trait Guest {
     fn write(&mut self, linear: u64, bytes: &[u8]) -> Result<(), Unmapped>;
     /// The registers as the last retired instruction left them.
     fn registers(&mut self) -> Registers;
+
+    /// For IBS alone.
+    fn context(&mut self) -> Context {
+        Context::default()
+    }
+
+    /// The physical address behind a linear one, for IBS alone.
+    fn translate(&mut self, _linear: u64) -> Result<u64, Unmapped> {
+        Err(Unmapped)
+    }
 }

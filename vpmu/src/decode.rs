@@ -1,11 +1,12 @@
 //! Register values as people read them: by the manuals' names, and field by field.
 
 mod layouts;
+mod names;
 
 use std::fmt;
 
 use crate::config::Config;
-use crate::counter::CounterId;
+use crate::ibs::IbsRegister;
 use crate::model::{LbrFormat, Vendor};
 use crate::msr::{self, LbrRegister, Register};
 use layouts::Field;
@@ -51,48 +52,7 @@ impl Decoded {
     /// The register's name, such as `IA32_PERFEVTSEL0`.
     pub fn name(&self) -> impl fmt::Display + use<> {
         let Self { config, register, msr, .. } = *self;
-        let amd = config.model().vendor() == Vendor::Amd;
-        fmt::from_fn(move |f| match register {
-            Register::Counter(CounterId::Fixed(n))
-            | Register::LegacyCounter(CounterId::Fixed(n)) => write!(f, "IA32_FIXED_CTR{n}"),
-            Register::Counter(CounterId::General(n)) if amd => {
-                let legacy = if msr::is_amd_legacy(msr) { "LEGACY_" } else { "" };
-                write!(f, "PERF_{legacy}CTR{n}")
-            }
-            Register::EventSelect(n) if amd => {
-                let legacy = if msr::is_amd_legacy(msr) { "LEGACY_" } else { "" };
-                write!(f, "PERF_{legacy}CTL{n}")
-            }
-            Register::Counter(CounterId::General(n)) => write!(f, "IA32_A_PMC{n}"),
-            Register::LegacyCounter(CounterId::General(n)) => write!(f, "IA32_PMC{n}"),
-            Register::EventSelect(n) => write!(f, "IA32_PERFEVTSEL{n}"),
-            Register::OffcoreResponse(n) => write!(f, "MSR_OFFCORE_RSP_{n}"),
-            Register::Lbr(LbrRegister::From(n)) => write!(f, "MSR_LASTBRANCH_{n}_FROM_IP"),
-            Register::Lbr(LbrRegister::To(n)) => write!(f, "MSR_LASTBRANCH_{n}_TO_IP"),
-            Register::Lbr(LbrRegister::Info(n)) => write!(f, "MSR_LBR_INFO_{n}"),
-            Register::Lbr(LbrRegister::Select) => f.write_str("MSR_LBR_SELECT"),
-            Register::Lbr(LbrRegister::Tos) => f.write_str("MSR_LASTBRANCH_TOS"),
-            Register::Lbr(LbrRegister::ExceptionFrom) => f.write_str("MSR_LER_FROM_LIP"),
-            Register::Lbr(LbrRegister::ExceptionTo) => f.write_str("MSR_LER_TO_LIP"),
-            Register::FixedControl => f.write_str("IA32_FIXED_CTR_CTRL"),
-            Register::GlobalControl => f.write_str("IA32_PERF_GLOBAL_CTRL"),
-            Register::GlobalStatus => f.write_str("IA32_PERF_GLOBAL_STATUS"),
-            Register::GlobalStatusReset if !config.is_streamlined() => {
-                f.write_str("IA32_PERF_GLOBAL_OVF_CTRL")
-            }
-            Register::GlobalStatusReset => f.write_str("IA32_PERF_GLOBAL_STATUS_RESET"),
-            Register::GlobalStatusSet => f.write_str("IA32_PERF_GLOBAL_STATUS_SET"),
-            Register::GlobalInUse => f.write_str("IA32_PERF_GLOBAL_INUSE"),
-            Register::Capabilities => f.write_str("IA32_PERF_CAPABILITIES"),
-            Register::Metrics => f.write_str("IA32_PERF_METRICS"),
-            Register::DebugCtl if amd => f.write_str("DBG_CTL_MSR"),
-            Register::DebugCtl => f.write_str("IA32_DEBUGCTL"),
-            Register::DsArea => f.write_str("IA32_DS_AREA"),
-            Register::PebsEnable => f.write_str("IA32_PEBS_ENABLE"),
-            Register::PebsDataCfg => f.write_str("MSR_PEBS_DATA_CFG"),
-            Register::PebsLoadLatency => f.write_str("MSR_PEBS_LD_LAT"),
-            Register::PebsFrontend => f.write_str("MSR_PEBS_FRONTEND"),
-        })
+        fmt::from_fn(move |f| names::write(f, &config, register, msr))
     }
 
     /// The name and value of each field that this model has, from the lowest bit up. A register
@@ -136,11 +96,23 @@ impl Decoded {
             (Register::PebsLoadLatency, _) => &[LOAD_LATENCY],
             (Register::PebsFrontend, _) => &[FRONTEND],
             (Register::Lbr(LbrRegister::Select), _) => &[LBR_SELECT],
+            (Register::Lbr(LbrRegister::Enable), _) => &[DBG_EXTN_CFG],
+            (Register::Lbr(LbrRegister::To(_)), Vendor::Amd) => &[LBR_VALID],
             (Register::Lbr(LbrRegister::Tos), _) => &[LBR_TOS],
             (Register::Lbr(LbrRegister::Info(_)), _) => &[LBR_CYCLES, LBR_TSX, LBR_MISPREDICTED],
             (Register::Lbr(LbrRegister::From(_)), _) => match lbr_format {
-                Some(LbrFormat::MispredictInFrom) => &[LBR_MISPREDICTED],
+                Some(LbrFormat::MispredictInFrom | LbrFormat::ExtV2) => &[LBR_MISPREDICTED],
                 Some(LbrFormat::MispredictAndTsxInFrom) => &[LBR_TSX, LBR_MISPREDICTED],
+                _ => &[],
+            },
+            (Register::Ibs(register), _) => match register {
+                IbsRegister::FetchCtl => &[IBS_FETCH_CTL],
+                IbsRegister::OpCtl => &[IBS_OP_CTL],
+                IbsRegister::OpData => &[IBS_OP_DATA],
+                IbsRegister::OpData2 => &[IBS_OP_DATA2],
+                IbsRegister::OpData3 => &[IBS_OP_DATA3],
+                IbsRegister::Control => &[IBS_CTL],
+                IbsRegister::FetchExtdCtl => &[IBS_EXTD_CTL],
                 _ => &[],
             },
             (

@@ -12,7 +12,7 @@ use std::fmt;
 use crate::signal::Signals;
 use quantity::Quantity;
 
-pub(crate) use amd::ZEN2;
+pub(crate) use amd::{ZEN2, ZEN4};
 pub(crate) use intel::{CORE2, HASWELL, ICELAKE, NEHALEM, SKYLAKE};
 
 /// What each of Intel's fixed counters counts.

@@ -4,6 +4,7 @@
 use crate::cpu::{Branch, BranchKind};
 use crate::model::{LbrFormat, LbrSpec};
 use crate::msr::LbrRegister;
+use crate::registers::DebugCtl;
 
 const MAX_DEPTH: usize = 32;
 /// In FROM or in INFO, as the format has it.
@@ -11,7 +12,13 @@ const MISPREDICTED: u64 = 1 << 63;
 const TSX_FLAGS: u64 = 0b11 << 61;
 const MAX_CYCLES: u64 = 0xFFFF;
 
-// MSR_LBR_SELECT. Every bit but the last suppresses the branches that it names.
+/// In AMD's DbgExtnCfg.
+pub const LBR_V2_EN: u64 = 1 << 6;
+/// In its targets, above a bit for speculative branches and a reserved one.
+const VALID: u64 = 1 << 63;
+const TARGET_FLAGS: u64 = 0b111 << 61;
+
+// MSR_LBR_SELECT, and AMD's LastBranchStackSelect. Every bit but the last suppresses the branches that it names.
 const CPL_EQ_0: u64 = 1 << 0;
 const CPL_NEQ_0: u64 = 1 << 1;
 const JCC: u64 = 1 << 2;
@@ -49,6 +56,7 @@ pub struct Lbr {
     /// The depth less one.
     index_mask: usize,
     select: u64,
+    enable: u64,
     tos: usize,
     entries: [Entry; MAX_DEPTH],
     /// The time of the newest entry.
@@ -65,6 +73,7 @@ impl Lbr {
             format: spec.map_or(LbrFormat::NoFlags, |spec| spec.format),
             index_mask: spec.map_or(0, |spec| usize::from(spec.depth) - 1),
             select: 0,
+            enable: 0,
             tos: 0,
             entries: [Entry::default(); MAX_DEPTH],
             tsc: 0,
@@ -73,13 +82,29 @@ impl Lbr {
         }
     }
 
+    pub fn is_enabled(&self, debugctl: DebugCtl) -> bool {
+        match self.format {
+            LbrFormat::ExtV2 => self.enable & LBR_V2_EN != 0,
+            _ => debugctl.lbr(),
+        }
+    }
+
+    /// Where the registers with this number are in the ring. With no TOS, they go by age.
+    fn place(&self, number: usize) -> usize {
+        match self.format {
+            LbrFormat::ExtV2 => self.tos.wrapping_sub(number) & self.index_mask,
+            _ => number,
+        }
+    }
+
     pub fn read(&self, register: LbrRegister) -> u64 {
         match register {
             LbrRegister::Select => self.select,
+            LbrRegister::Enable => self.enable,
             LbrRegister::Tos => self.tos as u64,
-            LbrRegister::From(index) => self.entries[index].from,
-            LbrRegister::To(index) => self.entries[index].to,
-            LbrRegister::Info(index) => self.entries[index].info,
+            LbrRegister::From(index) => self.entries[self.place(index)].from,
+            LbrRegister::To(index) => self.entries[self.place(index)].to,
+            LbrRegister::Info(index) => self.entries[self.place(index)].info,
             LbrRegister::ExceptionFrom => self.last_exception.0,
             LbrRegister::ExceptionTo => self.last_exception.1,
         }
@@ -88,10 +113,11 @@ impl Lbr {
     pub fn write(&mut self, register: LbrRegister, value: u64) {
         match register {
             LbrRegister::Select => self.select = value,
+            LbrRegister::Enable => self.enable = value,
             LbrRegister::Tos => self.tos = value as usize & self.index_mask,
-            LbrRegister::From(index) => self.entries[index].from = value,
-            LbrRegister::To(index) => self.entries[index].to = value,
-            LbrRegister::Info(index) => self.entries[index].info = value,
+            LbrRegister::From(index) => self.entries[self.place(index)].from = value,
+            LbrRegister::To(index) => self.entries[self.place(index)].to = value,
+            LbrRegister::Info(index) => self.entries[self.place(index)].info = value,
             LbrRegister::ExceptionFrom => self.last_exception.0 = value,
             LbrRegister::ExceptionTo => self.last_exception.1 = value,
         }
@@ -154,17 +180,17 @@ impl Lbr {
     fn push(&mut self, branch: &Branch, mispredicted: bool) {
         let flag = if mispredicted { MISPREDICTED } else { 0 };
         let cycles = branch.tsc.wrapping_sub(self.tsc).min(MAX_CYCLES);
-        let (from, info) = match self.format {
-            LbrFormat::NoFlags => (branch.from, 0),
-            LbrFormat::MispredictInFrom => (branch.from & !MISPREDICTED | flag, 0),
-            LbrFormat::MispredictAndTsxInFrom => {
-                (branch.from & !(MISPREDICTED | TSX_FLAGS) | flag, 0)
-            }
-            LbrFormat::Info => (branch.from, flag | cycles),
+        let Branch { from, to, .. } = *branch;
+        let (from, to, info) = match self.format {
+            LbrFormat::NoFlags => (from, to, 0),
+            LbrFormat::MispredictInFrom => (from & !MISPREDICTED | flag, to, 0),
+            LbrFormat::MispredictAndTsxInFrom => (from & !(MISPREDICTED | TSX_FLAGS) | flag, to, 0),
+            LbrFormat::Info => (from, to, flag | cycles),
+            LbrFormat::ExtV2 => (from & !MISPREDICTED | flag, to & !TARGET_FLAGS | VALID, 0),
         };
         self.tsc = branch.tsc;
         self.tos = (self.tos + 1) & self.index_mask;
-        self.entries[self.tos] = Entry { from, to: branch.to, info };
+        self.entries[self.tos] = Entry { from, to, info };
     }
 
     fn pop(&mut self) {

@@ -1,8 +1,8 @@
 //! An x86 performance monitoring unit as a plain state machine.
 //!
-//! A [`Pmu`] is the PMU of one logical processor: its counters, debug store (BTS and PEBS) and
-//! last branch records, for one of six [`Model`]s. It runs no code and does no I/O. The embedder
-//! passes it the guest's register accesses and drives it in a loop:
+//! A [`Pmu`] is the PMU of one logical processor: its counters, debug store (BTS and PEBS), last
+//! branch records and instruction-based sampling (IBS), as far as its [`Model`] has them. It runs no
+//! code and does no I/O. The embedder passes it the guest's register accesses and drives it in a loop:
 //!
 //! 1. [`Pmu::demand`] says how far the CPU may run, and whether to trace branches or accesses.
 //! 2. The CPU runs. Traced records go to [`Pmu::branches`] and [`Pmu::accesses`], and its
@@ -27,7 +27,7 @@
 //! # Ok::<(), vpmu::MsrError>(())
 //! ```
 //!
-//! Left out: SMT, uncore counters, Processor Trace, TSX, architectural LBRs and AMD's IBS.
+//! Left out: SMT, uncore counters, Processor Trace, TSX and architectural LBRs.
 
 #![forbid(unsafe_code)]
 #![deny(missing_docs)]
@@ -40,6 +40,7 @@ mod cpu;
 mod decode;
 mod ds;
 mod events;
+mod ibs;
 mod lbr;
 mod model;
 #[doc(hidden)]
@@ -60,7 +61,9 @@ pub use activity::{Activity, Records};
 pub use arithmetic::{Arithmetic, Operation, Precision, Width};
 pub use config::{Config, ConfigError};
 pub use counter::CounterId;
-pub use cpu::{Access, AccessKind, Branch, BranchKind, Counts, Demand, Guest, Registers, Unmapped};
+pub use cpu::{
+    Access, AccessKind, Branch, BranchKind, Context, Counts, Demand, Guest, Registers, Unmapped,
+};
 pub use decode::Decoded;
 pub use events::{Class, Event};
 pub use model::{CacheGeometry, Caches, Model, UnknownModel, Vendor};

@@ -24,8 +24,10 @@ pub enum Model {
     Skylake,
     /// Intel Ice Lake: perfmon version 5, adaptive PEBS and topdown metrics.
     Icelake,
-    /// AMD Zen 2: six core counters.
+    /// AMD Zen 2: six core counters, and IBS.
     Zen2,
+    /// AMD Zen 4: PerfMonV2's global registers, and LbrExtV2.
+    Zen4,
 }
 
 /// Who made a [`Model`].
@@ -176,6 +178,13 @@ pub(crate) struct Spec {
     pub global: Option<Global>,
     pub lbr: Option<LbrSpec>,
     pub perfmon: Option<Perfmon>,
+    pub ibs: Option<IbsSpec>,
+}
+
+#[derive(Debug)]
+pub(crate) struct IbsSpec {
+    /// Zen 4's extensions: the filter for L3 misses, and other numbers for the data sources.
+    pub extended: bool,
 }
 
 /// The global control and status registers, by how a PMI freezes the counters and the LBR.
@@ -228,15 +237,17 @@ pub(crate) struct LbrSpec {
     /// The first MSR of each bank.
     pub from: u32,
     pub to: u32,
-    /// The bits of MSR_LBR_SELECT, or 0 where there is no such MSR.
+    /// The bits of the MSR that filters branches, or 0 where there is none.
     pub select: u64,
 }
 
-/// Where an entry's flags go, numbered as in IA32_PERF_CAPABILITIES.
+/// Where an entry's flags go. Intel's are numbered as in IA32_PERF_CAPABILITIES.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LbrFormat {
     NoFlags = 2,
     MispredictInFrom = 3,
     MispredictAndTsxInFrom = 4,
     Info = 5,
+    /// AMD's LbrExtV2.
+    ExtV2,
 }

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use crate::config::Config;
 use crate::counter::{CounterId, MAX_GENERAL};
+use crate::ibs::IbsRegister;
 use crate::model::{LbrFormat, LbrSpec, PebsFormat, Perfmon, Vendor};
 
 const PMC0: u32 = 0xC1;
@@ -33,11 +34,20 @@ const DS_AREA: u32 = 0x600;
 pub(crate) const LASTBRANCH_0_FROM_IP: u32 = 0x680;
 pub(crate) const LASTBRANCH_0_TO_IP: u32 = 0x6C0;
 const LBR_INFO_0: u32 = 0xDC0;
+const AMD_LBR_SELECT: u32 = 0xC000_010E;
+const AMD_DBG_EXTN_CFG: u32 = 0xC000_010F;
+const AMD_GLOBAL_STATUS: u32 = 0xC000_0300;
+const AMD_GLOBAL_CTL: u32 = 0xC000_0301;
+const AMD_GLOBAL_STATUS_CLR: u32 = 0xC000_0302;
+const AMD_GLOBAL_STATUS_SET: u32 = 0xC000_0303;
 const AMD_LEGACY_PERF_CTL0: u32 = 0xC001_0000;
 const AMD_LEGACY_PERF_CTR0: u32 = 0xC001_0004;
 const AMD_LEGACY_COUNTERS: u8 = 4;
 /// Selects and counters alternate from here.
 const AMD_PERF_CTL0: u32 = 0xC001_0200;
+/// Sources and targets alternate from here.
+pub(crate) const AMD_LAST_BRANCH_STACK: u32 = 0xC001_0300;
+const IBS_FETCH_CTL: u32 = 0xC001_1030;
 
 /// Every MSR that belongs to the PMU of any model. Those that a model lacks raise #GP, so a VMM
 /// should intercept them all.
@@ -61,8 +71,12 @@ pub const MSR_RANGES: &[RangeInclusive<u32>] = &[
     LASTBRANCH_0_FROM_IP..=LASTBRANCH_0_FROM_IP + 31,
     LASTBRANCH_0_TO_IP..=LASTBRANCH_0_TO_IP + 31,
     LBR_INFO_0..=LBR_INFO_0 + 31,
+    AMD_LBR_SELECT..=AMD_DBG_EXTN_CFG,
+    AMD_GLOBAL_STATUS..=AMD_GLOBAL_STATUS_SET,
     AMD_LEGACY_PERF_CTL0..=AMD_LEGACY_PERF_CTR0 + 3,
     AMD_PERF_CTL0..=AMD_PERF_CTL0 + 11,
+    AMD_LAST_BRANCH_STACK..=AMD_LAST_BRANCH_STACK + 31,
+    IBS_FETCH_CTL..=IBS_FETCH_CTL + 12,
 ];
 
 /// Why a register access did not happen.
@@ -100,11 +114,14 @@ pub(crate) enum Register {
     PebsLoadLatency,
     PebsFrontend,
     Lbr(LbrRegister),
+    Ibs(IbsRegister),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LbrRegister {
     Select,
+    /// AMD's DbgExtnCfg.
+    Enable,
     Tos,
     From(usize),
     To(usize),
@@ -122,7 +139,9 @@ impl Register {
             }),
             Vendor::Amd => amd(config, msr),
         };
-        let register = register.or_else(|| lbr(config.lbr()?, msr).map(Self::Lbr));
+        let register = register
+            .or_else(|| lbr(config.lbr()?, msr).map(Self::Lbr))
+            .or_else(|| config.ibs().and_then(|_| ibs(msr)).map(Self::Ibs));
         register.ok_or_else(|| {
             let ours = MSR_RANGES.iter().any(|range| range.contains(&msr));
             if ours { MsrError::GeneralProtection } else { MsrError::NotOurs }
@@ -198,6 +217,7 @@ fn intel_bank(config: &Config, perfmon: &Perfmon, msr: u32) -> Option<Register> 
 fn lbr(spec: &LbrSpec, msr: u32) -> Option<LbrRegister> {
     let entry = |first| index(msr, first, spec.depth).map(usize::from);
     let info = match (spec.format, msr) {
+        (LbrFormat::ExtV2, _) => return amd_lbr(spec, msr),
         (_, LBR_SELECT) if spec.select != 0 => return Some(LbrRegister::Select),
         (_, LASTBRANCH_TOS) => return Some(LbrRegister::Tos),
         (_, LER_FROM_LIP) => return Some(LbrRegister::ExceptionFrom),
@@ -210,6 +230,31 @@ fn lbr(spec: &LbrSpec, msr: u32) -> Option<LbrRegister> {
         .or_else(|| entry(spec.to).map(LbrRegister::To))
 }
 
+fn amd_lbr(spec: &LbrSpec, msr: u32) -> Option<LbrRegister> {
+    Some(match msr {
+        AMD_LBR_SELECT => LbrRegister::Select,
+        AMD_DBG_EXTN_CFG => LbrRegister::Enable,
+        _ => {
+            let place = usize::from(index(msr, spec.from, 2 * spec.depth)?);
+            if place % 2 == 0 { LbrRegister::From(place / 2) } else { LbrRegister::To(place / 2) }
+        }
+    })
+}
+
+fn ibs(msr: u32) -> Option<IbsRegister> {
+    IbsRegister::ALL.get(msr.checked_sub(IBS_FETCH_CTL)? as usize).copied()
+}
+
+fn amd_global(msr: u32) -> Option<Register> {
+    Some(match msr {
+        AMD_GLOBAL_STATUS => Register::GlobalStatus,
+        AMD_GLOBAL_CTL => Register::GlobalControl,
+        AMD_GLOBAL_STATUS_CLR => Register::GlobalStatusReset,
+        AMD_GLOBAL_STATUS_SET => Register::GlobalStatusSet,
+        _ => return None,
+    })
+}
+
 fn amd(config: &Config, msr: u32) -> Option<Register> {
     let select = |i: u8| Register::EventSelect(i.into());
     let counter = |i| Register::Counter(CounterId::General(i));
@@ -219,4 +264,5 @@ fn amd(config: &Config, msr: u32) -> Option<Register> {
         .map(|i| if i % 2 == 0 { select(i / 2) } else { counter(i / 2) })
         .or_else(|| index(msr, AMD_LEGACY_PERF_CTL0, legacy).map(select))
         .or_else(|| index(msr, AMD_LEGACY_PERF_CTR0, legacy).map(counter))
+        .or_else(|| config.model().spec().global.and_then(|_| amd_global(msr)))
 }

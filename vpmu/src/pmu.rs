@@ -1,11 +1,12 @@
 //! The state of one logical processor's PMU, and what follows from it.
 //!
-//! `access` lets the guest at the registers. `run` counts and records what a CPU reports, and
-//! `host` takes counts from elsewhere.
+//! `access` lets the guest at the registers. `run` counts and records what a CPU reports, with
+//! `sampling` for IBS, and `host` takes counts from elsewhere.
 
 mod access;
 mod host;
 mod run;
+mod sampling;
 mod timed;
 mod trial;
 
@@ -16,6 +17,7 @@ use crate::config::Config;
 use crate::counter::{Counter, CounterId, Filter, MAX_GENERAL, Program};
 use crate::ds::bts::Bts;
 use crate::events;
+use crate::ibs::Ibs;
 use crate::lbr::Lbr;
 use crate::model::Vendor;
 use crate::notice::{Notice, Notices};
@@ -48,6 +50,7 @@ pub struct Pmu {
     pebs_load_latency: u64,
     pebs_frontend: u64,
     lbr: Lbr,
+    ibs: Ibs,
 
     active: Active,
     tallies: [Tally; 2],
@@ -60,6 +63,7 @@ pub struct Pmu {
 
     skid: Skid,
     pmi: bool,
+    ibs_interrupt: bool,
     withdrawal: bool,
     notices: Notices,
     log: Log,
@@ -73,7 +77,11 @@ struct Active {
     /// Those of them that write PEBS records.
     pebs: u64,
     metrics: bool,
+    /// Whether an event counts a share of the slots.
+    slot_kinds: bool,
     lbr: bool,
+    /// Whether either unit of IBS is counting.
+    ibs: bool,
     /// For each ring.
     bts: [bool; 2],
     branches: bool,
@@ -107,6 +115,7 @@ impl Pmu {
             pebs_load_latency: 0,
             pebs_frontend: 0,
             lbr: Lbr::new(config.lbr()),
+            ibs: Ibs::default(),
             active: Active::default(),
             tallies: Default::default(),
             sees_arithmetic: false,
@@ -116,6 +125,7 @@ impl Pmu {
             data_side: None,
             skid: Skid::new(0),
             pmi: false,
+            ibs_interrupt: false,
             withdrawal: false,
             notices: Notices::default(),
             log: Log::default(),
@@ -232,18 +242,22 @@ impl Pmu {
         }
         active.metrics = self.global_control & status::PERF_METRICS != 0
             && active.counters & SLOTS_COUNTER.bit() != 0;
-        active.lbr = self.debugctl.lbr()
-            && self.config.lbr().is_some()
+        active.slot_kinds = active.metrics || signals.intersects(Signals::SLOT_KINDS);
+        active.lbr = self.config.lbr().is_some()
+            && self.lbr.is_enabled(self.debugctl)
             && self.global_status & status::LBR_FRZ == 0;
+        let (ibs_op, ibs_fetch) = (self.ibs.until_op().is_some(), self.ibs.until_fetch().is_some());
+        active.ibs = ibs_op || ibs_fetch;
         active.bts = [false, true].map(|user| self.debugctl.stores_branches(user));
-        let records_branches = active.lbr || active.bts != [false; 2];
+        let records_branches = active.lbr || active.ibs || active.bts != [false; 2];
         active.branches = records_branches || signals.intersects(Signals::FROM_BRANCHES);
         active.misses = signals.intersects(Signals::FROM_PREDICTOR);
-        active.fetches = signals.intersects(Signals::FROM_FETCHES);
+        active.fetches = ibs_fetch || signals.intersects(Signals::FROM_FETCHES);
         active.arithmetic = signals.intersects(Signals::FROM_ARITHMETIC);
         active.branch_kinds = signals.intersects(Signals::BRANCH_KINDS);
-        active.every_access |= signals.intersects(Signals::BEYOND_CACHE_MISSES);
-        active.timed = self.config.is_timed() && (active.timed || active.every_access);
+        active.every_access |= ibs_op || signals.intersects(Signals::BEYOND_CACHE_MISSES);
+        active.timed =
+            self.config.is_timed() && (active.timed || active.every_access || active.ibs);
         active.accesses = active.every_access || signals.intersects(Signals::FROM_ACCESSES);
         if let (Some(fetch_side), false) = (&mut self.fetch_side, active.fetches) {
             fetch_side.lose_track();
@@ -267,7 +281,12 @@ impl Pmu {
         let intel = model.vendor() == Vendor::Intel;
         let (code, offcore) = (model.code(select), self.config.perfmon().map(|it| &it.offcore));
         let (events, is_timed) = (&model.spec().events, self.config.is_timed());
-        let Some(signals) = events.signals(code, offcore, self.offcore_response, is_timed) else {
+        let is_filtered = select.cmask() != 0 || select.edge();
+        // The shares of the slots are known for a run, and not for its single cycles.
+        let signals = events.signals(code, offcore, self.offcore_response, is_timed);
+        let Some(signals) =
+            signals.filter(|it| !(is_filtered && it.intersects(Signals::SLOT_KINDS)))
+        else {
             self.notices.unsupported(model, code);
             return None;
         };
@@ -276,7 +295,7 @@ impl Pmu {
             rings: [select.os(), select.usr()],
             interrupt: select.int(),
             adaptive: intel && select.into_bits() & EventSelect::ADAPTIVE_RECORD != 0,
-            filter: (select.cmask() != 0 || select.edge()).then_some(Filter {
+            filter: is_filtered.then_some(Filter {
                 threshold: select.cmask().max(1),
                 invert: select.inv() && select.cmask() != 0,
                 edge: select.edge(),

@@ -79,7 +79,7 @@ pub mod status {
     pub const PMI_IN_USE: u64 = 1 << 63;
 }
 
-/// IA32_DEBUGCTL. AMD has the first six bits only.
+/// IA32_DEBUGCTL. AMD has the first six bits, and with PerfMonV2 the two that freeze on a PMI.
 #[bitfield(u64)]
 pub struct DebugCtl {
     pub lbr: bool,

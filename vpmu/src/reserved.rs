@@ -2,6 +2,8 @@
 
 use crate::config::Config;
 use crate::counter::FIRST_FIXED_BIT;
+use crate::ibs::IbsRegister;
+use crate::lbr;
 use crate::model::{PebsFormat, Perfmon, Vendor};
 use crate::msr::{LbrRegister, Register};
 use crate::registers::{DebugCtl, EventSelect, FixedControl, PebsDataCfg, status};
@@ -14,23 +16,43 @@ impl Register {
     /// Whether WRMSR takes `value` with no #GP.
     pub fn accepts(self, config: &Config, value: u64) -> bool {
         match self {
+            _ if self.drops_reserved_bits(config) => true,
             Self::GlobalStatus | Self::GlobalInUse | Self::Capabilities => false,
+            Self::Ibs(IbsRegister::Control) => false,
             Self::DsArea => matches!(value as i64 >> (LINEAR_ADDRESS_BITS - 1), 0 | -1),
-            // AMD drops the other bits.
-            Self::Counter(_) | Self::EventSelect(_) if config.model().vendor() == Vendor::Amd => {
-                true
-            }
             _ => value & !self.implemented_bits(config) == 0,
         }
+    }
+
+    /// Whether a write takes any value. Linux's `amd_pmu_v2_handle_irq` acknowledges with nearly
+    /// all bits set.
+    pub fn drops_reserved_bits(self, config: &Config) -> bool {
+        use Register::*;
+        let is_global =
+            matches!(self, GlobalControl | GlobalStatus | GlobalStatusReset | GlobalStatusSet);
+        (is_global || matches!(self, Counter(_) | EventSelect(_)))
+            && config.model().vendor() == Vendor::Amd
     }
 
     /// The bits that are not reserved.
     pub fn implemented_bits(self, config: &Config) -> u64 {
         match (self, config.perfmon()) {
             (Self::Lbr(LbrRegister::Select), _) => config.lbr().map_or(0, |lbr| lbr.select),
+            (Self::Lbr(LbrRegister::Enable), _) => lbr::LBR_V2_EN,
             (Self::Lbr(_), _) => u64::MAX,
+            (Self::Ibs(register), _) => config.ibs().map_or(0, |spec| register.bits(spec)),
             (_, Some(perfmon)) => self.intel_bits(config, perfmon),
-            (Self::DebugCtl, None) => DebugCtl::AMD_BITS,
+            (Self::DebugCtl, None) => {
+                let freezes = config.is_streamlined();
+                DebugCtl::from_bits(DebugCtl::AMD_BITS)
+                    .with_freeze_lbrs_on_pmi(freezes)
+                    .with_freeze_perfmon_on_pmi(freezes)
+                    .into_bits()
+            }
+            (Self::GlobalControl, None) => config.counter_bits(),
+            (Self::GlobalStatus | Self::GlobalStatusReset | Self::GlobalStatusSet, None) => {
+                config.counter_bits() | status::LBR_FRZ | status::CTR_FRZ
+            }
             (Self::EventSelect(_), None) => EventSelect::AMD_BITS,
             (_, None) => config.counter_mask(),
         }

@@ -92,6 +92,11 @@ pub enum Signal {
     /// A cycle in which some load's first-level miss is outstanding, and one for each such miss.
     PendingCycle,
     PendingMiss,
+    // The slots in which nothing retired, worked out from the others. Those of memory are also
+    // the back end's.
+    WastedSlot,
+    BackEndSlot,
+    MemorySlot,
     /// A cycle by the CPU's own rule, in which at most one instruction retires.
     OwnCycle,
 }
@@ -138,7 +143,9 @@ impl Signals {
         Signal::MicroOp,
         Signal::WrongPathMicroOp,
         Signal::UndeliveredSlot,
-    ]);
+    ])
+    .with(Self::SLOT_KINDS);
+    pub const SLOT_KINDS: Self = Self::range(Signal::WastedSlot, Signal::MemorySlot);
     /// Those whose PEBS record describes a load.
     pub const OF_LOADS: Self =
         Self::range(Signal::LoadL1, Signal::FurtherLoadRam).with(Self::of(&[
@@ -207,6 +214,10 @@ impl Tally {
     #[inline]
     pub fn add(&mut self, signal: Signal, times: u64) {
         self.0[signal as usize] += times;
+    }
+
+    pub fn set(&mut self, signal: Signal, times: u64) {
+        self.0[signal as usize] = times;
     }
 
     /// Fills in the signals that follow from a run's totals, at `slots` issue slots a cycle.

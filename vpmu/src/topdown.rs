@@ -2,10 +2,20 @@
 //!
 //! Each micro-op fills one retiring slot. Without the timing model, every other is back-end bound.
 
-use crate::signal::{Signal, Tally};
+use crate::signal::{Signal, Signals, Tally};
 
 /// The four shares add up to this.
 const WHOLE: u128 = 0xFF;
+
+/// Fills in [`Signals::SLOT_KINDS`] for a run, with so many slots in a cycle.
+pub fn divide(tally: &mut Tally, width: u64) {
+    let wasted = tally.get(Signal::WrongPathMicroOp) + width * tally.get(Signal::Recovery);
+    let others = tally.get(Signal::MicroOp) + wasted + tally.get(Signal::UndeliveredSlot);
+    let memory = width * tally.sum(Signals::range(Signal::L1Stall, Signal::StoreStall));
+    tally.set(Signal::WastedSlot, wasted);
+    tally.set(Signal::BackEndSlot, tally.get(Signal::Slot).saturating_sub(others));
+    tally.set(Signal::MemorySlot, memory);
+}
 
 /// Slots that were retiring, bad speculation, front-end bound and back-end bound, in 255ths of
 /// a slot so that a written value reads back unchanged.
@@ -13,14 +23,13 @@ const WHOLE: u128 = 0xFF;
 pub struct Metrics([u128; 4]);
 
 impl Metrics {
-    /// Takes in a run, with so many slots in a cycle.
-    pub fn add(&mut self, tally: &Tally, width: u64) {
-        let retiring = tally.get(Signal::MicroOp);
-        let wasted = tally.get(Signal::WrongPathMicroOp) + width * tally.get(Signal::Recovery);
-        let starved = tally.get(Signal::UndeliveredSlot);
-        let rest = tally.get(Signal::Slot).saturating_sub(retiring + wasted + starved);
-        for (share, slots) in self.0.iter_mut().zip([retiring, wasted, starved, rest]) {
-            *share += u128::from(slots) * WHOLE;
+    /// Takes in a run that has been through [`divide`].
+    pub fn add(&mut self, tally: &Tally) {
+        use Signal::*;
+        for (share, kind) in
+            self.0.iter_mut().zip([MicroOp, WastedSlot, UndeliveredSlot, BackEndSlot])
+        {
+            *share += u128::from(tally.get(kind)) * WHOLE;
         }
     }
 

@@ -10,6 +10,6 @@ mod fetch;
 mod predictor;
 
 pub use cache::{Cache, LINE_SHIFT, PAGE_SHIFT, Tlb, Translation};
-pub use data::{DataSide, Level, Served};
+pub use data::{DataSide, Level, Served, latency};
 pub use fetch::FetchSide;
 pub use predictor::Predictor;

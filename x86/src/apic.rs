@@ -27,6 +27,9 @@ pub const LVT_LINT0: u64 = 0x350;
 pub const INITIAL_COUNT: u64 = 0x380;
 pub const CURRENT_COUNT: u64 = 0x390;
 pub const DIVIDE_CONFIGURATION: u64 = 0x3E0;
+// AMD's extended registers (APM 2, 16.3.5).
+pub const EXTENDED_FEATURES: u64 = 0x400;
+pub const EXTENDED_LVT: u64 = 0x500;
 
 bits! {
     /// The spurious-interrupt vector register.

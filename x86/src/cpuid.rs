@@ -26,9 +26,11 @@ impl Leaf {
     pub const L2_AND_L3: Self = Self(0x8000_0006);
     pub const EXTENDED_POWER: Self = Self(0x8000_0007);
     pub const SIZES: Self = Self(0x8000_0008);
+    pub const AMD_IBS: Self = Self(0x8000_001B);
     pub const AMD_CACHE_PARAMETERS: Self = Self(0x8000_001D);
     pub const AMD_TOPOLOGY: Self = Self(0x8000_001E);
     pub const AMD_FEATURES_2: Self = Self(0x8000_0021);
+    pub const AMD_PERFORMANCE_MONITORING: Self = Self(0x8000_0022);
 
     /// The leaf whose EAX tells whether this one exists.
     pub const fn first_of_range(self) -> Self {

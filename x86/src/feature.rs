@@ -119,6 +119,7 @@ features! {
     EXTENDED_FEATURES, 0, ECX {
         LAHF_SAHF = 0,
         CMP_LEGACY = 1,
+        EXT_APIC_SPACE = 3,
         LZCNT = 5 => LZCNT,
         PREFETCHW = 8,
         TOPOLOGY_EXTENSIONS = 22,

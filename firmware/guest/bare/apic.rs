@@ -16,6 +16,7 @@ pub const LVT_PERFORMANCE: u64 = 0x340;
 pub const LVT_LINT0: u64 = 0x350;
 pub const TIMER_INITIAL_COUNT: u64 = 0x380;
 pub const TIMER_DIVIDE: u64 = 0x3E0;
+pub const EXTENDED_LVT: u64 = 0x500;
 
 pub const DELIVER_NMI: u32 = 4 << 8;
 pub const DELIVER_INIT: u32 = 5 << 8;

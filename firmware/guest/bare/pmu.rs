@@ -3,7 +3,7 @@
 //! It is written from the vendors' manuals and shares nothing with `vpmu`, so that a mistake in one
 //! shows up against the other.
 
-use core::arch::x86_64::__cpuid as cpuid;
+use core::arch::x86_64::{__cpuid as cpuid, __cpuid_count, CpuidResult};
 
 use crate::cpu::{read_msr, write_msr};
 use crate::{Snippet, apic, interrupts, snippet};
@@ -17,6 +17,7 @@ pub const IA32_PERF_GLOBAL_STATUS: u32 = 0x38E;
 pub const IA32_PERF_GLOBAL_CTRL: u32 = 0x38F;
 pub const IA32_PERF_GLOBAL_OVF_CTRL: u32 = 0x390;
 pub const IA32_A_PMC0: u32 = 0x4C1;
+pub const AMD_GLOBAL_STATUS: u32 = 0xC000_0300;
 pub const AMD_LEGACY_PERF_CTL0: u32 = 0xC001_0000;
 pub const AMD_LEGACY_PERF_CTR0: u32 = 0xC001_0004;
 pub const AMD_PERF_CTL0: u32 = 0xC001_0200;
@@ -48,13 +49,27 @@ const CAPABILITY_FULL_WIDTH_WRITES: u64 = 1 << 13;
 const AMD_CORE_COUNTERS: u32 = 6;
 const AMD_WIDTH: u32 = 48;
 
+/// The MSRs of the global registers.
+#[derive(Clone, Copy)]
+pub struct Global {
+    pub status: u32,
+    pub control: u32,
+    pub acknowledge: u32,
+}
+
+/// A leaf of CPUID, or zeros if the processor's leaves end before it.
+pub fn leaf(number: u32) -> CpuidResult {
+    let exists = number <= cpuid(number & 0x8000_0000).eax;
+    if exists { __cpuid_count(number, 0) } else { CpuidResult { eax: 0, ebx: 0, ecx: 0, edx: 0 } }
+}
+
 /// The PMU as CPUID describes it.
 #[derive(Clone, Copy)]
 pub struct Pmu {
     pub intel: bool,
     /// CPUID's displayed model number.
     pub model: u32,
-    /// Intel's perfmon version, or 0.
+    /// Intel's perfmon version. On AMD, 2 for PerfMonV2 and else 0.
     pub version: u32,
     pub general_counters: u32,
     pub fixed_counters: u32,
@@ -68,11 +83,13 @@ impl Pmu {
         let signature = cpuid(1).eax;
         let model = signature >> 4 & 0xF | signature >> 12 & 0xF0;
         if cpuid(0).ebx.to_le_bytes() != *b"Genu" {
+            let extended = leaf(0x8000_0022);
+            let is_v2 = extended.eax & 1 != 0;
             return Self {
                 intel: false,
                 model,
-                version: 0,
-                general_counters: AMD_CORE_COUNTERS,
+                version: if is_v2 { 2 } else { 0 },
+                general_counters: if is_v2 { extended.ebx & 0xF } else { AMD_CORE_COUNTERS },
                 fixed_counters: 0,
                 width: AMD_WIDTH,
                 full_width_writes: false,
@@ -112,6 +129,15 @@ impl Pmu {
         if self.intel { 0x3C } else { 0x76 }
     }
 
+    pub fn global(self) -> Option<Global> {
+        let status = if self.intel { IA32_PERF_GLOBAL_STATUS } else { AMD_GLOBAL_STATUS };
+        (self.version >= 2).then_some(Global {
+            status,
+            control: status + 1,
+            acknowledge: status + 2,
+        })
+    }
+
     /// Every counter's bit in the global registers.
     pub fn global_bits(self) -> u64 {
         ((1 << self.general_counters) - 1) | ((1 << self.fixed_counters) - 1) << GLOBAL_FIXED_SHIFT
@@ -137,8 +163,8 @@ impl Pmu {
 
     /// Clears every overflow flag.
     pub fn acknowledge(self) {
-        if self.intel {
-            write_msr(IA32_PERF_GLOBAL_OVF_CTRL, read_msr(IA32_PERF_GLOBAL_STATUS));
+        if let Some(global) = self.global() {
+            write_msr(global.acknowledge, read_msr(global.status));
         }
     }
 
@@ -151,7 +177,9 @@ impl Pmu {
         if self.intel {
             write_msr(IA32_FIXED_CTR_CTRL, 0);
             (0..self.fixed_counters).for_each(|counter| write_msr(IA32_FIXED_CTR0 + counter, 0));
-            write_msr(IA32_PERF_GLOBAL_CTRL, self.global_bits());
+        }
+        if let Some(global) = self.global() {
+            write_msr(global.control, self.global_bits());
         }
         self.acknowledge();
         // A PMI that came while LVTPC was masked may still be waiting. Let it through.

@@ -5,7 +5,7 @@ use bare::interrupts::{self, Frame};
 use bare::pmu::*;
 use bare::{Mode, Snippet, expect_count, expect_within, memory, skip, snippet};
 
-use crate::INTEL_ONLY;
+use crate::{INTEL_ONLY, NO_GLOBAL};
 
 bare::tests![
     a_known_loop,
@@ -103,10 +103,8 @@ fn fixed_counters() {
 
 fn global_control_gates_counters() {
     let pmu = Pmu::detect();
-    if !pmu.intel {
-        return skip(INTEL_ONLY);
-    }
-    write_msr(IA32_PERF_GLOBAL_CTRL, 0b10);
+    let Some(global) = pmu.global() else { return skip(NO_GLOBAL) };
+    write_msr(global.control, 0b10);
     let [gated, open] = pmu.count_user([INSTRUCTIONS; 2], run_known_loop);
     expect_count("a counter whose bit is clear", 0, gated);
     expect_count("a counter whose bit is set", known_loop_instructions(LAPS), open);

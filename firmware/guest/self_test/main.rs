@@ -7,6 +7,8 @@
 
 mod counting;
 mod filters;
+mod ibs;
+mod lbr;
 mod overflow;
 mod rdpmc;
 mod registers;
@@ -15,15 +17,23 @@ use core::arch::x86_64::__cpuid as cpuid;
 use core::fmt::{self, Display, Write};
 
 use bare::pmu::Pmu;
+use bare::{Ending, expect, try_read_msr};
 
 bare::suite! {
     title: Title(Pmu::detect()),
     before_each: || Pmu::detect().reset(),
-    groups: [registers, rdpmc, counting, filters, overflow],
+    groups: [registers, rdpmc, counting, filters, overflow, lbr, ibs],
 }
 
 const INTEL_ONLY: &str = "only Intel's PMU has this";
+const NO_GLOBAL: &str = "this PMU has no global registers";
 const EXACT_ONLY: &str = "needs exact counters: try --engine soft";
+
+/// For a unit that CPUID does not announce.
+fn expect_absent(name: &str, msr: u32) {
+    let label = format_args!("{name} is absent, as advertised");
+    expect(label, Err(Ending::GENERAL_PROTECTION), try_read_msr(msr));
+}
 
 struct Title(Pmu);
 

@@ -9,7 +9,7 @@ use bare::pmu::*;
 use bare::{Ending, Hex, Mode, Snippet};
 use bare::{arguments, expect, expect_count, expect_within, is_exact, skip, snippet};
 
-use crate::{EXACT_ONLY, INTEL_ONLY};
+use crate::{EXACT_ONLY, INTEL_ONLY, NO_GLOBAL};
 
 bare::tests![
     a_counter_wraps_and_goes_on,
@@ -42,7 +42,7 @@ fn beyond(instructions: u64) -> Snippet {
 }
 
 /// Arms counter 0 to overflow on the `instructions`-th instruction in ring 3.
-fn arm(instructions: i32, flags: u64) {
+pub fn arm(instructions: i32, flags: u64) {
     let pmu = Pmu::detect();
     pmu.preset(0, -instructions);
     pmu.select(0, INSTRUCTIONS | USR | EN | flags);
@@ -73,10 +73,8 @@ fn a_counter_wraps_and_goes_on() {
 }
 
 fn status_and_acknowledge() {
-    if !Pmu::detect().intel {
-        return skip(INTEL_ONLY);
-    }
-    let status = || Hex(read_msr(IA32_PERF_GLOBAL_STATUS));
+    let Some(global) = Pmu::detect().global() else { return skip(NO_GLOBAL) };
+    let status = || Hex(read_msr(global.status));
     if is_exact() {
         arm(101, 0);
         countdown(100).finish();
@@ -85,9 +83,9 @@ fn status_and_acknowledge() {
     arm(100, 0);
     countdown(100).finish();
     expect("GLOBAL_STATUS once it has wrapped", Hex(1), status());
-    write_msr(IA32_PERF_GLOBAL_OVF_CTRL, 1 << GLOBAL_FIXED_SHIFT);
-    expect("after acknowledging another counter", Hex(1), status());
-    write_msr(IA32_PERF_GLOBAL_OVF_CTRL, 1);
+    write_msr(global.acknowledge, Pmu::detect().global_bits() & !1);
+    expect("after acknowledging the other counters", Hex(1), status());
+    write_msr(global.acknowledge, 1);
     expect("after acknowledging this one", Hex(0), status());
 }
 

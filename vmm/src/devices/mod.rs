@@ -25,7 +25,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-pub use apic::{LocalApic, Lvtpc, MAX_CPUS, PmiFate};
+pub use apic::{ApicKind, LocalApic, Lvtpc, MAX_CPUS, PmiFate};
 pub use pci::{Function as PciFunction, MAX_DEVICES as MAX_PCI_DEVICES};
 pub use peripherals::Peripherals;
 
@@ -44,8 +44,7 @@ pub struct BoardConfig {
     pub clock_hz: u64,
     /// The date when the machine clock reads zero.
     pub date: SystemTime,
-    /// Delivering a PMI sets the mask bit of LVTPC, as on Intel and not on AMD.
-    pub pmi_masks_lvt: bool,
+    pub apic: ApicKind,
 }
 
 pub struct Board {
@@ -81,7 +80,7 @@ impl Board {
     pub fn new(config: &BoardConfig, memory: Dma, console: Box<dyn Console>) -> Self {
         Self {
             chipset: Chipset {
-                interrupts: Interrupts::new(config.cpus, config.pmi_masks_lvt),
+                interrupts: Interrupts::new(config.cpus, config.apic),
                 pit: Pit::new(config.clock_hz),
                 rtc: Rtc::new(config.date, config.clock_hz),
                 fw_cfg: FwCfg::new(config.cpus),

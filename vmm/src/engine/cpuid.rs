@@ -17,6 +17,9 @@ pub const BUS_HZ: u64 = 100_000_000;
 const SEE_CACHE_PARAMETERS: u32 = 0xFF01;
 /// Leaf 0x8000_0006's way to say that leaf 0x8000_001D gives the associativity.
 const SEE_AMD_CACHE_PARAMETERS: u32 = 9;
+/// Those that the PMU fills alone.
+const PMU_LEAVES: [Leaf; 3] =
+    [Leaf::PERFORMANCE_MONITORING, Leaf::AMD_IBS, Leaf::AMD_PERFORMANCE_MONITORING];
 
 /// What the processors of one machine have in common.
 #[derive(Clone, Copy)]
@@ -33,6 +36,8 @@ pub struct Identity {
 impl Identity {
     /// As on the software CPU.
     pub fn new(pmu: Config, isa: InstructionSet, cpus: usize, clock_hz: u64) -> Self {
+        // `--isa v2` gives the CPUID of 0.1.0.
+        let pmu = if isa.features.has(Feature::XSAVE) { pmu.with_ibs() } else { pmu };
         Self { pmu, isa, cpus, clock_hz, immunity: Immunity::of_software_cpu(), tsc_deadline: true }
     }
 
@@ -49,11 +54,17 @@ impl Identity {
             .with_if(tsc_deadline, &[TSC_DEADLINE])
             .with_if(cpus > 1, &[HTT])
             .with_if(amd, &[TOPOLOGY_EXTENSIONS])
+            .with_if(pmu.has_ibs(), &[EXT_APIC_SPACE])
             .with_if(amd && cpus > 1, &[CMP_LEGACY])
             .with_if(immunity.has_controls, &[IBRS_IBPB, BHI_CTRL])
             .with_if(immunity.retbleed, &[BTC_NO])
             .with_if(amd && immunity.srso, &[SRSO_NO])
             .with_if(amd && immunity.tsa, &[TSA_SQ_NO, TSA_L1_NO, TSA_FILL_NO])
+    }
+
+    /// Whether the PMU has anything to say there.
+    fn has_leaf(&self, leaf: Leaf) -> bool {
+        self.pmu.cpuid(leaf.0) != [0; 4]
     }
 
     /// That of the real processor, if it has XSAVE. rr takes any that has leaf 0xD to have that.
@@ -62,7 +73,7 @@ impl Identity {
             _ if !self.isa.features.has(Feature::XSAVE) => Leaf::TOPOLOGY,
             Model::Skylake => Leaf::FREQUENCIES,
             Model::Icelake => Leaf(0x1B),
-            Model::Zen2 => Leaf(0x10),
+            Model::Zen2 | Model::Zen4 => Leaf(0x10),
             _ => Leaf::EXTENDED_STATE,
         }
     }
@@ -93,9 +104,11 @@ impl Cpuid {
         cpuid.add_extended_state();
         cpuid.add_caches(identity);
         cpuid.add_topology(identity);
-        match vendor {
-            Vendor::Intel => cpuid.add(Leaf::PERFORMANCE_MONITORING, [0; 4]),
-            Vendor::Amd => cpuid.add_amd(),
+        if vendor == Vendor::Amd {
+            cpuid.add_amd();
+        }
+        for leaf in PMU_LEAVES.into_iter().filter(|&leaf| identity.has_leaf(leaf)) {
+            cpuid.add(leaf, [0; 4]);
         }
         let features = identity.features();
         for Entry { leaf, subleaf, registers } in &mut cpuid.leaves {
@@ -156,6 +169,9 @@ impl Cpuid {
         let [ebx, edx, ecx] = words(self.vendor.id());
         let last_extended = match self.vendor {
             Vendor::Intel => Leaf::SIZES,
+            Vendor::Amd if identity.has_leaf(Leaf::AMD_PERFORMANCE_MONITORING) => {
+                Leaf::AMD_PERFORMANCE_MONITORING
+            }
             Vendor::Amd => Leaf::AMD_FEATURES_2,
         };
         self.add(Leaf::BASIC, [identity.last_basic_leaf().0, ebx, ecx, edx]);

@@ -31,10 +31,10 @@ impl InstructionSet {
             Model::Haswell => HASWELL,
             Model::Skylake => SKYLAKE,
             Model::Icelake => ICE_LAKE,
-            Model::Zen2 => ZEN_2,
+            Model::Zen2 | Model::Zen4 => ZEN_2,
             _ => return Self::V2,
         };
-        // AMD has had its own kind of CPUID faulting only since Zen 4.
+        // Zen 4 has its own kind of CPUID faulting, which is left out.
         Self { features, cpuid_faulting: model.vendor() == vpmu::Vendor::Intel }
     }
 

@@ -173,13 +173,13 @@ impl Processor {
         value
     }
 
-    /// Reports an access that the board has served, which may have been to LVTPC.
+    /// Reports an access that the board has served, which may have been to an LVT entry of the PMU.
     #[inline]
     pub fn accessed_mmio(&mut self, address: u64, write: bool, value: u64, apic: &mut LocalApic) {
         if let Some(tracer) = &self.tracer
-            && apic.is_lvtpc(address)
+            && let Some(name) = apic.pmu_entry_at(address)
         {
-            tracer.lvtpc(write, Lvtpc(value as u32));
+            tracer.lvt_entry(name, write, Lvtpc(value as u32));
             tracer.pmi(apic);
         }
     }
@@ -190,6 +190,10 @@ impl Processor {
         if self.pmu.take_pmi() {
             self.pmis += 1;
             apic.raise_pmi();
+        }
+        if self.pmu.take_ibs_interrupt() {
+            self.pmis += 1;
+            apic.raise_ibs();
         }
         if let Some(tracer) = &mut self.tracer {
             tracer.activity(&mut self.pmu);

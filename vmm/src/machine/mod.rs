@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use vpmu::Pmu;
 use x86::State;
 
-use crate::devices::{Board, BoardConfig, PciFunction};
+use crate::devices::{ApicKind, Board, BoardConfig, PciFunction};
 use crate::engine::isa::InstructionSet;
 use crate::engine::journal::Journal;
 use crate::engine::kvm::Kvm;
@@ -89,8 +89,11 @@ impl Machine {
             processor
         };
         let processors: Vec<_> = (0..cpus).map(processor).collect();
-        let pmi_masks_lvt = pmu.model().pmi_masks_lvtpc();
-        let devices = BoardConfig { cpus, clock_hz: rate.hz, date, pmi_masks_lvt };
+        let apic = ApicKind {
+            pmi_masks_lvt: pmu.model().pmi_masks_lvtpc(),
+            extended: identity.pmu.has_ibs(),
+        };
+        let devices = BoardConfig { cpus, clock_hz: rate.hz, date, apic };
         let board = Arc::new(Mutex::new(Board::new(&devices, ram.dma().clone(), console)));
         let real_idle = !engine.is_repeatable();
         let soft = Soft::new(

@@ -59,9 +59,9 @@ impl Tracer {
         }
     }
 
-    pub fn lvtpc(&self, write: bool, entry: Lvtpc) {
+    pub fn lvt_entry(&self, entry_name: &str, write: bool, entry: Lvtpc) {
         let name = if write { "APIC write" } else { "APIC read" };
-        self.instant(name, "register", register("LVTPC", entry.0.into(), || entry.fields()));
+        self.instant(name, "register", register(entry_name, entry.0.into(), || entry.fields()));
     }
 
     /// Takes what the PMU has done since the last call.
@@ -84,12 +84,18 @@ impl Tracer {
                     );
                 }
                 Activity::Bts(records) => self.instant("BTS", "records", batch(records)),
+                Activity::IbsOp(ip) => self.ibs_sample("op", ip),
+                Activity::IbsFetch(ip) => self.ibs_sample("fetch", ip),
                 _ => {}
             }
         }
         if draw {
             self.draw_counters(pmu);
         }
+    }
+
+    fn ibs_sample(&self, unit: &str, ip: u64) {
+        self.instant("IBS", "records", format_args!(r#","unit":"{unit}","sampled":"{ip:#x}""#));
     }
 
     /// Takes what the APIC has done with a PMI, if anything.

@@ -72,4 +72,28 @@ layouts! {
     LBR_CYCLES: [Cycle_Count 0..=15];
     LBR_TSX: [TSX_ABORT 61, IN_TSX 62];
     LBR_MISPREDICTED: [MISPRED 63];
+    LBR_VALID: [Spec 62, Valid 63];
+    DBG_EXTN_CFG: [LBRV2EN 6];
+    IBS_FETCH_CTL: [
+        IbsFetchMaxCnt 0..=15, IbsFetchCnt 16..=31, IbsFetchLat 32..=47, IbsFetchEn 48,
+        IbsFetchVal 49, IbsFetchComp 50, IbsIcMiss 51, IbsPhyAddrValid 52, IbsL1TlbPgSz 53..=54,
+        IbsL1TlbMiss 55, IbsL2TlbMiss 56, IbsRandEn 57, IbsFetchL2Miss 58, IbsL3MissOnly 59,
+        IbsFetchOcMiss 60, IbsFetchL3Miss 61,
+    ];
+    IBS_OP_CTL: [
+        IbsOpMaxCnt 0..=15, IbsOpL3MissOnly 16, IbsOpEn 17, IbsOpVal 18, IbsOpCntCtl 19,
+        IbsOpMaxCntHigh 20..=26, IbsOpCurCnt 32..=58,
+    ];
+    IBS_OP_DATA: [
+        IbsCompToRetCtr 0..=15, IbsTagToRetCtr 16..=31, IbsOpReturn 34, IbsOpBrnTaken 35,
+        IbsOpBrnMisp 36, IbsOpBrnRet 37, IbsRipInvalid 38,
+    ];
+    IBS_OP_DATA2: [DataSrcLo 0..=2, RmtNode 4, CacheHitSt 5, DataSrcHi 6..=7];
+    IBS_OP_DATA3: [
+        IbsLdOp 0, IbsStOp 1, IbsDcL1TlbMiss 2, IbsDcL2TlbMiss 3, IbsDcMiss 7,
+        IbsDcLinAddrValid 17, IbsDcPhyAddrValid 18, IbsL2Miss 20, IbsDcMissLat 32..=47,
+        IbsTlbRefillLat 48..=63,
+    ];
+    IBS_CTL: [LvtOffset 0..=3, LvtOffsetVal 8];
+    IBS_EXTD_CTL: [IbsItlbRefillLat 0..=15];
 }

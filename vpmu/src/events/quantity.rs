@@ -64,6 +64,7 @@ pub const LOADS_AND_STORES: Quantity = exact("loads plus stores", &[Load, Store]
 
 pub const UNDELIVERED: Quantity =
     modelled("slots that the front end left empty", &[UndeliveredSlot]);
+pub const BACK_END_SLOTS: Quantity = modelled("slots stalled in the back end", &[BackEndSlot]);
 pub const FETCH_STALLS: Quantity = modelled("cycles stalled on fetching", &[FetchStall]);
 pub const RECOVERY: Quantity = modelled("cycles recovering from mispredictions", &[Recovery]);
 pub const BACK_END_STALLS: Quantity = modelled(

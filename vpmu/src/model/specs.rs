@@ -1,14 +1,14 @@
 //! One row for each model, which names what it changes in the one before.
 
 use super::{
-    CacheGeometry, Caches, Global, LbrFormat, LbrSpec, Model, PebsFormat, PebsSpec, Perfmon, Spec,
-    Vendor,
+    CacheGeometry, Caches, Global, IbsSpec, LbrFormat, LbrSpec, Model, PebsFormat, PebsSpec,
+    Perfmon, Spec, Vendor,
 };
 use crate::events::{self, OffcoreSpec};
-use crate::msr::{LASTBRANCH_0_FROM_IP, LASTBRANCH_0_TO_IP};
+use crate::msr::{AMD_LAST_BRANCH_STACK, LASTBRANCH_0_FROM_IP, LASTBRANCH_0_TO_IP};
 
 /// In the order of [`Model`].
-pub(super) static ALL: [Spec; 6] = [CORE2, NEHALEM, HASWELL, SKYLAKE, ICELAKE, ZEN2];
+pub(super) static ALL: [Spec; 7] = [CORE2, NEHALEM, HASWELL, SKYLAKE, ICELAKE, ZEN2, ZEN4];
 
 const _: () = {
     let mut row = 0;
@@ -68,6 +68,7 @@ const CORE2: Spec = Spec {
         pebs: PebsSpec { format: PebsFormat::Registers, counters: 0b1 },
         offcore: OffcoreSpec { registers: 0, prefetch: 0, llc_hit: 0, local_dram: 0 },
     }),
+    ibs: None,
 };
 
 const NEHALEM: Spec = Spec {
@@ -171,4 +172,24 @@ const ZEN2: Spec = Spec {
     global: None,
     lbr: None,
     perfmon: None,
+    ibs: Some(IbsSpec { extended: false }),
+};
+
+const ZEN4: Spec = Spec {
+    model: Model::Zen4,
+    name: "zen4",
+    brand: "Virtual AMD EPYC (Zen 4)",
+    signature: 0xA1_0F11,
+    caches: Caches { l2: cache(1024, 8), l3: Some(cache(32768, 16)), ..ZEN2.caches },
+    events: events::ZEN4,
+    global: Some(Global::Streamlined),
+    lbr: Some(LbrSpec {
+        depth: 16,
+        format: LbrFormat::ExtV2,
+        from: AMD_LAST_BRANCH_STACK,
+        to: AMD_LAST_BRANCH_STACK + 1,
+        select: LBR_FILTERS,
+    }),
+    ibs: Some(IbsSpec { extended: true }),
+    ..ZEN2
 };

@@ -27,6 +27,7 @@ impl Pmu {
             Register::PebsLoadLatency => self.pebs_load_latency,
             Register::PebsFrontend => self.pebs_frontend,
             Register::Lbr(register) => self.lbr.read(register),
+            Register::Ibs(register) => self.ibs.read(register),
         })
     }
 
@@ -43,13 +44,18 @@ impl Pmu {
     pub fn write_msr(&mut self, msr: u32, value: u64) -> Result<(), MsrError> {
         let mask = self.config.counter_mask();
         let register = self.writable(msr, value)?;
+        let value = if register.drops_reserved_bits(&self.config) {
+            value & register.implemented_bits(&self.config)
+        } else {
+            value
+        };
         match register {
-            Register::Counter(id) => self.counters[id.index()].value = value & mask,
+            Register::Counter(id) => self.counters[id.index()].value = value,
             Register::LegacyCounter(id) => {
                 self.counters[id.index()].value = i64::from(value as i32) as u64 & mask;
             }
             Register::EventSelect(number) => {
-                self.selects[number] = (value & register.implemented_bits(&self.config)).into();
+                self.selects[number] = value.into();
                 self.program_general(number);
             }
             Register::FixedControl => {
@@ -81,9 +87,8 @@ impl Pmu {
             Register::PebsLoadLatency => self.pebs_load_latency = value,
             Register::PebsFrontend => self.pebs_frontend = value,
             Register::Lbr(register) => self.lbr.write(register, value),
-            Register::GlobalStatus | Register::GlobalInUse | Register::Capabilities => {
-                unreachable!("writable() refuses read-only registers")
-            }
+            Register::Ibs(register) => self.ibs.write(register, value),
+            Register::GlobalStatus | Register::GlobalInUse | Register::Capabilities => {}
         }
         self.refresh();
         Ok(())

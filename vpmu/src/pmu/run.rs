@@ -9,6 +9,7 @@ use crate::ds::pebs::{MemoryInfo, Sample};
 use crate::ds::{Buffer, bts};
 use crate::registers::{PebsDataCfg, status};
 use crate::signal::{Signal, Signals};
+use crate::topdown;
 use crate::uarch::{DataSide, FetchSide, Predictor, Served};
 
 /// How many branches the predictor sees before those that stay in the LBR, if nothing else needs it.
@@ -47,6 +48,9 @@ impl Pmu {
             };
             *limit = cycles.min(*limit);
         }
+        if self.active.ibs {
+            demand.cycles = demand.cycles.min(self.ibs.limit());
+        }
         if self.active.bts != [false; 2] {
             let records = bts::records_until_threshold(guest, self.ds_area, !self.debugctl.btint());
             demand.cycles = demand.cycles.min(records.unwrap_or(u64::MAX));
@@ -70,7 +74,7 @@ impl Pmu {
                 fetch_side.fetch_through(&branch, &mut tallies[usize::from(branch.from_user)]);
             }
         }
-        if active.bts != [false; 2] || active.lbr && active.misses {
+        if active.bts != [false; 2] || active.ibs || active.lbr && active.misses {
             self.predict_and_record(branches);
         } else if active.misses {
             self.predictor.get_or_insert_with(Predictor::new).resolve_all(branches, tallies);
@@ -100,7 +104,10 @@ impl Pmu {
 
     #[inline]
     pub(super) fn record(&mut self, branch: &Branch, missed: bool) {
-        let Active { lbr, bts, .. } = self.active;
+        let Active { lbr, bts, ibs, .. } = self.active;
+        if ibs && branch.kind != BranchKind::Interrupt {
+            self.ibs.last_branch = Some((*branch, missed));
+        }
         if lbr && branch.taken {
             self.lbr.record(branch, missed);
         }
@@ -171,6 +178,9 @@ impl Pmu {
         self.set_totals(rings);
         // A PMI may freeze what was traced.
         let was_traced = self.active.branches || self.active.accesses || self.active.arithmetic;
+        if self.active.ibs {
+            self.fetch_up_to(rings, last_ip);
+        }
         self.count(rings, None, last_ip, guest);
         if was_traced {
             self.tallies = Default::default();
@@ -190,10 +200,14 @@ impl Pmu {
         if self.active.arithmetic && !self.sees_arithmetic {
             self.note_unseen_arithmetic();
         }
+        if self.active.slot_kinds {
+            let width = self.config.model().spec().slots;
+            self.tallies.iter_mut().for_each(|tally| topdown::divide(tally, width));
+        }
         if self.active.metrics {
             let counted = self.counters[SLOTS_COUNTER.index()].program.rings;
             for (tally, _) in self.tallies.iter().zip(counted).filter(|(_, counted)| *counted) {
-                self.metrics.add(tally, self.config.model().spec().slots);
+                self.metrics.add(tally);
             }
         }
 
@@ -211,6 +225,9 @@ impl Pmu {
             } else {
                 self.overflow(id, excess);
             }
+        }
+        if self.active.ibs {
+            self.count_ibs(last, last_ip, guest);
         }
         if pmi || overflow_interrupts && self.skid.start(self.config.skid()) {
             self.raise_pmi();

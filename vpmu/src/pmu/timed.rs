@@ -21,7 +21,7 @@ impl Pmu {
     /// [`Self::demand`], for the CPU by its own cycles, and for the model.
     pub fn timed_demand(&self, guest: &mut impl Guest) -> (Demand, Budget) {
         let (active, slots) = (&self.active, self.config.model().spec().slots);
-        let describes_branches = active.lbr || active.bts != [false; 2];
+        let describes_branches = active.lbr || active.ibs || active.bts != [false; 2];
         let branches = describes_branches || active.branch_kinds;
         let mut budget = Budget {
             describes_branches,
@@ -29,6 +29,9 @@ impl Pmu {
             slow_above: self.pebs_load_latency,
             ..Budget::NONE
         };
+        if active.ibs && self.ibs.counts_cycles() {
+            budget.cycles = self.ibs.until_op().unwrap_or(u64::MAX);
+        }
         let mut by_instruction = 0;
         for id in counters_in(active.counters) {
             let counter = &self.counters[id.index()];

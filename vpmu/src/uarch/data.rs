@@ -51,7 +51,7 @@ pub struct Served {
 }
 
 #[inline]
-fn latency(level: Level, translation: Translation) -> u64 {
+pub fn latency(level: Level, translation: Translation) -> u64 {
     let data = match level {
         Level::L1 => 4,
         Level::L2 => 12,

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use vpmu::{Config, MSR_RANGES, Model, Pmu};
+use vpmu::{Config, MSR_RANGES, Model};
 
 use crate::rig::*;
 
@@ -46,10 +46,12 @@ fn a_model_has_only_its_own_fields() {
 
 #[test]
 fn every_bit_that_a_control_register_takes_is_in_one_field() {
-    for model in INTEL {
-        let pmu = Pmu::new(&Config::new(model));
+    for model in Model::all() {
+        let pmu = Rig::new(model).pmu;
         let controls = [PERFEVTSEL0, DEBUGCTL, FIXED_CTR_CTRL, GLOBAL_CTRL, GLOBAL_STATUS_RESET];
-        for msr in controls.into_iter().chain([PEBS_ENABLE, 0x1A6, 0x1C8, 0x3F2, 0x3F6, 0x3F7]) {
+        let others = [PEBS_ENABLE, 0x1A6, 0x1C8, 0x3F2, 0x3F6, 0x3F7];
+        let amds = [0xC000_010E, AMD_DBG_EXTN_CFG, IBS_FETCH_CTL, IBS_OP_CTL];
+        for msr in [&controls[..], &others, &amds].concat() {
             for bit in (0..64).filter(|bit| pmu.check_write(msr, 1 << bit).is_ok()) {
                 let fields = pmu.config().decode(msr, 1 << bit).unwrap().fields();
                 let set = fields.filter(|&(_, value)| value != 0).count();
@@ -64,7 +66,7 @@ fn every_msr_has_a_name_of_its_own() {
     for model in Model::all() {
         let mut names = HashSet::new();
         let all = MSR_RANGES.iter().cloned().flatten();
-        for decoded in all.filter_map(|msr| Config::new(model).decode(msr, 0)) {
+        for decoded in all.filter_map(|msr| Config::new(model).with_ibs().decode(msr, 0)) {
             assert!(names.insert(decoded.name().to_string()), "{decoded} on {model}");
         }
     }

@@ -54,6 +54,16 @@ fn amds_extended_event_bits_choose_another_event() {
 }
 
 #[test]
+fn slots_that_retire_nothing_are_the_back_ends_and_take_no_cmask() {
+    const BACKEND_STALLS: u64 = 1 << 32 | 0x1EA0 | ON;
+    let program = [NOP, Instruction { cycles: 3, ..NOP }];
+    assert_eq!(count(Model::Zen4, BACKEND_STALLS, program), 6 * 4 - 2);
+    let mut rig = Rig::new(Model::Zen4);
+    rig.select(0, BACKEND_STALLS | CMASK);
+    assert!(rig.notices()[0].contains("not supported"));
+}
+
+#[test]
 fn trying_every_event_gives_few_notices() {
     let mut rig = Rig::new(Model::Skylake);
     (0..0x1000).for_each(|code| rig.select(0, code | ON));
@@ -76,7 +86,7 @@ fn no_model_lists_an_encoding_twice() {
 fn manual_tables() -> String {
     use Model::*;
     let mut text = String::new();
-    for models in [&[Haswell, Skylake, Icelake][..], &[Nehalem], &[Core2], &[Zen2]] {
+    for models in [&[Haswell, Skylake, Icelake][..], &[Nehalem], &[Core2], &[Zen2, Zen4]] {
         let mut rows = BTreeMap::new();
         for (column, model) in models.iter().enumerate() {
             let timed = timed_events(*model).map(|event| (event, true));

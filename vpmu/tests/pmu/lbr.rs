@@ -154,3 +154,19 @@ fn the_last_exception_record_is_the_branch_before_an_interrupt() {
     rig.run([branch(Jump, 1, 2), branch(Interrupt, 2, KERNEL), branch(Jump, KERNEL, KERNEL)]);
     assert_eq!([rig.read(0x1DD), rig.read(0x1DE)], [1, 2]);
 }
+
+#[test]
+fn amds_stack_has_its_own_switch_and_filter_and_goes_by_age() {
+    let mut rig = recording(Model::Zen4);
+    let stack = |rig: &Rig| [0, 1, 2, 3, 4, 5].map(|n| rig.read(0xC001_0300 + n));
+    let program =
+        [branch(Jump, KERNEL, KERNEL), branch(Call, 1, 2), branch(Return, 0x1000, 0x2000)];
+    rig.run(program);
+    assert_eq!(stack(&rig), [0; 6]);
+    rig.write(0xC000_010E, 1 << 3);
+    rig.write(AMD_DBG_EXTN_CFG, 1 << 6);
+    rig.run(program);
+    let (mispredicted, valid) = (1 << 63, 1 << 63);
+    let jump = [0x7FFF_FFFF_8100_0000, 0x9FFF_FFFF_8100_0000];
+    assert_eq!(stack(&rig), [mispredicted | 0x1000, valid | 0x2000, jump[0], jump[1], 0, 0]);
+}

@@ -7,6 +7,7 @@ mod bts;
 mod counting;
 mod decoding;
 mod events;
+mod ibs;
 mod lbr;
 mod modelled;
 mod pair;

@@ -1,6 +1,6 @@
 //! The PMU and the naive reference, given the same steps and compared after each.
 
-use vpmu::{Activity, Config, CounterId, Model};
+use vpmu::{Activity, Config, CounterId, Model, Vendor};
 
 use crate::reference::{Buffer, Counter, Event, Reference};
 use crate::rig::*;
@@ -37,6 +37,12 @@ pub enum Step {
     DebugCtl(u64),
     /// Empties both buffers, and gives each a size and a threshold in records.
     Drain([usize; 4]),
+    /// Starts a period of IBS, of so many sixteens.
+    SampleOps {
+        period: u64,
+        counts_cycles: bool,
+    },
+    SampleFetches(u64),
 }
 
 fn encodings(model: Model) -> Vec<(u64, Event)> {
@@ -45,7 +51,7 @@ fn encodings(model: Model) -> Vec<(u64, Event)> {
     let since_haswell = [(0x02C4, Calls), (0x10C4, NotTaken), (0x81D0, Loads)];
     let since_skylake = [(0x15C7, FpArith(0x15)), (0xFFC7, FpArith(0xFF))];
     match model {
-        Model::Zen2 => {
+        Model::Zen2 | Model::Zen4 => {
             let basic =
                 [(0x76, Cycles), (0xC0, Instructions), (0xC2, Branches), (0x40, LoadsAndStores)];
             [&basic[..], &[(0xFF03, Flops(0xFF)), (0x0503, Flops(0x05))]].concat()
@@ -66,7 +72,10 @@ struct Facts {
     /// Which fields of a record hold the eventing IP, the next IP and the counter's bit.
     pebs_fields: [Option<usize>; 3],
     lbr_depth: u32,
+    /// The MSR of the first target.
     lbr_to: u32,
+    /// The global status and control, and the MSR that clears the status.
+    global: Option<[u32; 3]>,
 }
 
 impl Facts {
@@ -79,9 +88,15 @@ impl Facts {
             Model::Haswell => (3, 0xF, 192, whole, 16, 0x6C0),
             Model::Skylake => (3, 0xF, 200, whole, 32, 0x6C0),
             Model::Icelake => (4, 0xF_0000_00FF, 32, [Some(1), None, Some(2)], 32, 0x6C0),
+            Model::Zen4 => (0, 0, 8, [None; 3], 16, 0xC001_0301),
             _ => (0, 0, 8, [None; 3], 0, 0),
         };
-        Self { fixed_counters, pebs_counters, pebs_size, pebs_fields, lbr_depth, lbr_to }
+        let global = match model {
+            Model::Zen2 => None,
+            Model::Zen4 => Some([0, 1, 2].map(|n| AMD_GLOBAL_STATUS + n)),
+            _ => Some([GLOBAL_STATUS, GLOBAL_CTRL, GLOBAL_STATUS_RESET]),
+        };
+        Self { fixed_counters, pebs_counters, pebs_size, pebs_fields, lbr_depth, lbr_to, global }
     }
 }
 
@@ -112,6 +127,8 @@ impl Pair {
 
     pub fn apply(&mut self, step: &Step) {
         let Self { rig, naive, .. } = self;
+        let amd = naive.model.vendor() == Vendor::Amd;
+        let [_, global_control, status_reset] = self.facts.global.unwrap_or_default();
         let counter_bits: u64 = naive.counters.iter().map(|counter| counter.bit).sum();
         match *step {
             Step::Run(ref program) => {
@@ -143,7 +160,18 @@ impl Pair {
             Step::Preset { counter, value, reset, legacy } => {
                 self.preset(counter, value, reset, legacy)
             }
-            _ if naive.model == Model::Zen2 => {}
+            Step::SampleOps { .. } | Step::SampleFetches(_) if !amd => {}
+            Step::SampleOps { period, counts_cycles } => {
+                let mode = if counts_cycles { 0 } else { IBS_OP_CNT_CTL };
+                rig.write(IBS_OP_CTL, IBS_OP_EN | mode | period);
+                (naive.ibs_op.left, naive.ibs_op.counts_cycles) = (16 * period, counts_cycles);
+            }
+            Step::SampleFetches(period) => {
+                rig.write(IBS_FETCH_CTL, IBS_FETCH_EN | period);
+                naive.ibs_fetch.left = 16 * period;
+            }
+            _ if self.facts.global.is_none() => {}
+            Step::FixedControl(_) | Step::PebsEnable(_) | Step::Drain(_) if amd => {}
             Step::FixedControl(bits) => {
                 let fixed = &mut naive.counters[self.general as usize..];
                 rig.write(FIXED_CTR_CTRL, bits & !ANY_THREAD & ((1 << (4 * fixed.len())) - 1));
@@ -154,16 +182,21 @@ impl Pair {
             }
             Step::GlobalControl(bits) => {
                 naive.global_control = bits & counter_bits;
-                rig.write(GLOBAL_CTRL, naive.global_control);
+                rig.write(global_control, naive.global_control);
             }
             Step::Acknowledge(bits) => {
-                rig.write(GLOBAL_STATUS_RESET, bits & naive.status);
+                rig.write(status_reset, bits & naive.status);
                 naive.status &= !bits;
                 naive.pmi_due = naive.pmi_due.filter(|_| naive.status != 0);
             }
             Step::PebsEnable(bits) => {
                 naive.pebs_enable = bits & counter_bits & self.facts.pebs_counters;
                 rig.write(PEBS_ENABLE, naive.pebs_enable);
+            }
+            Step::DebugCtl(bits) if amd => {
+                naive.debugctl = bits & 0x1801;
+                rig.write(DEBUGCTL, naive.debugctl);
+                rig.write(AMD_DBG_EXTN_CFG, (bits & 1) << 6);
             }
             Step::DebugCtl(bits) => {
                 rig.write(DEBUGCTL, bits);
@@ -196,7 +229,7 @@ impl Pair {
         let legacy = legacy || !self.rig.pmu.config().full_width_writes();
         let (msr, slot, kept) = match self.id(number) {
             CounterId::Fixed(n) => (FIXED_CTR0 + u32::from(n), 8 + n, value),
-            CounterId::General(n) if self.naive.model == Model::Zen2 => {
+            CounterId::General(n) if self.naive.model.vendor() == Vendor::Amd => {
                 (AMD_CTR0 + 2 * u32::from(n), n, value)
             }
             CounterId::General(n) if legacy => (PMC0 + u32::from(n), n, value as i32 as u64),
@@ -213,6 +246,7 @@ impl Pair {
         rig.pmis.extend(rig.pmu.take_pmi().then_some(rig.retired));
         assert_eq!(rig.pmis, naive.pmis);
         assert_eq!(rig.pmu.is_skidding(), naive.pmi_due.is_some());
+        assert_eq!(rig.ibs_interrupts, naive.ibs_interrupts);
         // The log must account for every overflow and record since the last comparison.
         while let Some(activity) = rig.pmu.take_activity() {
             let (buffer, records) = match activity {
@@ -222,6 +256,15 @@ impl Pair {
                 }
                 Activity::Bts(records) => (&mut naive.bts, records),
                 Activity::Pebs { records, .. } => (&mut naive.pebs, records),
+                Activity::IbsOp(ip) => {
+                    assert_eq!([ip, rig.read(IBS_OP_CTL + 1)], [naive.ibs_op.samples.remove(0); 2]);
+                    continue;
+                }
+                Activity::IbsFetch(ip) => {
+                    let expected = naive.ibs_fetch.samples.remove(0);
+                    assert_eq!([ip, rig.read(IBS_FETCH_CTL + 1)], [expected; 2]);
+                    continue;
+                }
                 _ => continue,
             };
             buffer.written -= records.written;
@@ -229,13 +272,12 @@ impl Pair {
         }
         let Reference { overflows, bts, pebs, .. } = naive;
         assert_eq!([*overflows, bts.written, bts.lost, pebs.written, pebs.lost], [0; 5]);
+        assert!(naive.ibs_op.samples.is_empty() && naive.ibs_fetch.samples.is_empty());
         for (counter, ecx) in naive.counters.iter().zip((0..*general).chain(0x4000_0000..)) {
             assert_eq!(rig.counter(ecx), counter.value, "{counter:x?}");
         }
-        if naive.model == Model::Zen2 {
-            return;
-        }
-        let registers = [GLOBAL_STATUS, GLOBAL_CTRL, DEBUGCTL].map(|msr| rig.read(msr));
+        let Some([status, control, _]) = facts.global else { return };
+        let registers = [status, control, DEBUGCTL].map(|msr| rig.read(msr));
         assert_eq!(registers, [naive.status, naive.global_control, naive.debugctl]);
         for (expected, area, size, fields) in [
             (&naive.bts.records, BTS_FIELDS, 24, [Some(0), Some(1), None]),
@@ -249,10 +291,22 @@ impl Pair {
                 }
             }
         }
-        let depth = facts.lbr_depth;
-        assert_eq!(rig.read(0x1C9), naive.lbr_targets.len() as u64 % u64::from(depth));
-        for (n, &target) in naive.lbr_targets.iter().enumerate().rev().take(depth as usize) {
-            assert_eq!(rig.read(facts.lbr_to + (n as u32 + 1) % depth), target);
+        self.compare_lbrs();
+    }
+
+    fn compare_lbrs(&self) {
+        const AMD_VALID: u64 = 1 << 63;
+        let Self { rig, naive, facts: Facts { lbr_depth: depth, lbr_to, .. }, .. } = self;
+        let entries = naive.lbr_targets.len() as u32;
+        for (age, &target) in (0..*depth).zip(naive.lbr_targets.iter().rev()) {
+            let found = match naive.model {
+                Model::Zen4 => rig.read(lbr_to + 2 * age) ^ AMD_VALID,
+                _ => rig.read(lbr_to + (entries - age) % depth),
+            };
+            assert_eq!(found, target);
+        }
+        if let Ok(tos) = rig.pmu.read_msr(0x1C9) {
+            assert_eq!(tos, u64::from(entries % depth));
         }
     }
 }

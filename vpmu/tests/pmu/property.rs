@@ -72,6 +72,9 @@ fn step() -> impl Strategy<Value = Step> {
         1 => any::<u64>().prop_map(Step::PebsEnable),
         1 => (mostly_set(), any::<u64>()).prop_map(|(a, b)| Step::DebugCtl(a & 0x1C1 | a & b & 0x1E00)),
         1 => [0_usize..30, 0..32, 0..30, 0..32].prop_map(Step::Drain),
+        1 => (0_u64..8, any::<bool>())
+            .prop_map(|(period, counts_cycles)| Step::SampleOps { period, counts_cycles }),
+        1 => (0_u64..8).prop_map(Step::SampleFetches),
     ]
 }
 

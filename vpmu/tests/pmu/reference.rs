@@ -129,6 +129,28 @@ impl Buffer {
     }
 }
 
+/// One of the two units of IBS.
+#[derive(Clone, Debug, Default)]
+pub struct Sampler {
+    /// The events to go, or 0 while it is off or holds a sample.
+    pub left: u64,
+    pub counts_cycles: bool,
+    /// The addresses that it has sampled.
+    pub samples: Vec<u64>,
+}
+
+impl Sampler {
+    /// Returns whether it samples the instruction.
+    fn see(&mut self, instruction: &Instruction) -> bool {
+        let before = self.samples.len();
+        for _ in 0..if self.counts_cycles { instruction.cycles } else { 1 } {
+            self.samples.extend((self.left == 1).then_some(instruction.ip));
+            self.left = self.left.saturating_sub(1);
+        }
+        self.samples.len() != before
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Reference {
     pub model: Model,
@@ -137,6 +159,7 @@ pub struct Reference {
     pub global_control: u64,
     pub status: u64,
     pub pebs_enable: u64,
+    /// Its lowest bit stands for whichever turns the model's LBR on.
     pub debugctl: u64,
     /// Records of the eventing IP, the next IP and the counter's bit.
     pub pebs: Buffer,
@@ -149,11 +172,17 @@ pub struct Reference {
     pub retired: u64,
     pub overflows: u64,
     pub pmis: Vec<u64>,
+    pub ibs_op: Sampler,
+    pub ibs_fetch: Sampler,
+    pub ibs_interrupts: Vec<u64>,
 }
 
 impl Reference {
     pub fn retire(&mut self, instruction: &Instruction) {
         self.retired += 1;
+        if self.ibs_op.see(instruction) | self.ibs_fetch.see(instruction) {
+            self.ibs_interrupts.push(self.retired);
+        }
         if self.record_branch(instruction) {
             self.pmi_due = Some(self.retired);
         }

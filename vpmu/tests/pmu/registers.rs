@@ -21,6 +21,8 @@ fn each_model_enumerates_its_pmu() {
     let zen2 = Config::new(Model::Zen2);
     assert_eq!([zen2.cpuid(1), zen2.cpuid(0xA)], [[0; 4]; 2]);
     assert_eq!(zen2.cpuid(0x8000_0001), [0, 0, 1 << 23, 0]);
+    assert_eq!(zen2.cpuid(0x8000_0022), [0; 4]);
+    assert_eq!(Config::new(Model::Zen4).cpuid(0x8000_0022), [7, 0x106, 0, 0]);
 }
 
 #[test]
@@ -66,13 +68,13 @@ fn only_settings_that_upset_linux_have_a_warning() {
 fn models_are_found_by_name_in_any_case() {
     assert_eq!("IceLake".parse(), Ok(Model::Icelake));
     let error = "p4".parse::<Model>().unwrap_err().to_string();
-    assert!(error.contains("'p4'") && error.ends_with("skylake, icelake, zen2"), "{error}");
+    assert!(error.contains("'p4'") && error.contains("skylake, icelake, zen2, zen4"), "{error}");
 }
 
 #[test]
 fn the_msr_ranges_cover_every_register_and_nothing_unused() {
     let rigs = Vec::from_iter(Model::all().map(Rig::new));
-    for msr in (0..0x2000).chain(0xC001_0000..0xC001_2000) {
+    for msr in (0..0x2000).chain(0xC000_0000..0xC000_0400).chain(0xC001_0000..0xC001_2000) {
         let listed = MSR_RANGES.iter().any(|range| range.contains(&msr));
         assert_eq!(rigs.iter().any(|rig| rig.pmu.read_msr(msr).is_ok()), listed, "{msr:#x}");
         assert!(rigs.iter().all(|rig| (rig.pmu.read_msr(msr) == Err(NotOurs)) != listed));
@@ -81,13 +83,17 @@ fn the_msr_ranges_cover_every_register_and_nothing_unused() {
 
 #[test]
 fn a_register_that_the_model_lacks_faults() {
-    let lacking: [(Model, &[u32]); 6] = [
+    let lacking: [(Model, &[u32]); _] = [
         (Model::Core2, &[PMC0 + 2, A_PMC0, 0x1C8, 0x680, 0x1A6, 0x3F6, AMD_CTL0]),
         (Model::Nehalem, &[0x40, 0x690, 0x1A7, A_PMC0, 0x391]),
         (Model::Haswell, &[0xDC0, 0x3F7, 0x392]),
         (Model::Skylake, &[PERFEVTSEL0 + 4, FIXED_CTR0 + 3, 0x329, 0x3F2]),
         (Model::Icelake, &[0x40, 0xC001_0000]),
-        (Model::Zen2, &[PMC0, GLOBAL_CTRL, 0x345, DS_AREA, 0x680]),
+        (
+            Model::Zen2,
+            &[PMC0, GLOBAL_CTRL, 0x345, DS_AREA, 0x680, AMD_GLOBAL_STATUS, AMD_DBG_EXTN_CFG],
+        ),
+        (Model::Zen4, &[GLOBAL_STATUS, 0x1C8, 0x1C9, 0x1DD]),
     ];
     for (model, msrs) in lacking {
         let mut pmu = Rig::new(model).pmu;
@@ -119,6 +125,10 @@ fn exactly_the_reserved_bits_fault() {
         (Model::Icelake, GLOBAL_CTRL, 0x1_000F_0000_00FF),
         (Model::Icelake, 0x3F2, 0xFF00_000F),
         (Model::Zen2, DEBUGCTL, 0x3F),
+        (Model::Zen4, DEBUGCTL, 0x183F),
+        (Model::Zen4, 0xC000_010E, 0x1FF),
+        (Model::Zen4, AMD_DBG_EXTN_CFG, 0x40),
+        (Model::Zen4, 0xC001_103A, 0),
     ];
     for (model, msr, bits) in writable {
         let pmu = Rig::new(model).pmu;
@@ -155,6 +165,18 @@ fn amd_aliases_its_first_four_counters_and_drops_excess_bits() {
     rig.write(0xC001_0003, !EN);
     assert_eq!(rig.read(AMD_CTR0 + 6), 0xFFFF_FFFF_FFFF);
     assert_eq!(rig.read(AMD_CTL0 + 6), 0x30F_FF97_FFFF);
+}
+
+#[test]
+fn amds_global_registers_drop_excess_bits_too() {
+    let [status, control, clear, set] = [0, 1, 2, 3].map(|n| AMD_GLOBAL_STATUS + n);
+    let mut rig = Rig::new(Model::Zen4);
+    rig.write(control, u64::MAX);
+    rig.write(set, u64::MAX);
+    assert_eq!([rig.read(control), rig.read(status)], [0x3F, 3 << 58 | 0x3F]);
+    rig.write(clear, !2);
+    rig.write(status, 1);
+    assert_eq!(rig.read(status), 2);
 }
 
 #[test]

@@ -3,8 +3,8 @@
 use std::iter::once;
 
 use vpmu::{
-    Access, AccessKind, Arithmetic, Branch, BranchKind, Config, Counts, Demand, Guest, Model,
-    Operation, Pmu, Precision, Registers, Unmapped, Width,
+    Access, AccessKind, Arithmetic, Branch, BranchKind, Config, Context, Counts, Demand, Guest,
+    Model, Operation, Pmu, Precision, Registers, Unmapped, Vendor, Width,
 };
 
 pub const PMC0: u32 = 0xC1;
@@ -20,6 +20,10 @@ pub const A_PMC0: u32 = 0x4C1;
 pub const DS_AREA: u32 = 0x600;
 pub const AMD_CTL0: u32 = 0xC001_0200;
 pub const AMD_CTR0: u32 = 0xC001_0201;
+pub const AMD_DBG_EXTN_CFG: u32 = 0xC000_010F;
+pub const AMD_GLOBAL_STATUS: u32 = 0xC000_0300;
+pub const IBS_FETCH_CTL: u32 = 0xC001_1030;
+pub const IBS_OP_CTL: u32 = 0xC001_1033;
 
 pub const USR: u64 = 1 << 16;
 pub const OS: u64 = 1 << 17;
@@ -30,6 +34,9 @@ pub const INV: u64 = 1 << 23;
 pub const CMASK: u64 = 1 << 24;
 pub const ON: u64 = EN | OS | USR;
 pub const OVF_BUF: u64 = 1 << 62;
+pub const IBS_FETCH_EN: u64 = 1 << 48;
+pub const IBS_OP_EN: u64 = 1 << 17;
+pub const IBS_OP_CNT_CTL: u64 = 1 << 19;
 
 pub const INTEL: [Model; 5] =
     [Model::Core2, Model::Nehalem, Model::Haswell, Model::Skylake, Model::Icelake];
@@ -43,9 +50,13 @@ pub const BTS_BUFFER: u64 = AREA + 0x1000;
 pub const PEBS_BUFFER: u64 = AREA + 0x2000;
 pub const MEMORY_END: u64 = AREA + 0x4000;
 
+/// A linear address differs from its physical one in this bit.
+pub const MAPPING: u64 = 1 << 40;
+
 pub struct Machine {
     memory: Vec<u8>,
     pub registers: Registers,
+    pub context: Context,
 }
 
 impl Machine {
@@ -85,6 +96,14 @@ impl Guest for Machine {
 
     fn registers(&mut self) -> Registers {
         self.registers
+    }
+
+    fn context(&mut self) -> Context {
+        self.context
+    }
+
+    fn translate(&mut self, linear: u64) -> Result<u64, Unmapped> {
+        Ok(linear ^ MAPPING)
     }
 }
 
@@ -153,6 +172,8 @@ pub struct Rig {
     pub retired: u64,
     /// The value of `retired` at each PMI.
     pub pmis: Vec<u64>,
+    /// And at each interrupt of IBS.
+    pub ibs_interrupts: Vec<u64>,
 }
 
 impl Rig {
@@ -160,11 +181,19 @@ impl Rig {
         Self::with(Config::new(model))
     }
 
+    /// With all the units that the model has.
     pub fn with(config: Config) -> Self {
+        let config = config.with_ibs();
         let memory = vec![0; (MEMORY_END - AREA) as usize];
         let registers = Registers { code_64: true, ..Registers::default() };
-        let machine = Machine { memory, registers };
-        Self { pmu: Pmu::new(&config), machine, retired: 0, pmis: Vec::new() }
+        let machine = Machine { memory, registers, context: Context::default() };
+        Self {
+            pmu: Pmu::new(&config),
+            machine,
+            retired: 0,
+            pmis: Vec::new(),
+            ibs_interrupts: Vec::new(),
+        }
     }
 
     #[track_caller]
@@ -179,7 +208,7 @@ impl Rig {
 
     /// Sets general counter `number` to `select`, on either vendor.
     pub fn select(&mut self, number: u32, select: u64) {
-        let amd = self.pmu.config().model() == Model::Zen2;
+        let amd = self.pmu.config().model().vendor() == Vendor::Amd;
         self.write(if amd { AMD_CTL0 + 2 * number } else { PERFEVTSEL0 + number }, select);
     }
 
@@ -218,6 +247,9 @@ impl Rig {
             if self.pmu.take_pmi() {
                 self.pmis.push(self.retired);
             }
+            if self.pmu.take_ibs_interrupt() {
+                self.ibs_interrupts.push(self.retired);
+            }
         }
     }
 
@@ -229,6 +261,8 @@ impl Rig {
         self.machine.registers.rip = to;
         if kind != Some(BranchKind::Interrupt) {
             self.retired += 1;
+            self.machine.context.loaded = load.is_some();
+            self.machine.context.stored = store.is_some();
             self.machine.registers.tsc += cycles;
             counts.cycles += cycles;
             counts.instructions += 1;

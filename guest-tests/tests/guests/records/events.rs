@@ -13,7 +13,7 @@ pub fn checks(model: &'static str) -> Vec<Check> {
     checks.extend(match model {
         "core2" => checks![a_count_folds_through_a_31_bit_period],
         "icelake" => checks![topdown_shares_add_up],
-        "zen2" => checks![sampling_goes_on_after_the_first_pmi],
+        "zen2" | "zen4" => checks![sampling_goes_on_after_the_first_pmi],
         _ => Vec::new(),
     });
     checks
@@ -57,7 +57,7 @@ fn rrs_ticks_are_exact(guest: &mut Guest, model: &str) -> Result {
     let event = match model {
         "core2" => "r8b:u",
         "icelake" => "r11c4:u",
-        "zen2" => "rd1:u",
+        "zen2" | "zen4" => "rd1:u",
         _ => "r1c4:u",
     };
     let program = the_loop(guest, LAPS)?;

@@ -9,15 +9,16 @@ use super::recording::{Recording, assert_same};
 pub fn checks(model: &str) -> Vec<Check> {
     // On icelake a precise event has its stack in the PEBS record.
     let (depth, event) = match model {
+        "zen2" => return Vec::new(),
         "core2" => (4, "instructions:u"),
-        "nehalem" | "haswell" => (16, "instructions:u"),
+        "nehalem" | "haswell" | "zen4" => (16, "instructions:u"),
         "skylake" => (32, "instructions:u"),
         _ => (32, "instructions:upp"),
     };
     let mut checks = vec![Check::new("each_stack_is_the_newest_branches", move |guest| {
         each_stack_is_the_newest_branches(guest, depth, event)
     })];
-    if !matches!(model, "core2" | "nehalem") {
+    if !matches!(model, "core2" | "nehalem" | "zen4") {
         checks.extend(checks![each_call_graph_is_the_true_chain]);
     }
     checks

@@ -4,16 +4,16 @@ use guest_tests::{Check, Guest, Program, Result, checks};
 
 use super::recording::{self, Recording, Sample, assert_same};
 
-const LINE: u64 = 64;
+pub const LINE: u64 = 64;
 const PAGE: u64 = 4096;
 /// Half the smallest first-level cache, and twice the largest last level.
-const SMALL: u64 = 16 << 10;
+pub const SMALL: u64 = 16 << 10;
 const LARGE: u64 = 16 << 20;
 const LOADS: u64 = 2 * LARGE / LINE;
 const PERIOD: u64 = 1009;
 
 /// Levels in a sample's `data_src`.
-const FROM_L1: u64 = 1 << 8;
+pub const FROM_L1: u64 = 1 << 8;
 const FROM_RAM: u64 = 1 << 12;
 
 pub fn checks(model: &str) -> Vec<Check> {

@@ -1,7 +1,8 @@
-//! PEBS, BTS, the LBR and the events of each model, on bare metal and under Debian's perf.
+//! PEBS, BTS, the LBR, IBS and the events of each model, on bare metal and under Debian's perf.
 
 mod bts;
 mod events;
+mod ibs;
 mod lbr;
 mod maze;
 mod memory;
@@ -17,9 +18,15 @@ pub fn register(suite: &mut Suite) {
         let setup = Setup::soft(Kernel::V6_12).options(&format!("--cpu {model}"));
         suite.boot(&format!("records/{model}"), setup, checks(model));
     }
+    for model in ["zen4"] {
+        let setup = Setup::soft(Kernel::LATEST).options(&format!("--cpu {model}"));
+        suite.boot(&format!("records/latest/{model}"), setup, checks(model));
+    }
+    let timed = Setup::soft(Kernel::V6_12).options("--cpu zen4 --timing auto");
+    suite.boot("records/timed/zen4", timed, ibs::checks());
     suite.boot("records/linux-6.1", Setup::soft(Kernel::V6_1), bts_and_pebs_checks("skylake"));
 
-    for model in MODELS.into_iter().filter(|&model| model != "zen2") {
+    for model in MODELS.into_iter().filter(|&model| !is_amd(model)) {
         for engine in Engine::BOTH {
             suite.test(format!("records/bare/{engine}/{model}"), move || {
                 let vmm = Vmm::bare_metal(engine, Some("records"))?;
@@ -33,14 +40,19 @@ pub fn register(suite: &mut Suite) {
     }
 }
 
+fn is_amd(model: &str) -> bool {
+    model.starts_with("zen")
+}
+
 /// The checks of BTS and PEBS, for an Intel model on either engine.
 pub fn bts_and_pebs_checks(model: &'static str) -> Vec<Check> {
     [bts::checks(model), pebs::checks(model), closing_checks(model)].concat()
 }
 
 fn checks(model: &'static str) -> Vec<Check> {
-    if model == "zen2" {
-        return [events::checks(model), closing_checks(model)].concat();
+    if is_amd(model) {
+        return [events::checks(model), lbr::checks(model), ibs::checks(), closing_checks(model)]
+            .concat();
     }
     [events::checks(model), lbr::checks(model), memory::checks(model), bts_and_pebs_checks(model)]
         .concat()
@@ -61,12 +73,14 @@ fn linux_finds_the_model(guest: &mut Guest, model: &str) -> Result {
         "haswell" => &["PEBS fmt2+", "Haswell events", "16-deep LBR", "full-width"],
         "skylake" => &["PEBS fmt3+", "Skylake events", "32-deep LBR", "full-width"],
         "icelake" => &["PEBS fmt4+-baseline", "Icelake events", "32-deep LBR", "full-width"],
+        "zen4" => &["Fam17h+ 16-deep LBR, core perfctr", "AMD PMU driver"],
         _ => &["Fam17h+ core perfctr", "AMD PMU driver"],
     };
     let commands = ["dmesg | grep 'Performance Events'", "ls /sys/bus/event_source/devices"];
     let [line, devices] = guest.run_all(commands.map(String::from))?.map(|output| output.stdout());
     assert!(fragments.iter().all(|fragment| line.contains(fragment)), "{line}");
-    assert_eq!(devices.lines().any(|device| device == "intel_bts"), model != "zen2");
+    let has = |name| devices.lines().any(|device| device == name);
+    assert_eq!([!has("intel_bts"), has("ibs_op"), has("ibs_fetch")], [is_amd(model); 3]);
 
     let said = &guest.vmm_stderr;
     assert!(!said.contains("not supported") && !said.contains("were lost"), "{said}");

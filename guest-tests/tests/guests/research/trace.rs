@@ -19,6 +19,7 @@ pub fn register(suite: &mut Suite) {
         let name = |test| name(&format!("{engine}/{test}"));
         suite.test(name("accesses_are_decoded"), move || accesses_are_decoded(engine));
         suite.test(name("records_and_moves"), move || records_and_moves(engine));
+        suite.test(name("ibs_samples"), move || ibs_samples(engine));
         suite.test(name("complete_after_a_timeout"), move || complete_after_a_timeout(engine));
         suite.test(name("complete_with_a_full_pipe"), move || complete_with_a_full_pipe(engine));
     }
@@ -106,6 +107,19 @@ fn records_and_moves(engine: Engine) -> Result {
     if engine == Engine::Kvm {
         assert_eq!((moves.len() / 2) as f64, statistic(&output.stderr(), "moves back to KVM")?);
     }
+    Ok(())
+}
+
+/// The self-test samples three ops and then a fetch.
+fn ibs_samples(engine: Engine) -> Result {
+    let events = self_test(engine, "--cpu zen4 --append ibs")?;
+    let samples = named(&events, "IBS");
+    assert!(samples.iter().map(|sample| &sample["unit"]).eq(["op", "op", "op", "fetch"]));
+    let reads = named(&events, "RDMSR");
+    let addresses = reads.iter().filter(|read| read["register"] == "IBS_OP_RIP");
+    assert!(addresses.map(|read| &read["value"]).eq(samples[..3].iter().map(|it| &it["sampled"])));
+    assert!(named(&events, "APIC write").iter().any(|write| write["register"] == "EILVT0"));
+    assert_eq!(named(&events, "move").is_empty(), engine == Engine::Soft);
     Ok(())
 }
 

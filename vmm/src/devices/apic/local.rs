@@ -1,12 +1,13 @@
 //! A local APIC in xAPIC mode, after the Intel SDM's chapter on the APIC.
 //!
 //! IPIs arrive at once, so the ICR is never busy. Nothing is wired to LINT0, LINT1 or the thermal
-//! sensor. x2APIC mode and AMD's extended registers are left out.
+//! sensor. x2APIC mode is left out, and of AMD's extended registers all but the LVT's entries.
 
 use std::mem;
 
 use serde::{Deserialize, Serialize};
 use x86::apic::{CURRENT_COUNT, DFR, DIVIDE_CONFIGURATION, EOI, ESR, ICR_HIGH, ICR_LOW, ID};
+use x86::apic::{EXTENDED_FEATURES, EXTENDED_LVT};
 use x86::apic::{INITIAL_COUNT, IRR, ISR, LDR, PPR, SVR, Svr, TMR, TPR, VERSION};
 use x86::msr::ApicBase;
 
@@ -22,6 +23,10 @@ const LVT: u64 = x86::apic::LVT_TIMER;
 const LVT_TIMER: usize = 0;
 const LVT_PMI: usize = 2;
 const LVT_ERROR: usize = 5;
+/// The first of AMD's extended entries.
+const LVT_IBS: usize = LVT_WRITABLE.len();
+const EXTENDED_ENTRIES: usize = 4;
+const EXTENDED_LVT_END: u64 = EXTENDED_LVT + EXTENDED_ENTRIES as u64 * REGISTER_STRIDE;
 /// This many PMIs ahead of one waiting interrupt are a storm. It is half of what Linux lets
 /// through between two ticks at 1000 Hz, with the sample rate that our init sets.
 const STORM: u32 = 5000;
@@ -29,6 +34,7 @@ const STORM: u32 = 5000;
 const LVT_WRITABLE: [u32; 6] = [0x7_00FF, 0x1_07FF, 0x1_07FF, 0x1_A7FF, 0x1_A7FF, 0x1_00FF];
 
 const VERSION_VALUE: u32 = (LVT_WRITABLE.len() as u32 - 1) << 16 | 0x14;
+const VERSION_EXTENDED: u32 = 1 << 31;
 const ID_SHIFT: u32 = 24;
 const ICR_LOW_WRITABLE: u32 = 0x000C_CFFF;
 const DFR_FLAT: u32 = u32::MAX;
@@ -45,6 +51,15 @@ const CLASS: u8 = 0xF0;
 const BASE_BSP: u64 = ApicBase::BSP.0;
 const BASE_ENABLE: u64 = ApicBase::EN.0;
 const BASE_ADDRESS: u64 = ApicBase::ADDRESS.0;
+
+/// What sets one vendor's APIC apart.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct ApicKind {
+    /// Delivering a PMI masks LVTPC, as on Intel processors.
+    pub pmi_masks_lvt: bool,
+    /// It has AMD's extended LVT entries.
+    pub extended: bool,
+}
 
 /// A reserved bit of IA32_APIC_BASE was set, which raises #GP.
 #[derive(Debug, PartialEq, Eq)]
@@ -79,7 +94,7 @@ impl Vectors {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct LocalApic {
     cpu: u8,
-    pmi_masks_lvt: bool,
+    kind: ApicKind,
     base: u64,
     id: u8,
     tpr: u8,
@@ -93,7 +108,7 @@ pub struct LocalApic {
     /// Errors that the next write to the ESR makes visible.
     errors: u32,
     icr: [u32; 2],
-    lvt: [u32; LVT_WRITABLE.len()],
+    lvt: [u32; LVT_WRITABLE.len() + EXTENDED_ENTRIES],
     timer: Timer,
     /// LVTPC is masked because a PMI was delivered, and not because software asked.
     pmi_in_service: bool,
@@ -191,13 +206,24 @@ impl LocalApic {
             self.pmi_fate = Some(if hold { PmiFate::Held } else { PmiFate::Dropped });
             return;
         }
-        self.overtaking_pmis = self.overtaking_pmis.saturating_add(self.has_interrupt().into());
-        self.had_storm |= self.overtaking_pmis == STORM;
+        self.watch_for_storm();
         self.pmi_fate = Some(if self.raise(LVT_PMI) { PmiFate::Sent } else { PmiFate::Dropped });
-        if self.pmi_masks_lvt {
+        if self.kind.pmi_masks_lvt {
             self.lvt[LVT_PMI] |= MASKED;
             self.pmi_in_service = true;
         }
+    }
+
+    /// Signals a sample of IBS, which masks nothing.
+    pub fn raise_ibs(&mut self) {
+        if self.raise(LVT_IBS) {
+            self.watch_for_storm();
+        }
+    }
+
+    fn watch_for_storm(&mut self) {
+        self.overtaking_pmis = self.overtaking_pmis.saturating_add(self.has_interrupt().into());
+        self.had_storm |= self.overtaking_pmis == STORM;
     }
 
     /// Drops a held PMI, because the guest has acknowledged its cause.
@@ -212,8 +238,13 @@ impl LocalApic {
         self.pmi_fate.take()
     }
 
-    pub fn is_lvtpc(&self, address: u64) -> bool {
-        self.page().is_some_and(|page| address == page + LVT + LVT_PMI as u64 * REGISTER_STRIDE)
+    /// The name of the entry at `address`, if the PMU interrupts through it.
+    pub fn pmu_entry_at(&self, address: u64) -> Option<&'static str> {
+        match address.wrapping_sub(self.page()?) {
+            x86::apic::LVT_PERFORMANCE => Some("LVTPC"),
+            EXTENDED_LVT if self.kind.extended => Some("EILVT0"),
+            _ => None,
+        }
     }
 
     /// When the timer next interrupts.
@@ -225,9 +256,9 @@ impl LocalApic {
 /// What the board sees.
 impl LocalApic {
     /// As firmware leaves it: the boot processor's is enabled, and the others await start-up.
-    pub(super) fn new(cpu: u8, pmi_masks_lvt: bool) -> Self {
+    pub(super) fn new(cpu: u8, kind: ApicKind) -> Self {
         let base = LOCAL_APIC | BASE_ENABLE;
-        let mut apic = Self { cpu, id: cpu, pmi_masks_lvt, base, ..Self::default() };
+        let mut apic = Self { cpu, id: cpu, kind, base, ..Self::default() };
         apic.reset();
         if cpu == 0 {
             apic.base |= BASE_BSP;
@@ -261,6 +292,7 @@ impl LocalApic {
         self.advance(now);
         match offset {
             ID => u32::from(self.id) << ID_SHIFT,
+            VERSION if self.kind.extended => VERSION_VALUE | VERSION_EXTENDED,
             VERSION => VERSION_VALUE,
             TPR => self.tpr.into(),
             PPR => self.ppr().into(),
@@ -277,6 +309,9 @@ impl LocalApic {
             INITIAL_COUNT => self.timer.initial_count(),
             CURRENT_COUNT => self.timer.current_count(now),
             DIVIDE_CONFIGURATION => self.timer.divide_configuration(),
+            _ if !self.kind.extended => 0,
+            EXTENDED_FEATURES => (EXTENDED_ENTRIES as u32) << 16,
+            EXTENDED_LVT..EXTENDED_LVT_END => self.lvt[LVT_IBS + index(offset, EXTENDED_LVT)],
             _ => 0,
         }
     }
@@ -301,6 +336,9 @@ impl LocalApic {
             LVT..INITIAL_COUNT => self.write_lvt(index(offset, LVT), value),
             INITIAL_COUNT => self.timer.set_initial_count(now, value),
             DIVIDE_CONFIGURATION => self.timer.set_divide_configuration(now, value),
+            EXTENDED_LVT..EXTENDED_LVT_END if self.kind.extended => {
+                self.write_lvt(LVT_IBS + index(offset, EXTENDED_LVT), value);
+            }
             _ => {}
         }
         None
@@ -350,7 +388,7 @@ impl LocalApic {
     fn reset(&mut self) {
         *self = Self {
             cpu: self.cpu,
-            pmi_masks_lvt: self.pmi_masks_lvt,
+            kind: self.kind,
             base: self.base,
             id: self.id,
             dfr: DFR_FLAT,
@@ -389,7 +427,8 @@ impl LocalApic {
     }
 
     fn write_lvt(&mut self, entry: usize, value: u32) {
-        self.lvt[entry] = value & LVT_WRITABLE[entry] | if self.enabled() { 0 } else { MASKED };
+        let writable = LVT_WRITABLE[if entry < LVT_IBS { entry } else { LVT_PMI }];
+        self.lvt[entry] = value & writable | if self.enabled() { 0 } else { MASKED };
         if entry == LVT_TIMER {
             self.timer.set_mode(value);
         } else if entry == LVT_PMI {

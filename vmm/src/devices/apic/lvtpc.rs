@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The entry's value.
+/// The entry's value, or that of an extended entry.
 #[derive(Clone, Copy)]
 pub struct Lvtpc(pub u32);
 

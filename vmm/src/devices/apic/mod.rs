@@ -10,7 +10,7 @@ mod timer;
 
 use serde::{Deserialize, Serialize};
 
-pub use local::LocalApic;
+pub use local::{ApicKind, LocalApic};
 pub use lvtpc::{Lvtpc, PmiFate};
 
 use crate::layout::{IO_APIC, PAGE_SIZE};
@@ -31,8 +31,8 @@ pub struct Interrupts {
 }
 
 impl Interrupts {
-    pub fn new(cpus: usize, pmi_masks_lvt: bool) -> Self {
-        let local = (0..cpus).map(|cpu| LocalApic::new(cpu as u8, pmi_masks_lvt)).collect();
+    pub fn new(cpus: usize, kind: ApicKind) -> Self {
+        let local = (0..cpus).map(|cpu| LocalApic::new(cpu as u8, kind)).collect();
         Self { local, io: IoApic::new() }
     }
 

@@ -118,6 +118,19 @@ fn a_pmi_masks_its_entry_on_intel_only() {
 }
 
 #[test]
+fn only_amd_has_extended_entries_and_ibs_leaves_its_own_open() {
+    for (is_intel, expected) in [(true, [0; 4]), (false, [1, 4 << 16, NMI, MASKED])] {
+        let mut board = board_with(1, is_intel, Echo::default());
+        board.write_apic(0, 0x500, NMI);
+        board.apic(0).raise_ibs();
+        assert_eq!(board.apic(0).take_nmi(), !is_intel);
+        let [version, features, first, last] =
+            [0x30, 0x400, 0x500, 0x530].map(|offset| board.mmio_read(0, 0, APIC + offset, 4));
+        assert_eq!([version >> 31, features, first, last], expected);
+    }
+}
+
+#[test]
 fn a_pmi_is_held_behind_the_last_one_but_not_behind_a_mask_set_by_software() {
     let mut board = board(1);
     let raise_and_unmask = |board: &mut Board| {

@@ -30,10 +30,11 @@ impl Console for Echo {
     }
 }
 
-fn board_with(cpus: usize, pmi_masks_lvt: bool, console: Echo) -> Board {
+fn board_with(cpus: usize, is_intel: bool, console: Echo) -> Board {
     // Thursday 29 February 2024, 23:59:58.
     let date = SystemTime::UNIX_EPOCH + Duration::from_secs(1_709_251_198);
-    let config = BoardConfig { cpus, clock_hz: CLOCK_HZ, date, pmi_masks_lvt };
+    let apic = ApicKind { pmi_masks_lvt: is_intel, extended: !is_intel };
+    let config = BoardConfig { cpus, clock_hz: CLOCK_HZ, date, apic };
     let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), 1 << 20)]).unwrap();
     Board::new(&config, Dma::new(&memory), Box::new(console))
 }

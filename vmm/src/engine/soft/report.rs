@@ -1,7 +1,7 @@
 //! Telling the PMU what the software CPU did. The two crates do not know each other's types.
 
 use softcpu::{Cpu, Retired};
-use vpmu::{Guest, Pmu, Registers, Unmapped};
+use vpmu::{Context, Guest, Pmu, Registers, Unmapped};
 use x86::{Attributes, Efer, Linear, Physical, Sreg};
 
 /// The selected processor, between two instructions.
@@ -39,6 +39,17 @@ impl Guest for View<'_> {
             code_64: state.system.efer.has(Efer::LMA) && long_code,
             tsc: self.tsc,
         }
+    }
+
+    fn context(&mut self) -> Context {
+        let mut context = Context::default();
+        context.loaded = self.cpu.has_accessed(softcpu::AccessKind::Load);
+        context.stored = self.cpu.has_accessed(softcpu::AccessKind::Store);
+        context
+    }
+
+    fn translate(&mut self, linear: u64) -> Result<u64, Unmapped> {
+        self.cpu.translate(Linear(linear)).map(|Physical(address)| address).ok_or(Unmapped)
     }
 }
 
