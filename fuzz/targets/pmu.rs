@@ -198,7 +198,8 @@ fn perform(rig: &mut Rig, op: Op) {
             let encoding = events[usize::from(event) % events.len()].encoding();
             let flags = (u64::from(flags) << 16 ^ ON) & (ON | EDGE | INT | INV);
             let select = encoding | flags | (u64::from(cmask.saturating_sub(0xF0)) * CMASK);
-            let adaptive = if config.model() == Model::Icelake { ADAPTIVE_RECORD } else { 0 };
+            let is_adaptive = rig.pmu.read_msr(PEBS_DATA_CFG).is_ok();
+            let adaptive = if is_adaptive { ADAPTIVE_RECORD } else { 0 };
             rig.select(u32::from(counter) % config.counters(), select | adaptive);
         }
         Op::Read(msr) => drop(rig.pmu.read_msr(msr.get())),
@@ -247,6 +248,7 @@ fuzz_target!(|input: Input| {
         (PEBS_ENABLE, u64::from(input.pebs_enable) << 28 | u64::from(input.pebs_enable)),
         (PEBS_DATA_CFG, input.pebs_data_cfg.into()),
         (LBR_SELECT, input.lbr_select.into()),
+        (LBR_CTL, !(u64::from(input.lbr_select) << 14 | u64::from(input.lbr_select >> 12))),
         (AMD_DBG_EXTN_CFG, input.debugctl.into()),
         (IBS_OP_CTL, IBS_OP_EN | u64::from(input.ibs_periods[0] % 8)),
         (IBS_FETCH_CTL, IBS_FETCH_EN | u64::from(input.ibs_periods[1] % 8)),

@@ -18,7 +18,8 @@ pub use suite::Suite;
 pub use vmm::{Engine, Launcher, Vmm, host_backs_instructions, statistic};
 
 /// The values of `--cpu`.
-pub const MODELS: [&str; 7] = ["core2", "nehalem", "haswell", "skylake", "icelake", "zen2", "zen4"];
+pub const MODELS: [&str; 8] =
+    ["core2", "nehalem", "haswell", "skylake", "icelake", "sapphirerapids", "zen2", "zen4"];
 
 pub type Result<T = (), E = Stop> = std::result::Result<T, E>;
 

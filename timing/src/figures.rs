@@ -56,6 +56,7 @@ impl Figures {
             Model::Nehalem => NEHALEM,
             Model::Haswell => HASWELL,
             Model::Icelake => ICELAKE,
+            Model::SapphireRapids => SAPPHIRE_RAPIDS,
             Model::Zen2 => ZEN2,
             Model::Zen4 => ZEN4,
             _ => SKYLAKE,
@@ -104,6 +105,21 @@ const ICELAKE: Figures = Figures {
     divide: [14, 6],
     string: [15, 1],
     ..SKYLAKE
+};
+
+const SAPPHIRE_RAPIDS: Figures = Figures {
+    window: 512,
+    store_buffer: 112,
+    fill_buffers: 16,
+    load_ports: 3,
+    misprediction: 17,
+    l2: 16,
+    llc: 75,
+    memory: 280,
+    other_cache: 130,
+    float_add: 2,
+    pause: 160,
+    ..ICELAKE
 };
 
 const HASWELL: Figures = Figures {

@@ -76,6 +76,8 @@ pub(crate) struct Program {
     pub rings: [bool; 2],
     pub interrupt: bool,
     pub adaptive: bool,
+    /// The PEBS record of a store has a source and a latency, as that of a load does.
+    pub store_latency: bool,
     pub filter: Option<Filter>,
 }
 

@@ -76,6 +76,7 @@ impl Decoded {
     fn layout(&self) -> &'static [&'static [Field]] {
         use layouts::*;
         let lbr_format = self.config.lbr().map(|lbr| lbr.format);
+        let architectural = lbr_format == Some(LbrFormat::Architectural);
         match (self.register, self.config.model().vendor()) {
             (Register::EventSelect(_), Vendor::Intel) => &[INTEL_SELECT],
             (Register::EventSelect(_), Vendor::Amd) => &[AMD_SELECT],
@@ -95,6 +96,13 @@ impl Decoded {
             (Register::PebsDataCfg, _) => &[PEBS_DATA_CFG],
             (Register::PebsLoadLatency, _) => &[LOAD_LATENCY],
             (Register::PebsFrontend, _) => &[FRONTEND],
+            (Register::Lbr(LbrRegister::Select), _) if architectural => &[LBR_CTL],
+            (Register::Lbr(LbrRegister::Info(_) | LbrRegister::ExceptionInfo), _)
+                if architectural =>
+            {
+                &[LBR_CYCLES, LBR_TYPE, LBR_TSX, LBR_MISPREDICTED]
+            }
+            (Register::Lbr(LbrRegister::Depth), _) => &[LBR_DEPTH],
             (Register::Lbr(LbrRegister::Select), _) => &[LBR_SELECT],
             (Register::Lbr(LbrRegister::Enable), _) => &[DBG_EXTN_CFG],
             (Register::Lbr(LbrRegister::To(_)), Vendor::Amd) => &[LBR_VALID],

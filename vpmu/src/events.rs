@@ -13,7 +13,7 @@ use crate::signal::Signals;
 use quantity::Quantity;
 
 pub(crate) use amd::{ZEN2, ZEN4};
-pub(crate) use intel::{CORE2, HASWELL, ICELAKE, NEHALEM, SKYLAKE};
+pub(crate) use intel::{CORE2, HASWELL, ICELAKE, NEHALEM, SAPPHIRE_RAPIDS, SKYLAKE};
 
 /// What each of Intel's fixed counters counts.
 pub(crate) const FIXED: [Signals; 4] = [
@@ -22,6 +22,9 @@ pub(crate) const FIXED: [Signals; 4] = [
     quantity::REFERENCE_CYCLES.signals,
     quantity::SLOTS.signals,
 ];
+
+/// MEM_TRANS_RETIRED.STORE_SAMPLE.
+pub(crate) const STORE_SAMPLE: Code = Code { event: 0xCD, umask: 0x02 };
 
 /// How far an event's count can be trusted, when the PMU sees every instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,5 +1,6 @@
 //! The last branch records: a ring of MSRs that holds the newest taken branches, and the last
-//! exception record. Nothing here is ever inside a transaction.
+//! exception record. Intel's model-specific and architectural ones (SDM 3B, "Last Branch Records")
+//! and AMD's differ only in their registers. Nothing here is ever inside a transaction.
 
 use crate::cpu::{Branch, BranchKind};
 use crate::model::{LbrFormat, LbrSpec};
@@ -11,6 +12,31 @@ const MAX_DEPTH: usize = 32;
 const MISPREDICTED: u64 = 1 << 63;
 const TSX_FLAGS: u64 = 0b11 << 61;
 const MAX_CYCLES: u64 = 0xFFFF;
+
+/// The values of IA32_LBR_DEPTH, and CPUID's leaf for the architectural LBR: those depths, linear
+/// addresses, all three kinds of filter and all three fields of IA32_LBR_x_INFO.
+pub const DEPTHS: [u64; 3] = [8, 16, 32];
+pub const CPUID: [u32; 4] = [1 << 31 | 0b1011, 0b111, 0b111, 0];
+const CYCLES_VALID: u64 = 1 << 60;
+const TYPE_SHIFT: u32 = 56;
+/// In the order of [`BranchKind`].
+const TYPES: [u64; 8] = [0, 2, 1, 4, 3, 5, 8, 8];
+
+// IA32_LBR_CTL.
+const LBR_EN: u64 = 1 << 0;
+const CALL_STACK: u64 = 1 << 3;
+/// Its other bits each enable what one of MSR_LBR_SELECT suppresses.
+const ENABLES: [(u32, u64); 9] = [
+    (1, CPL_EQ_0),
+    (2, CPL_NEQ_0),
+    (16, JCC),
+    (17, NEAR_REL_JMP),
+    (18, NEAR_IND_JMP),
+    (19, NEAR_REL_CALL),
+    (20, NEAR_IND_CALL),
+    (21, NEAR_RET),
+    (22, FAR_BRANCH),
+];
 
 /// In AMD's DbgExtnCfg.
 pub const LBR_V2_EN: u64 = 1 << 6;
@@ -56,14 +82,18 @@ pub struct Lbr {
     /// The depth less one.
     index_mask: usize,
     select: u64,
+    /// The same in the terms of MSR_LBR_SELECT.
+    filter: u64,
     enable: u64,
     tos: usize,
     entries: [Entry; MAX_DEPTH],
     /// The time of the newest entry.
     tsc: u64,
-    /// The source and target of the last branch, and of the last one before an interrupt.
-    last_branch: (u64, u64),
-    last_exception: (u64, u64),
+    /// Whether there has been one since the filters were written.
+    has_time: bool,
+    /// The last branch, and the last one before an interrupt.
+    last_branch: Entry,
+    last_exception: Entry,
 }
 
 impl Lbr {
@@ -73,26 +103,43 @@ impl Lbr {
             format: spec.map_or(LbrFormat::NoFlags, |spec| spec.format),
             index_mask: spec.map_or(0, |spec| usize::from(spec.depth) - 1),
             select: 0,
+            filter: 0,
             enable: 0,
             tos: 0,
             entries: [Entry::default(); MAX_DEPTH],
             tsc: 0,
-            last_branch: (0, 0),
-            last_exception: (0, 0),
+            has_time: false,
+            last_branch: Entry::default(),
+            last_exception: Entry::default(),
         }
     }
 
     pub fn is_enabled(&self, debugctl: DebugCtl) -> bool {
         match self.format {
             LbrFormat::ExtV2 => self.enable & LBR_V2_EN != 0,
+            LbrFormat::Architectural => self.select & LBR_EN != 0,
             _ => debugctl.lbr(),
+        }
+    }
+
+    /// Whether DEBUGCTL.LBR reads as 0, whatever is written.
+    pub fn replaces_debugctl(&self) -> bool {
+        self.format == LbrFormat::Architectural
+    }
+
+    /// A #DB clears IA32_LBR_CTL.LBREn, as it does DEBUGCTL.LBR.
+    pub fn debug_exception(&mut self) {
+        if self.replaces_debugctl() {
+            self.select &= !LBR_EN;
         }
     }
 
     /// Where the registers with this number are in the ring. With no TOS, they go by age.
     fn place(&self, number: usize) -> usize {
         match self.format {
-            LbrFormat::ExtV2 => self.tos.wrapping_sub(number) & self.index_mask,
+            LbrFormat::ExtV2 | LbrFormat::Architectural => {
+                self.tos.wrapping_sub(number) & self.index_mask
+            }
             _ => number,
         }
     }
@@ -101,25 +148,48 @@ impl Lbr {
         match register {
             LbrRegister::Select => self.select,
             LbrRegister::Enable => self.enable,
+            LbrRegister::Depth => self.index_mask as u64 + 1,
             LbrRegister::Tos => self.tos as u64,
+            _ if self.is_beyond_depth(register) => 0,
             LbrRegister::From(index) => self.entries[self.place(index)].from,
             LbrRegister::To(index) => self.entries[self.place(index)].to,
             LbrRegister::Info(index) => self.entries[self.place(index)].info,
-            LbrRegister::ExceptionFrom => self.last_exception.0,
-            LbrRegister::ExceptionTo => self.last_exception.1,
+            LbrRegister::ExceptionFrom => self.last_exception.from,
+            LbrRegister::ExceptionTo => self.last_exception.to,
+            LbrRegister::ExceptionInfo => self.last_exception.info,
         }
     }
 
     pub fn write(&mut self, register: LbrRegister, value: u64) {
         match register {
-            LbrRegister::Select => self.select = value,
+            LbrRegister::Select => self.set_filters(value),
+            LbrRegister::Depth => {
+                (self.index_mask, self.tos) = (value as usize - 1, 0);
+                self.entries.fill(Entry::default());
+            }
+            _ if self.is_beyond_depth(register) => {}
             LbrRegister::Enable => self.enable = value,
             LbrRegister::Tos => self.tos = value as usize & self.index_mask,
             LbrRegister::From(index) => self.entries[self.place(index)].from = value,
             LbrRegister::To(index) => self.entries[self.place(index)].to = value,
             LbrRegister::Info(index) => self.entries[self.place(index)].info = value,
-            LbrRegister::ExceptionFrom => self.last_exception.0 = value,
-            LbrRegister::ExceptionTo => self.last_exception.1 = value,
+            LbrRegister::ExceptionFrom => self.last_exception.from = value,
+            LbrRegister::ExceptionTo => self.last_exception.to = value,
+            LbrRegister::ExceptionInfo => self.last_exception.info = value,
+        }
+    }
+
+    fn is_beyond_depth(&self, register: LbrRegister) -> bool {
+        use LbrRegister::*;
+        matches!(register, From(number) | To(number) | Info(number) if number > self.index_mask)
+    }
+
+    fn set_filters(&mut self, value: u64) {
+        (self.select, self.filter, self.has_time) = (value, value, false);
+        if self.format == LbrFormat::Architectural {
+            let disabled = ENABLES.iter().filter(|(bit, _)| value & 1 << bit == 0);
+            let mode = if value & CALL_STACK != 0 { EN_CALLSTACK } else { 0 };
+            self.filter = disabled.fold(mode, |filter, (_, suppressor)| filter | suppressor);
         }
     }
 
@@ -133,11 +203,13 @@ impl Lbr {
         if branch.kind == BranchKind::Interrupt {
             self.last_exception = self.last_branch;
         }
-        self.last_branch = (branch.from, branch.to);
+        let flag = if mispredicted { MISPREDICTED } else { 0 };
+        let info = flag | TYPES[branch.kind as usize] << TYPE_SHIFT;
+        self.last_branch = Entry { from: branch.from, to: branch.to, info };
         if !self.admits(branch) {
             return;
         }
-        if self.select & EN_CALLSTACK != 0 {
+        if self.filter & EN_CALLSTACK != 0 {
             let next = branch.from.wrapping_add(branch.length.into());
             match branch.kind {
                 BranchKind::Return => return self.pop(),
@@ -146,7 +218,7 @@ impl Lbr {
                 _ => {}
             }
         }
-        self.push(branch, mispredicted);
+        self.push(branch, flag);
     }
 
     /// How many of `branches`, from the first, are followed by enough entries to fill the ring
@@ -161,7 +233,7 @@ impl Lbr {
 
     /// Takes in [`overwritten`](Self::overwritten) branches, taken or not, with no prediction.
     pub fn pass_over(&mut self, branches: impl Iterator<Item = Branch>) {
-        if self.select & EN_CALLSTACK != 0 {
+        if self.filter & EN_CALLSTACK != 0 {
             branches.filter(|branch| branch.taken).for_each(|branch| self.record(&branch, false));
         } else {
             let entries: usize = branches.map(|branch| usize::from(self.admits(&branch))).sum();
@@ -173,12 +245,11 @@ impl Lbr {
     #[inline]
     fn admits(&self, branch: &Branch) -> bool {
         let suppressors = BY_KIND[branch.kind as usize] | BY_RING[usize::from(branch.to_user)];
-        branch.taken & (self.select & suppressors == 0)
+        branch.taken & (self.filter & suppressors == 0)
     }
 
     #[inline]
-    fn push(&mut self, branch: &Branch, mispredicted: bool) {
-        let flag = if mispredicted { MISPREDICTED } else { 0 };
+    fn push(&mut self, branch: &Branch, flag: u64) {
         let cycles = branch.tsc.wrapping_sub(self.tsc).min(MAX_CYCLES);
         let Branch { from, to, .. } = *branch;
         let (from, to, info) = match self.format {
@@ -187,8 +258,14 @@ impl Lbr {
             LbrFormat::MispredictAndTsxInFrom => (from & !(MISPREDICTED | TSX_FLAGS) | flag, to, 0),
             LbrFormat::Info => (from, to, flag | cycles),
             LbrFormat::ExtV2 => (from & !MISPREDICTED | flag, to & !TARGET_FLAGS | VALID, 0),
+            LbrFormat::Architectural => {
+                // A ring that is not recorded gives away no address.
+                let is_hidden = self.filter & BY_RING[usize::from(branch.from_user)] != 0;
+                let time = if self.has_time { CYCLES_VALID | cycles } else { 0 };
+                (if is_hidden { u64::MAX } else { from }, to, self.last_branch.info | time)
+            }
         };
-        self.tsc = branch.tsc;
+        (self.tsc, self.has_time) = (branch.tsc, true);
         self.tos = (self.tos + 1) & self.index_mask;
         self.entries[self.tos] = Entry { from, to, info };
     }

@@ -27,7 +27,7 @@
 //! # Ok::<(), vpmu::MsrError>(())
 //! ```
 //!
-//! Left out: SMT, uncore counters, Processor Trace, TSX and architectural LBRs.
+//! Left out: SMT, uncore counters, Processor Trace and TSX.
 
 #![forbid(unsafe_code)]
 #![deny(missing_docs)]

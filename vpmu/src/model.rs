@@ -28,6 +28,8 @@ pub enum Model {
     Zen2,
     /// AMD Zen 4: PerfMonV2's global registers, and LbrExtV2.
     Zen4,
+    /// Intel Sapphire Rapids: architectural LBRs, eight topdown metrics and more latencies in PEBS.
+    SapphireRapids,
 }
 
 /// Who made a [`Model`].
@@ -217,6 +219,8 @@ pub(crate) struct PebsSpec {
     pub format: PebsFormat,
     /// The counters that can write records, by their bits in IA32_PEBS_ENABLE.
     pub counters: u64,
+    /// The latency field has the instruction's latency beside the cache's.
+    pub instruction_latency: bool,
 }
 
 /// The record formats, numbered as in IA32_PERF_CAPABILITIES. Up to 3, each extends the last.
@@ -231,7 +235,7 @@ pub(crate) enum PebsFormat {
 
 #[derive(Debug)]
 pub(crate) struct LbrSpec {
-    /// A power of two.
+    /// The greatest, a power of two.
     pub depth: u8,
     pub format: LbrFormat,
     /// The first MSR of each bank.
@@ -250,4 +254,5 @@ pub(crate) enum LbrFormat {
     Info = 5,
     /// AMD's LbrExtV2.
     ExtV2,
+    Architectural = 0x3F,
 }

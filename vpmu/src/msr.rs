@@ -15,6 +15,7 @@ const LASTBRANCH_TOS: u32 = 0x1C9;
 const DEBUGCTL: u32 = 0x1D9;
 const LER_FROM_LIP: u32 = 0x1DD;
 const LER_TO_LIP: u32 = 0x1DE;
+const LER_INFO: u32 = 0x1E0;
 const FIXED_CTR0: u32 = 0x309;
 const PERF_METRICS: u32 = 0x329;
 const PERF_CAPABILITIES: u32 = 0x345;
@@ -34,6 +35,11 @@ const DS_AREA: u32 = 0x600;
 pub(crate) const LASTBRANCH_0_FROM_IP: u32 = 0x680;
 pub(crate) const LASTBRANCH_0_TO_IP: u32 = 0x6C0;
 const LBR_INFO_0: u32 = 0xDC0;
+const LBR_0_INFO: u32 = 0x1200;
+const LBR_CTL: u32 = 0x14CE;
+const LBR_DEPTH: u32 = 0x14CF;
+pub(crate) const LBR_0_FROM_IP: u32 = 0x1500;
+pub(crate) const LBR_0_TO_IP: u32 = 0x1600;
 const AMD_LBR_SELECT: u32 = 0xC000_010E;
 const AMD_DBG_EXTN_CFG: u32 = 0xC000_010F;
 const AMD_GLOBAL_STATUS: u32 = 0xC000_0300;
@@ -60,6 +66,7 @@ pub const MSR_RANGES: &[RangeInclusive<u32>] = &[
     LBR_SELECT..=LASTBRANCH_TOS,
     DEBUGCTL..=DEBUGCTL,
     LER_FROM_LIP..=LER_TO_LIP,
+    LER_INFO..=LER_INFO,
     FIXED_CTR0..=FIXED_CTR0 + 3,
     PERF_METRICS..=PERF_METRICS,
     PERF_CAPABILITIES..=PERF_CAPABILITIES,
@@ -71,6 +78,10 @@ pub const MSR_RANGES: &[RangeInclusive<u32>] = &[
     LASTBRANCH_0_FROM_IP..=LASTBRANCH_0_FROM_IP + 31,
     LASTBRANCH_0_TO_IP..=LASTBRANCH_0_TO_IP + 31,
     LBR_INFO_0..=LBR_INFO_0 + 31,
+    LBR_0_INFO..=LBR_0_INFO + 31,
+    LBR_CTL..=LBR_DEPTH,
+    LBR_0_FROM_IP..=LBR_0_FROM_IP + 31,
+    LBR_0_TO_IP..=LBR_0_TO_IP + 31,
     AMD_LBR_SELECT..=AMD_DBG_EXTN_CFG,
     AMD_GLOBAL_STATUS..=AMD_GLOBAL_STATUS_SET,
     AMD_LEGACY_PERF_CTL0..=AMD_LEGACY_PERF_CTR0 + 3,
@@ -119,15 +130,18 @@ pub(crate) enum Register {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LbrRegister {
+    /// The filters, and in IA32_LBR_CTL the enable bit too.
     Select,
     /// AMD's DbgExtnCfg.
     Enable,
+    Depth,
     Tos,
     From(usize),
     To(usize),
     Info(usize),
     ExceptionFrom,
     ExceptionTo,
+    ExceptionInfo,
 }
 
 impl Register {
@@ -218,10 +232,14 @@ fn lbr(spec: &LbrSpec, msr: u32) -> Option<LbrRegister> {
     let entry = |first| index(msr, first, spec.depth).map(usize::from);
     let info = match (spec.format, msr) {
         (LbrFormat::ExtV2, _) => return amd_lbr(spec, msr),
-        (_, LBR_SELECT) if spec.select != 0 => return Some(LbrRegister::Select),
-        (_, LASTBRANCH_TOS) => return Some(LbrRegister::Tos),
         (_, LER_FROM_LIP) => return Some(LbrRegister::ExceptionFrom),
         (_, LER_TO_LIP) => return Some(LbrRegister::ExceptionTo),
+        (LbrFormat::Architectural, LER_INFO) => return Some(LbrRegister::ExceptionInfo),
+        (LbrFormat::Architectural, LBR_CTL) => return Some(LbrRegister::Select),
+        (LbrFormat::Architectural, LBR_DEPTH) => return Some(LbrRegister::Depth),
+        (LbrFormat::Architectural, _) => entry(LBR_0_INFO),
+        (_, LBR_SELECT) if spec.select != 0 => return Some(LbrRegister::Select),
+        (_, LASTBRANCH_TOS) => return Some(LbrRegister::Tos),
         (LbrFormat::Info, _) => entry(LBR_INFO_0),
         _ => None,
     };

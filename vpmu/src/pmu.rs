@@ -189,10 +189,11 @@ impl Pmu {
         }
     }
 
-    /// Reports that the CPU has delivered a #DB, which clears DEBUGCTL.LBR and DEBUGCTL.BTF.
+    /// Reports that the CPU has delivered a #DB, which stops Intel's LBR and clears DEBUGCTL.BTF.
     /// Report the run that led to it first.
     pub fn debug_exception(&mut self) {
         self.debugctl = self.debugctl.with_lbr(false).with_btf(false);
+        self.lbr.debug_exception();
         self.refresh();
     }
 
@@ -295,6 +296,7 @@ impl Pmu {
             rings: [select.os(), select.usr()],
             interrupt: select.int(),
             adaptive: intel && select.into_bits() & EventSelect::ADAPTIVE_RECORD != 0,
+            store_latency: code == events::STORE_SAMPLE,
             filter: is_filtered.then_some(Filter {
                 threshold: select.cmask().max(1),
                 invert: select.inv() && select.cmask() != 0,
@@ -312,7 +314,7 @@ impl Pmu {
             rings: [control.os(), control.usr()],
             interrupt: control.pmi(),
             adaptive: bits & FixedControl::ADAPTIVE_RECORD != 0,
-            filter: None,
+            ..Program::default()
         });
     }
 }

@@ -19,6 +19,7 @@ impl Register {
             _ if self.drops_reserved_bits(config) => true,
             Self::GlobalStatus | Self::GlobalInUse | Self::Capabilities => false,
             Self::Ibs(IbsRegister::Control) => false,
+            Self::Lbr(LbrRegister::Depth) => lbr::DEPTHS.contains(&value),
             Self::DsArea => matches!(value as i64 >> (LINEAR_ADDRESS_BITS - 1), 0 | -1),
             _ => value & !self.implemented_bits(config) == 0,
         }
@@ -84,7 +85,7 @@ impl Register {
             Self::GlobalInUse => config.counter_bits() | status::PMI_IN_USE,
             Self::GlobalStatus | Self::GlobalStatusReset => statuses | status::COND_CHGD,
             Self::GlobalStatusSet => statuses,
-            Self::Metrics => u32::MAX.into(),
+            Self::Metrics => u64::MAX >> (64 - 8 * perfmon.metrics),
             Self::OffcoreResponse(_) => OFFCORE_RESPONSE_BITS,
             Self::DebugCtl => DebugCtl::INTEL_BITS,
             Self::PebsEnable => {

@@ -16,6 +16,7 @@ impl Leaf {
     pub const TOPOLOGY: Self = Self(0xB);
     pub const EXTENDED_STATE: Self = Self(0xD);
     pub const FREQUENCIES: Self = Self(0x16);
+    pub const LAST_BRANCH_RECORDS: Self = Self(0x1C);
     pub const HYPERVISOR: Self = Self(0x4000_0000);
     /// The last extended leaf.
     pub const EXTENDED: Self = Self(0x8000_0000);

@@ -71,12 +71,13 @@ fn kinds_of_instruction() {
     const CORE2: u32 = 0x17;
     const NEHALEM: u32 = 0x1A;
     const ICELAKE: u32 = 0x7E;
+    const SAPPHIRE_RAPIDS: u32 = 0x8F;
     let pmu = Pmu::detect();
     let (conditional, loads_and_stores) = match (pmu.intel, pmu.model) {
         (false, _) => (Some(0xD1), None),
         (true, CORE2) => (None, Some([0x01C0, 0x02C0])),
         (true, NEHALEM) => (Some(0x01C4), Some([0x010B, 0x020B])),
-        (true, ICELAKE) => (Some(0x11C4), Some([0x81D0, 0x82D0])),
+        (true, ICELAKE | SAPPHIRE_RAPIDS) => (Some(0x11C4), Some([0x81D0, 0x82D0])),
         (true, _) => (Some(0x01C4), Some([0x81D0, 0x82D0])),
     };
     if let Some(event) = conditional {

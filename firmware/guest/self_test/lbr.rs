@@ -7,7 +7,7 @@ use bare::{Ending, Hex, Mode, expect, snippet};
 
 use crate::{expect_absent, overflow};
 
-bare::tests![amds_stack_freezes_at_a_pmi];
+bare::tests![intels_stack_freezes_at_a_pmi, amds_stack_freezes_at_a_pmi];
 
 const DEBUGCTL: u32 = 0x1D9;
 const FREEZE_LBRS_ON_PMI: u64 = 1 << 11;
@@ -35,6 +35,20 @@ fn expect_a_frozen_stack(control: u32, enable: u64, entry: impl Fn(u32) -> [u64;
     }
     write_msr(control, 0);
     write_msr(DEBUGCTL, 0);
+}
+
+fn intels_stack_freezes_at_a_pmi() {
+    const IA32_LBR_CTL: u32 = 0x14CE;
+    /// In both rings, all but the LOOP of a skid.
+    const ENABLE: u64 = 0x7E_0007;
+    if leaf(7).edx & 1 << 19 == 0 {
+        return expect_absent("IA32_LBR_CTL", IA32_LBR_CTL);
+    }
+    let entry = |age| [0x1500, 0x1600].map(|bank| read_msr(bank + age));
+    expect_a_frozen_stack(IA32_LBR_CTL, ENABLE, entry);
+    for (age, (name, code)) in (0..).zip([("return", 5), ("call", 4), ("jump", 2)]) {
+        expect(format_args!("the type of a {name}"), code, read_msr(0x1200 + age) >> 56 & 0xF);
+    }
 }
 
 fn amds_stack_freezes_at_a_pmi() {

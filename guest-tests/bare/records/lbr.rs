@@ -5,18 +5,19 @@ use bare::cpu::{read_msr, write_msr};
 use bare::pmu::*;
 use bare::{Ending, Hex, Mode, Snippet, expect, skip, snippet, try_read_msr};
 
-use crate::{IA32_DEBUGCTL, TAKEN, branches, lbr_format};
+use crate::{IA32_DEBUGCTL, TAKEN, branches, has_architectural_lbr, lbr_format};
 
 bare::tests![depth, frozen_by_a_pmi, flags_and_cycles, filters, call_stack];
 
-pub const MSR_LBR_SELECT: u32 = 0x1C8;
+pub const IA32_LBR_CTL: u32 = 0x14CE;
+const MSR_LBR_SELECT: u32 = 0x1C8;
 const MSR_LASTBRANCH_TOS: u32 = 0x1C9;
 const MSR_LBR_INFO_0: u32 = 0xDC0;
 
-pub const ENABLE: u64 = 1 << 0;
+const ENABLE: u64 = 1 << 0;
 const FREEZE_ON_PMI: u64 = 1 << 11;
 const LBR_FRZ: u64 = 1 << 58;
-pub const NO_RING_0: u64 = 1 << 0;
+const NO_RING_0: u64 = 1 << 0;
 const MISPREDICTED: u64 = 1 << 63;
 const NO_FILTERS: &str = "the model has no MSR_LBR_SELECT";
 
@@ -48,6 +49,15 @@ impl Stack {
             expect("target", Hex(code.start + to), Hex(self.read(self.to, age)));
         }
     }
+}
+
+/// Records every branch of ring 3, in whichever kind of LBR there is.
+pub fn start() {
+    if has_architectural_lbr() {
+        return write_msr(IA32_LBR_CTL, 0x7F_0005);
+    }
+    write_msr(MSR_LBR_SELECT, NO_RING_0);
+    write_msr(IA32_DEBUGCTL, ENABLE);
 }
 
 /// Records `code` under a filter that also leaves out ring 0. TOS starts at 0.

@@ -23,12 +23,19 @@ bare::suite! {
 
 fn reset() {
     write_msr(IA32_DEBUGCTL, 0);
+    if has_architectural_lbr() {
+        write_msr(lbr::IA32_LBR_CTL, 0);
+    }
     write_msr(IA32_PEBS_ENABLE, 0);
     Pmu::detect().reset();
 }
 
 fn lbr_format() -> u64 {
     read_msr(IA32_PERF_CAPABILITIES) & 0x3F
+}
+
+fn has_architectural_lbr() -> bool {
+    lbr_format() == 0x3F
 }
 
 fn pebs_format() -> u64 {

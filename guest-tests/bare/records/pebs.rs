@@ -8,7 +8,9 @@ use bare::pmu::*;
 use bare::{Ending, Hex, Mode, Snippet, expect, expect_within, memory, skip, snippet};
 
 use crate::debug_store::{Buffer, PEBS_FIELDS};
-use crate::{IA32_DEBUGCTL, IA32_PEBS_ENABLE, JNZ, TAKEN, branches, countdown, lbr, pebs_format};
+use crate::{
+    IA32_PEBS_ENABLE, JNZ, TAKEN, branches, countdown, has_architectural_lbr, lbr, pebs_format,
+};
 
 bare::tests![
     registers_and_identity,
@@ -194,8 +196,14 @@ fn load_address_source_and_latency() {
     for (record, (address, source, latency)) in (0..).zip(expected) {
         expect("data address", Hex(address), Hex(buffer.field(record, offset)));
         expect("data source", Hex(source), Hex(buffer.field(record, offset + 8)));
+        let mut found = buffer.field(record, offset + 16);
+        // From the same generation on, the instruction's latency comes first.
+        if has_architectural_lbr() {
+            expect("the instruction's latency", (found >> 32) + 1, found & 0xFFFF_FFFF);
+            found >>= 32;
+        }
         // The later models take a cycle more.
-        expect_within("modelled latency", latency..=latency + 1, buffer.field(record, offset + 16));
+        expect_within("modelled latency", latency..=latency + 1, found);
     }
 }
 
@@ -235,8 +243,7 @@ fn adaptive_groups() {
 
     let buffer = arm(INSTRUCTIONS, 5, 10, 10);
     write_msr(MSR_PEBS_DATA_CFG, XMMS_AND_FOUR_LBRS);
-    write_msr(lbr::MSR_LBR_SELECT, lbr::NO_RING_0);
-    write_msr(IA32_DEBUGCTL, lbr::ENABLE);
+    lbr::start();
     let start = branches().finish().start;
     for (age, (from, to)) in (0..).zip(TAKEN.into_iter().rev()) {
         expect("LBR source", Hex(start + from), Hex(buffer.field(0, LBRS + 24 * age)));

@@ -18,8 +18,12 @@ const SEE_CACHE_PARAMETERS: u32 = 0xFF01;
 /// Leaf 0x8000_0006's way to say that leaf 0x8000_001D gives the associativity.
 const SEE_AMD_CACHE_PARAMETERS: u32 = 9;
 /// Those that the PMU fills alone.
-const PMU_LEAVES: [Leaf; 3] =
-    [Leaf::PERFORMANCE_MONITORING, Leaf::AMD_IBS, Leaf::AMD_PERFORMANCE_MONITORING];
+const PMU_LEAVES: [Leaf; 4] = [
+    Leaf::PERFORMANCE_MONITORING,
+    Leaf::LAST_BRANCH_RECORDS,
+    Leaf::AMD_IBS,
+    Leaf::AMD_PERFORMANCE_MONITORING,
+];
 
 /// What the processors of one machine have in common.
 #[derive(Clone, Copy)]
@@ -70,6 +74,8 @@ impl Identity {
     /// That of the real processor, if it has XSAVE. rr takes any that has leaf 0xD to have that.
     fn last_basic_leaf(&self) -> Leaf {
         match self.pmu.model() {
+            // Its LBR's leaf lies beyond that one.
+            Model::SapphireRapids => Leaf(0x20),
             _ if !self.isa.features.has(Feature::XSAVE) => Leaf::TOPOLOGY,
             Model::Skylake => Leaf::FREQUENCIES,
             Model::Icelake => Leaf(0x1B),
@@ -113,7 +119,7 @@ impl Cpuid {
         let features = identity.features();
         for Entry { leaf, subleaf, registers } in &mut cpuid.leaves {
             let flags = features.cpuid(*leaf, subleaf.unwrap_or(0));
-            let of_pmu = identity.pmu.cpuid(leaf.0);
+            let of_pmu = identity.pmu.cpuid_subleaf(leaf.0, subleaf.unwrap_or(0));
             *registers = std::array::from_fn(|i| registers[i] | flags[i] | of_pmu[i]);
         }
         cpuid

@@ -31,7 +31,7 @@ impl InstructionSet {
             Model::Haswell => HASWELL,
             Model::Skylake => SKYLAKE,
             Model::Icelake => ICE_LAKE,
-            Model::Zen2 | Model::Zen4 => ZEN_2,
+            Model::Zen2 | Model::Zen4 | Model::SapphireRapids => ZEN_2,
             _ => return Self::V2,
         };
         // Zen 4 has its own kind of CPUID faulting, which is left out.

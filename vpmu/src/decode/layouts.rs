@@ -54,7 +54,11 @@ layouts! {
         LBR_FMT 0..=5, PEBS_TRAP 6, PEBS_ARCH_REG 7, PEBS_FMT 8..=11, SMM_FREEZE 12, FW_WRITE 13,
         PEBS_BASELINE 14, PERF_METRICS_AVAILABLE 15,
     ];
-    METRICS: [Retiring 0..=7, Bad_Speculation 8..=15, Frontend_Bound 16..=23, Backend_Bound 24..=31];
+    METRICS: [
+        Retiring 0..=7, Bad_Speculation 8..=15, Frontend_Bound 16..=23, Backend_Bound 24..=31,
+        Heavy_Operations 32..=39, Branch_Mispredicts 40..=47, Fetch_Latency 48..=55,
+        Memory_Bound 56..=63,
+    ];
     OFFCORE_RESPONSE: [Request 0..=15, Response 16..=37];
     DEBUGCTL: [
         LBR 0, BTF 1, PB 2..=5, TR 6, BTS 7, BTINT 8, BTS_OFF_OS 9, BTS_OFF_USR 10,
@@ -68,6 +72,12 @@ layouts! {
         CPL_EQ_0 0, CPL_NEQ_0 1, JCC 2, NEAR_REL_CALL 3, NEAR_IND_CALL 4, NEAR_RET 5,
         NEAR_IND_JMP 6, NEAR_REL_JMP 7, FAR_BRANCH 8, EN_CALLSTACK 9,
     ];
+    LBR_CTL: [
+        LBREn 0, OS 1, USR 2, CALL_STACK 3, COND 16, NEAR_REL_JMP 17, NEAR_IND_JMP 18,
+        NEAR_REL_CALL 19, NEAR_IND_CALL 20, NEAR_RET 21, OTHER_BRANCH 22,
+    ];
+    LBR_DEPTH: [Depth 0..=7];
+    LBR_TYPE: [BR_TYPE 56..=59, CYC_CNT_VALID 60];
     LBR_TOS: [TOS 0..=4];
     LBR_CYCLES: [Cycle_Count 0..=15];
     LBR_TSX: [TSX_ABORT 61, IN_TSX 62];

@@ -5,11 +5,12 @@ use std::fmt;
 use crate::config::Config;
 use crate::counter::CounterId;
 use crate::ibs::IbsRegister;
-use crate::model::Vendor;
+use crate::model::{LbrFormat, Vendor};
 use crate::msr::{self, LbrRegister, Register};
 
 pub fn write(f: &mut fmt::Formatter, config: &Config, register: Register, msr: u32) -> fmt::Result {
     let amd = config.model().vendor() == Vendor::Amd;
+    let architectural = config.lbr().is_some_and(|lbr| lbr.format == LbrFormat::Architectural);
     match register {
         Register::Counter(CounterId::Fixed(n)) | Register::LegacyCounter(CounterId::Fixed(n)) => {
             write!(f, "IA32_FIXED_CTR{n}")
@@ -26,6 +27,16 @@ pub fn write(f: &mut fmt::Formatter, config: &Config, register: Register, msr: u
         Register::LegacyCounter(CounterId::General(n)) => write!(f, "IA32_PMC{n}"),
         Register::EventSelect(n) => write!(f, "IA32_PERFEVTSEL{n}"),
         Register::OffcoreResponse(n) => write!(f, "MSR_OFFCORE_RSP_{n}"),
+        Register::Lbr(LbrRegister::From(n)) if architectural => write!(f, "IA32_LBR_{n}_FROM_IP"),
+        Register::Lbr(LbrRegister::To(n)) if architectural => write!(f, "IA32_LBR_{n}_TO_IP"),
+        Register::Lbr(LbrRegister::Info(n)) if architectural => write!(f, "IA32_LBR_{n}_INFO"),
+        Register::Lbr(LbrRegister::Select) if architectural => f.write_str("IA32_LBR_CTL"),
+        Register::Lbr(LbrRegister::ExceptionFrom) if architectural => {
+            f.write_str("IA32_LER_FROM_IP")
+        }
+        Register::Lbr(LbrRegister::ExceptionTo) if architectural => f.write_str("IA32_LER_TO_IP"),
+        Register::Lbr(LbrRegister::ExceptionInfo) => f.write_str("IA32_LER_INFO"),
+        Register::Lbr(LbrRegister::Depth) => f.write_str("IA32_LBR_DEPTH"),
         Register::Lbr(LbrRegister::From(n)) if amd => write!(f, "LastBranchStackFromIp{n}"),
         Register::Lbr(LbrRegister::To(n)) if amd => write!(f, "LastBranchStackToIp{n}"),
         Register::Lbr(LbrRegister::Select) if amd => f.write_str("LastBranchStackSelect"),

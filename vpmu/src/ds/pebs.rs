@@ -24,6 +24,7 @@ const NO_TSX: u64 = 0;
 pub struct MemoryInfo([u64; 3]);
 
 impl MemoryInfo {
+    /// Or of a store, for the event that samples their latencies.
     pub fn of_load(load: &Served) -> Self {
         const STLB_MISS: u64 = 1 << 4;
         let source = match load.level {
@@ -41,6 +42,15 @@ impl MemoryInfo {
     pub fn of_store(store: &Served) -> Self {
         let l1_hit = store.level == Level::L1;
         Self([store.linear, l1_hit.into(), 0])
+    }
+
+    /// Splits the latency field into the instruction's latency and the cache's. The instruction is
+    /// taken to need one cycle more than its access.
+    pub fn with_instruction_latency(self) -> Self {
+        let Self([address, source, latency]) = self;
+        let field = |cycles: u64| cycles.min(u16::MAX.into());
+        let split = if latency == 0 { 0 } else { field(latency) << 32 | field(latency + 1) };
+        Self([address, source, split])
     }
 }
 

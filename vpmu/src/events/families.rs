@@ -127,6 +127,29 @@ pub const ICELAKE: &[(u16, &str)] = &[
     (0xF4, "SQ_MISC"),
 ];
 
+pub const SAPPHIRE_RAPIDS: &[(u16, &str)] = &[
+    (0x03, "LD_BLOCKS"), (0x11, "ITLB_MISSES"), (0x12, "DTLB_LOAD_MISSES"),
+    (0x13, "DTLB_STORE_MISSES"), (0x20, "OFFCORE_REQUESTS_OUTSTANDING"), (0x21, "OFFCORE_REQUESTS"),
+    (0x23, "L2_TRANS"), (0x25, "L2_LINES_IN"), (0x26, "L2_LINES_OUT"),
+    (0x27, "CORE_SNOOP_RESPONSE"), (0x2A, "OCR"), (0x2B, "OCR"), (0x2C, "SQ_MISC"), (0x2D, "XQ"),
+    (0x2E, "LONGEST_LAT_CACHE"), (0x3C, "CPU_CLK_UNHALTED"), (0x40, "SW_PREFETCH_ACCESS"),
+    (0x42, "LOCK_CYCLES"), (0x43, "MEM_LOAD_COMPLETED"), (0x44, "MEM_STORE_RETIRED"),
+    (0x47, "MEMORY_ACTIVITY"), (0x48, "L1D_PEND_MISS"), (0x4C, "LOAD_HIT_PREFETCH"), (0x51, "L1D"),
+    (0x54, "TX_MEM"), (0x60, "BACLEARS"), (0x61, "DSB2MITE_SWITCHES"), (0x75, "INST_DECODED"),
+    (0x76, "UOPS_DECODED"), (0x79, "IDQ"), (0x80, "ICACHE_DATA"), (0x83, "ICACHE_TAG"),
+    (0x87, "DECODE"), (0xA2, "RESOURCE_STALLS"), (0xA3, "CYCLE_ACTIVITY"), (0xA4, "TOPDOWN"),
+    (0xA5, "RS"), (0xA6, "EXE_ACTIVITY"), (0xA8, "LSD"), (0xAD, "INT_MISC"), (0xAE, "UOPS_ISSUED"),
+    (0xB0, "ARITH"), (0xB1, "UOPS_EXECUTED"), (0xB2, "UOPS_DISPATCHED"),
+    (0xB3, "FP_ARITH_DISPATCHED"), (0xB7, "EXE"), (0xC0, "INST_RETIRED"), (0xC1, "ASSISTS"),
+    (0xC2, "UOPS_RETIRED"), (0xC3, "MACHINE_CLEARS"), (0xC4, "BR_INST_RETIRED"),
+    (0xC5, "BR_MISP_RETIRED"), (0xC6, "FRONTEND_RETIRED"), (0xC7, "FP_ARITH_INST_RETIRED"),
+    (0xC9, "RTM_RETIRED"), (0xCB, "HW_INTERRUPTS"), (0xCC, "MISC_RETIRED"),
+    (0xCD, "MEM_TRANS_RETIRED"), (0xCF, "FP_ARITH_INST_RETIRED2"), (0xD0, "MEM_INST_RETIRED"),
+    (0xD1, "MEM_LOAD_RETIRED"), (0xD2, "MEM_LOAD_L3_HIT_RETIRED"),
+    (0xD3, "MEM_LOAD_L3_MISS_RETIRED"), (0xD4, "MEM_LOAD_MISC_RETIRED"), (0xE0, "MISC2_RETIRED"),
+    (0xE5, "MEM_UOP_RETIRED"), (0xE7, "INT_VEC_RETIRED"), (0xEC, "CPU_CLK_UNHALTED"),
+];
+
 pub const ZEN2: &[(u16, &str)] = &[
     (0x03, "fp_ret_sse_avx_ops"), (0x04, "fp_num_mov_elim_scal_op"), (0x05, "fp_retired_ser_ops"),
     (0x0E, "fp_disp_faults"), (0x24, "ls_bad_status2"), (0x25, "ls_locks"),

@@ -65,6 +65,8 @@ pub const LOADS_AND_STORES: Quantity = exact("loads plus stores", &[Load, Store]
 pub const UNDELIVERED: Quantity =
     modelled("slots that the front end left empty", &[UndeliveredSlot]);
 pub const BACK_END_SLOTS: Quantity = modelled("slots stalled in the back end", &[BackEndSlot]);
+pub const MEMORY_SLOTS: Quantity = timed("slots stalled on loads or stores", &[MemorySlot]);
+pub const WASTED_SLOTS: Quantity = timed("slots lost to mispredictions", &[WastedSlot]);
 pub const FETCH_STALLS: Quantity = modelled("cycles stalled on fetching", &[FetchStall]);
 pub const RECOVERY: Quantity = modelled("cycles recovering from mispredictions", &[Recovery]);
 pub const BACK_END_STALLS: Quantity = modelled(

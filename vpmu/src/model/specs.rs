@@ -5,10 +5,13 @@ use super::{
     Perfmon, Spec, Vendor,
 };
 use crate::events::{self, OffcoreSpec};
-use crate::msr::{AMD_LAST_BRANCH_STACK, LASTBRANCH_0_FROM_IP, LASTBRANCH_0_TO_IP};
+use crate::msr::{
+    AMD_LAST_BRANCH_STACK, LASTBRANCH_0_FROM_IP, LASTBRANCH_0_TO_IP, LBR_0_FROM_IP, LBR_0_TO_IP,
+};
 
 /// In the order of [`Model`].
-pub(super) static ALL: [Spec; 7] = [CORE2, NEHALEM, HASWELL, SKYLAKE, ICELAKE, ZEN2, ZEN4];
+pub(super) static ALL: [Spec; 8] =
+    [CORE2, NEHALEM, HASWELL, SKYLAKE, ICELAKE, ZEN2, ZEN4, SAPPHIRE_RAPIDS];
 
 const _: () = {
     let mut row = 0;
@@ -20,6 +23,10 @@ const _: () = {
 
 const fn cache(kib: u32, ways: u32) -> CacheGeometry {
     CacheGeometry { sets: kib * 1024 / CacheGeometry::LINE / ways, ways }
+}
+
+const fn pebs(format: PebsFormat, counters: u64) -> PebsSpec {
+    PebsSpec { format, counters, instruction_latency: false }
 }
 
 const L1: CacheGeometry = cache(32, 8);
@@ -65,7 +72,7 @@ const CORE2: Spec = Spec {
         smm_freeze: false,
         metrics: 0,
         frontend: 0,
-        pebs: PebsSpec { format: PebsFormat::Registers, counters: 0b1 },
+        pebs: pebs(PebsFormat::Registers, 0b1),
         offcore: OffcoreSpec { registers: 0, prefetch: 0, llc_hit: 0, local_dram: 0 },
     }),
     ibs: None,
@@ -89,7 +96,7 @@ const NEHALEM: Spec = Spec {
     perfmon: Some(Perfmon {
         version: 3,
         smm_freeze: true,
-        pebs: PebsSpec { format: PebsFormat::LoadLatency, counters: 0xF },
+        pebs: pebs(PebsFormat::LoadLatency, 0xF),
         offcore: OffcoreSpec {
             registers: 1,
             prefetch: 1 << 4,
@@ -111,7 +118,7 @@ const HASWELL: Spec = Spec {
     events: events::HASWELL,
     lbr: Some(LbrSpec { depth: 16, format: LbrFormat::MispredictAndTsxInFrom, ..SKYLAKE_LBR }),
     perfmon: Some(Perfmon {
-        pebs: PebsSpec { format: PebsFormat::EventingIp, counters: 0xF },
+        pebs: pebs(PebsFormat::EventingIp, 0xF),
         offcore: OffcoreSpec { local_dram: ANY_RESPONSE | 1 << 22, ..SKYLAKE_OFFCORE },
         ..NEHALEM.perfmon.unwrap()
     }),
@@ -130,7 +137,7 @@ const SKYLAKE: Spec = Spec {
     perfmon: Some(Perfmon {
         version: 4,
         frontend: 0x7F_FF17,
-        pebs: PebsSpec { format: PebsFormat::Tsc, counters: 0xF },
+        pebs: pebs(PebsFormat::Tsc, 0xF),
         offcore: SKYLAKE_OFFCORE,
         ..HASWELL.perfmon.unwrap()
     }),
@@ -151,10 +158,34 @@ const ICELAKE: Spec = Spec {
         architectural_events: 8,
         fixed_counters: 4,
         metrics: 4,
-        pebs: PebsSpec { format: PebsFormat::Adaptive, counters: 0xF_0000_00FF },
+        pebs: pebs(PebsFormat::Adaptive, 0xF_0000_00FF),
         ..SKYLAKE.perfmon.unwrap()
     }),
     ..SKYLAKE
+};
+
+const SAPPHIRE_RAPIDS: Spec = Spec {
+    model: Model::SapphireRapids,
+    name: "sapphirerapids",
+    brand: "Virtual Intel Xeon (Sapphire Rapids)",
+    signature: 0x8_06F8,
+    slots: 6,
+    caches: Caches { l2: cache(2048, 16), l3: Some(cache(30720, 15)), ..ICELAKE.caches },
+    events: events::SAPPHIRE_RAPIDS,
+    lbr: Some(LbrSpec {
+        depth: 32,
+        format: LbrFormat::Architectural,
+        from: LBR_0_FROM_IP,
+        to: LBR_0_TO_IP,
+        select: 0x7F_000F,
+    }),
+    perfmon: Some(Perfmon {
+        metrics: 8,
+        frontend: 0x7F_FF1F,
+        pebs: PebsSpec { instruction_latency: true, ..ICELAKE.perfmon.unwrap().pebs },
+        ..ICELAKE.perfmon.unwrap()
+    }),
+    ..ICELAKE
 };
 
 const ZEN2: Spec = Spec {

@@ -18,7 +18,9 @@ impl Pmu {
             Register::GlobalStatusReset | Register::GlobalStatusSet => 0,
             Register::GlobalInUse => self.in_use(),
             Register::Capabilities => self.config.perf_capabilities(),
-            Register::Metrics => self.metrics.read(),
+            Register::Metrics => {
+                self.metrics.read() & Register::Metrics.implemented_bits(&self.config)
+            }
             Register::OffcoreResponse(number) => self.offcore_response[number],
             Register::DebugCtl => self.debugctl.into_bits(),
             Register::DsArea => self.ds_area,
@@ -80,7 +82,10 @@ impl Pmu {
                 (0..self.config.counters())
                     .for_each(|number| self.program_general(number as usize));
             }
-            Register::DebugCtl => self.debugctl = value.into(),
+            Register::DebugCtl => {
+                self.debugctl = value.into();
+                self.debugctl.set_lbr(self.debugctl.lbr() && !self.lbr.replaces_debugctl());
+            }
             Register::DsArea => self.ds_area = value,
             Register::PebsEnable => self.pebs_enable = value,
             Register::PebsDataCfg => self.pebs_data_cfg = value.into(),

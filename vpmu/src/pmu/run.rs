@@ -3,7 +3,7 @@
 use super::{Active, Pmu, SLOTS_COUNTER, counters_in};
 use crate::activity::{Activity, Records};
 use crate::arithmetic::Arithmetic;
-use crate::counter::CounterId;
+use crate::counter::{CounterId, Program};
 use crate::cpu::{Access, Branch, BranchKind, Counts, Demand, Guest};
 use crate::ds::pebs::{MemoryInfo, Sample};
 use crate::ds::{Buffer, bts};
@@ -200,14 +200,14 @@ impl Pmu {
         if self.active.arithmetic && !self.sees_arithmetic {
             self.note_unseen_arithmetic();
         }
+        let width = self.config.model().spec().slots;
         if self.active.slot_kinds {
-            let width = self.config.model().spec().slots;
             self.tallies.iter_mut().for_each(|tally| topdown::divide(tally, width));
         }
         if self.active.metrics {
             let counted = self.counters[SLOTS_COUNTER.index()].program.rings;
             for (tally, _) in self.tallies.iter().zip(counted).filter(|(_, counted)| *counted) {
-                self.metrics.add(tally);
+                self.metrics.add(tally, width);
             }
         }
 
@@ -271,14 +271,19 @@ impl Pmu {
         let Some(perfmon) = self.config.perfmon() else { return false };
         let mask = self.config.counter_mask();
         let counter = &mut self.counters[id.index()];
-        let signals = counter.program.signals;
+        let memory =
+            last.map_or_else(MemoryInfo::default, |last| memory_info(&last, &counter.program));
         let sample = Sample {
             format: perfmon.pebs.format,
             groups: if counter.program.adaptive { self.pebs_data_cfg } else { PebsDataCfg::new() },
             counter: id,
             eventing_ip: ip,
             registers: guest.registers(),
-            memory: last.map_or_else(MemoryInfo::default, |last| memory_info(&last, signals)),
+            memory: if perfmon.pebs.instruction_latency {
+                memory.with_instruction_latency()
+            } else {
+                memory
+            },
             lbr: &self.lbr,
         };
         let mut records = Records::default();
@@ -327,9 +332,11 @@ fn retirement_signal(branch: &Branch) -> Option<Signal> {
 }
 
 /// The memory fields for an event. They are zero unless it is of loads alone or stores alone.
-fn memory_info([load, store]: &[Served; 2], signals: Signals) -> MemoryInfo {
+fn memory_info([load, store]: &[Served; 2], program: &Program) -> MemoryInfo {
+    let signals = program.signals;
     match (signals.intersects(Signals::OF_LOADS), signals.intersects(Signals::OF_STORES)) {
         (true, false) => MemoryInfo::of_load(load),
+        (false, true) if program.store_latency => MemoryInfo::of_load(store),
         (false, true) => MemoryInfo::of_store(store),
         _ => MemoryInfo::default(),
     }

@@ -197,3 +197,17 @@ fn a_host_cannot_serve_records_filters_or_rare_events() {
         assert!(rig.pmu.needs_every_instruction(), "{value:#x} in {msr:#x}");
     }
 }
+
+#[test]
+fn the_metrics_of_level_2_are_restored_and_shrink_with_their_wholes() {
+    const SAVED: u64 = u64::from_le_bytes([0x20, 0x40, 0x60, 0x3F, 0x10, 0x40, 0x30, 0x20]);
+    let mut rig = Rig::new(Model::SapphireRapids);
+    rig.write(FIXED_CTR0 + 3, 600);
+    rig.write(0x329, SAVED);
+    assert_eq!(rig.read(0x329), SAVED);
+    rig.write(FIXED_CTR_CTRL, 0x3000);
+    rig.write(GLOBAL_CTRL, 1 << 48 | 1 << 35);
+    // As many slots again, none of them at level 2.
+    rig.run(nops(100));
+    assert_eq!(rig.read(0x329).to_le_bytes()[4..], [0x08, 0x20, 0x18, 0x10]);
+}

@@ -49,7 +49,7 @@ fn every_bit_that_a_control_register_takes_is_in_one_field() {
     for model in Model::all() {
         let pmu = Rig::new(model).pmu;
         let controls = [PERFEVTSEL0, DEBUGCTL, FIXED_CTR_CTRL, GLOBAL_CTRL, GLOBAL_STATUS_RESET];
-        let others = [PEBS_ENABLE, 0x1A6, 0x1C8, 0x3F2, 0x3F6, 0x3F7];
+        let others = [PEBS_ENABLE, 0x1A6, 0x1C8, 0x3F2, 0x3F6, 0x3F7, LBR_CTL];
         let amds = [0xC000_010E, AMD_DBG_EXTN_CFG, IBS_FETCH_CTL, IBS_OP_CTL];
         for msr in [&controls[..], &others, &amds].concat() {
             for bit in (0..64).filter(|bit| pmu.check_write(msr, 1 << bit).is_ok()) {

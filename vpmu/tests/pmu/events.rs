@@ -86,7 +86,9 @@ fn no_model_lists_an_encoding_twice() {
 fn manual_tables() -> String {
     use Model::*;
     let mut text = String::new();
-    for models in [&[Haswell, Skylake, Icelake][..], &[Nehalem], &[Core2], &[Zen2, Zen4]] {
+    for models in
+        [&[Haswell, Skylake, Icelake, SapphireRapids][..], &[Nehalem], &[Core2], &[Zen2, Zen4]]
+    {
         let mut rows = BTreeMap::new();
         for (column, model) in models.iter().enumerate() {
             let timed = timed_events(*model).map(|event| (event, true));

@@ -2,6 +2,7 @@
 //! the manuals, and share no constant with the code under test.
 
 mod activity;
+mod arch_lbr;
 mod arithmetic;
 mod bts;
 mod counting;

@@ -58,10 +58,16 @@ fn encodings(model: Model) -> Vec<(u64, Event)> {
         }
         Model::Core2 => [&intel[..], &[(0x01C0, Loads), (0x0143, LoadsAndStores)]].concat(),
         Model::Nehalem => [&intel[..], &[(0x010B, Loads), (0x0143, LoadsAndStores)]].concat(),
-        Model::Icelake => [&intel[..], &since_haswell, &since_skylake, &[(0x01A4, Slots)]].concat(),
+        Model::Icelake | Model::SapphireRapids => {
+            [&intel[..], &since_haswell, &since_skylake, &[(0x01A4, slots(model))]].concat()
+        }
         Model::Skylake => [&intel[..], &since_haswell, &since_skylake].concat(),
         _ => [&intel[..], &since_haswell].concat(),
     }
+}
+
+fn slots(model: Model) -> Event {
+    Event::Slots(if model == Model::Icelake { 5 } else { 6 })
 }
 
 /// What the manuals say of a model.
@@ -88,6 +94,7 @@ impl Facts {
             Model::Haswell => (3, 0xF, 192, whole, 16, 0x6C0),
             Model::Skylake => (3, 0xF, 200, whole, 32, 0x6C0),
             Model::Icelake => (4, 0xF_0000_00FF, 32, [Some(1), None, Some(2)], 32, 0x6C0),
+            Model::SapphireRapids => (4, 0xF_0000_00FF, 32, [Some(1), None, Some(2)], 32, 0x1600),
             Model::Zen4 => (0, 0, 8, [None; 3], 16, 0xC001_0301),
             _ => (0, 0, 8, [None; 3], 0, 0),
         };
@@ -111,7 +118,7 @@ impl Pair {
     pub fn new(config: Config) -> Self {
         let (model, general) = (config.model(), config.counters());
         let facts = Facts::of(model);
-        let events = [Event::Instructions, Event::Cycles, Event::Cycles, Event::Slots];
+        let events = [Event::Instructions, Event::Cycles, Event::Cycles, slots(model)];
         let counters = ((0..general).map(|n| (n, Event::Unsupported)))
             .chain((32..).zip(events).take(facts.fixed_counters))
             .map(|(bit, event)| Counter { bit: 1 << bit, event, ..Counter::default() })
@@ -200,6 +207,9 @@ impl Pair {
             }
             Step::DebugCtl(bits) => {
                 rig.write(DEBUGCTL, bits);
+                if naive.model == Model::SapphireRapids {
+                    rig.write(LBR_CTL, 0x7F_0006 | bits & 1);
+                }
                 naive.debugctl = bits;
             }
             Step::Drain([bts_size, bts_threshold, pebs_size, pebs_threshold]) => {
@@ -277,7 +287,8 @@ impl Pair {
             assert_eq!(rig.counter(ecx), counter.value, "{counter:x?}");
         }
         let Some([status, control, _]) = facts.global else { return };
-        let registers = [status, control, DEBUGCTL].map(|msr| rig.read(msr));
+        let mut registers = [status, control, DEBUGCTL].map(|msr| rig.read(msr));
+        registers[2] |= rig.pmu.read_msr(LBR_CTL).unwrap_or(0) & 1;
         assert_eq!(registers, [naive.status, naive.global_control, naive.debugctl]);
         for (expected, area, size, fields) in [
             (&naive.bts.records, BTS_FIELDS, 24, [Some(0), Some(1), None]),
@@ -301,6 +312,7 @@ impl Pair {
         for (age, &target) in (0..*depth).zip(naive.lbr_targets.iter().rev()) {
             let found = match naive.model {
                 Model::Zen4 => rig.read(lbr_to + 2 * age) ^ AMD_VALID,
+                Model::SapphireRapids => rig.read(lbr_to + age),
                 _ => rig.read(lbr_to + (entries - age) % depth),
             };
             assert_eq!(found, target);

@@ -166,3 +166,18 @@ fn a_lost_record_leaves_the_counter_overflowed_and_running() {
         assert!(notice.starts_with("PEBS") && notice.contains(cause), "{notice}");
     }
 }
+
+#[test]
+fn sapphire_rapids_has_two_latencies_and_has_them_for_stores() {
+    let cold = 230 << 32 | 231;
+    for (event, access, source, latency) in [
+        (0x01CD, load(0x8000), 0x1A, cold),
+        (0x02CD, store(0x8000), 0x1A, cold),
+        (0x82D0, store(0x8000), 0, 0),
+    ] {
+        let mut rig = sampling(Model::SapphireRapids, event | ADAPTIVE, 1);
+        rig.write(0x3F2, 1);
+        rig.run([access]);
+        assert_eq!(rig.machine.records(PEBS_FIELDS, 64)[0][4..7], [0x8000, source, latency]);
+    }
+}

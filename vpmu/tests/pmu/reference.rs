@@ -7,12 +7,12 @@ use crate::rig::{EDGE, EN, INT, INV, Instruction, LENGTH, OS, OVF_BUF, USR};
 
 const LBR_FRZ: u64 = 1 << 58;
 const CTR_FRZ: u64 = 1 << 59;
-const ICELAKE_SLOTS: u64 = 5;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub enum Event {
     Cycles,
-    Slots,
+    /// So many in a cycle.
+    Slots(u64),
     Instructions,
     Branches,
     Calls,
@@ -32,7 +32,7 @@ impl Event {
         let Instruction { load, store, branch, float, .. } = instruction;
         match self {
             Self::Cycles => 1,
-            Self::Slots => ICELAKE_SLOTS,
+            Self::Slots(width) => width,
             _ if !last_cycle => 0,
             Self::Instructions => 1,
             Self::Branches => branch.is_some().into(),

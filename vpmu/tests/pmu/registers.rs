@@ -18,6 +18,7 @@ fn each_model_enumerates_its_pmu() {
         assert_eq!(Config::new(model).cpuid(0xA), leaf, "{model}");
         assert_eq!(Rig::new(model).read(0x345), capabilities, "{model}");
     }
+    assert_eq!(Rig::new(Model::SapphireRapids).read(0x345), 0xF4FF);
     let zen2 = Config::new(Model::Zen2);
     assert_eq!([zen2.cpuid(1), zen2.cpuid(0xA)], [[0; 4]; 2]);
     assert_eq!(zen2.cpuid(0x8000_0001), [0, 0, 1 << 23, 0]);
@@ -88,7 +89,8 @@ fn a_register_that_the_model_lacks_faults() {
         (Model::Nehalem, &[0x40, 0x690, 0x1A7, A_PMC0, 0x391]),
         (Model::Haswell, &[0xDC0, 0x3F7, 0x392]),
         (Model::Skylake, &[PERFEVTSEL0 + 4, FIXED_CTR0 + 3, 0x329, 0x3F2]),
-        (Model::Icelake, &[0x40, 0xC001_0000]),
+        (Model::Icelake, &[0x40, 0x1E0, LBR_CTL, 0xC001_0000]),
+        (Model::SapphireRapids, &[0x1C8, 0x1C9, 0x680, 0xDC0]),
         (
             Model::Zen2,
             &[PMC0, GLOBAL_CTRL, 0x345, DS_AREA, 0x680, AMD_GLOBAL_STATUS, AMD_DBG_EXTN_CFG],
@@ -124,6 +126,9 @@ fn exactly_the_reserved_bits_fault() {
         (Model::Icelake, FIXED_CTR_CTRL, 0x1111_0000_FFFF),
         (Model::Icelake, GLOBAL_CTRL, 0x1_000F_0000_00FF),
         (Model::Icelake, 0x3F2, 0xFF00_000F),
+        (Model::Icelake, 0x329, 0xFFFF_FFFF),
+        (Model::SapphireRapids, 0x329, u64::MAX),
+        (Model::SapphireRapids, LBR_CTL, 0x7F_000F),
         (Model::Zen2, DEBUGCTL, 0x3F),
         (Model::Zen4, DEBUGCTL, 0x183F),
         (Model::Zen4, 0xC000_010E, 0x1FF),

@@ -18,6 +18,7 @@ pub const GLOBAL_STATUS_RESET: u32 = 0x390;
 pub const PEBS_ENABLE: u32 = 0x3F1;
 pub const A_PMC0: u32 = 0x4C1;
 pub const DS_AREA: u32 = 0x600;
+pub const LBR_CTL: u32 = 0x14CE;
 pub const AMD_CTL0: u32 = 0xC001_0200;
 pub const AMD_CTR0: u32 = 0xC001_0201;
 pub const AMD_DBG_EXTN_CFG: u32 = 0xC000_010F;

@@ -12,11 +12,16 @@ pub fn checks(model: &'static str) -> Vec<Check> {
     checks.push(Check::new("rrs_ticks_are_exact", move |guest| rrs_ticks_are_exact(guest, model)));
     checks.extend(match model {
         "core2" => checks![a_count_folds_through_a_31_bit_period],
-        "icelake" => checks![topdown_shares_add_up],
+        "icelake" | "sapphirerapids" => checks![topdown_shares_add_up],
         "zen2" | "zen4" => checks![sampling_goes_on_after_the_first_pmi],
         _ => Vec::new(),
     });
     checks
+}
+
+/// For sapphirerapids, under the timing model.
+pub fn timed_checks() -> Vec<Check> {
+    checks![level_2_of_topdown_names_the_cause]
 }
 
 fn the_loop(guest: &mut Guest, laps: u64) -> Result<guest_tests::Program> {
@@ -56,7 +61,7 @@ fn plain_record_finds_the_loop(guest: &mut Guest) -> Result {
 fn rrs_ticks_are_exact(guest: &mut Guest, model: &str) -> Result {
     let event = match model {
         "core2" => "r8b:u",
-        "icelake" => "r11c4:u",
+        "icelake" | "sapphirerapids" => "r11c4:u",
         "zen2" | "zen4" => "rd1:u",
         _ => "r1c4:u",
     };
@@ -86,6 +91,23 @@ fn topdown_shares_add_up(guest: &mut Guest) -> Result {
         shares[0].abs_diff(instructions * 5 / 6) <= slots / 100,
         "each instruction but the conditional branch retires in one slot"
     );
+    Ok(())
+}
+
+fn level_2_of_topdown_names_the_cause(guest: &mut Guest) -> Result {
+    const WHOLES: [&str; 4] = ["retiring", "bad-spec", "fe-bound", "be-bound"];
+    const PARTS: [&str; 4] = ["heavy-ops", "br-mispredict", "fetch-lat", "mem-bound"];
+    let program = guest.program("pairs.c", "-O1 -fno-if-conversion")?;
+    let events = [WHOLES, PARTS].concat().join(",topdown-");
+    let stat = |work| format!("perf stat -x, -e '{{slots,topdown-{events}}}' {program} {work}");
+    let outputs = guest.run_all(["chasing", "guessing"].map(stat))?;
+    for (output, cause) in outputs.into_iter().zip(["mem-bound", "br-mispredict"]) {
+        let count = |share| output.count(&format!("topdown-{share}"));
+        for (whole, part) in WHOLES.into_iter().zip(PARTS) {
+            assert!(count(part)? <= count(whole)?.min(count(cause)?), "{part}");
+        }
+        assert!(count(cause)? > output.count("slots")? / 4);
+    }
     Ok(())
 }
 

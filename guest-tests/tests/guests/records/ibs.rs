@@ -4,7 +4,7 @@
 use guest_tests::{Check, Guest, Result, checks};
 
 use super::maze::Maze;
-use super::memory::{FROM_L1, LINE, SMALL};
+use super::memory::{FROM_L1, LARGE, LINE, SMALL};
 use super::recording::{self, Recording, Sample};
 
 const EVENTS: [&str; 2] = ["ibs_op/cnt_ctl=1/", "ibs_fetch//"];
@@ -77,8 +77,6 @@ fn precise_cycles_go_to_ibs(guest: &mut Guest) -> Result {
 fn perf_mem_has_addresses_and_sources(guest: &mut Guest) -> Result {
     const LOAD: u64 = 1 << 1;
     const FROM_L2_L3_OR_RAM: u64 = 0b111 << 10;
-    /// Twice the largest last level.
-    const LARGE: u64 = 64 << 20;
     let mut walk = |size| guest.program("walk.S", &format!("-DSIZE={size} -DLOADS=300000"));
     let programs = [walk(SMALL)?, walk(LARGE)?];
     let commands = programs.each_ref().map(|it| recording::command("mem record -c 4112", it));

@@ -1,13 +1,15 @@
 //! Branch stacks and call chains from the LBR.
 
+use std::collections::HashSet;
+
 use guest_tests::oracle::FlowControl;
 use guest_tests::{Check, Guest, Result, checks};
 
 use super::maze::{Maze, PERIOD, within_user_code};
-use super::recording::{Recording, assert_same};
+use super::recording::{Recording, assert_same, hex};
 
 pub fn checks(model: &str) -> Vec<Check> {
-    // On icelake a precise event has its stack in the PEBS record.
+    // From icelake on, a precise event has its stack in the PEBS record.
     let (depth, event) = match model {
         "zen2" => return Vec::new(),
         "core2" => (4, "instructions:u"),
@@ -18,6 +20,12 @@ pub fn checks(model: &str) -> Vec<Check> {
     let mut checks = vec![Check::new("each_stack_is_the_newest_branches", move |guest| {
         each_stack_is_the_newest_branches(guest, depth, event)
     })];
+    if model == "sapphirerapids" {
+        checks.push(Check::new("so_is_each_in_the_registers", move |guest| {
+            each_stack_is_the_newest_branches(guest, depth, "instructions:u")
+        }));
+        checks.extend(checks![each_branch_has_its_type]);
+    }
     if !matches!(model, "core2" | "nehalem" | "zen4") {
         checks.extend(checks![each_call_graph_is_the_true_chain]);
     }
@@ -42,6 +50,28 @@ fn each_stack_is_the_newest_branches(guest: &mut Guest, depth: usize, event: &st
         full += usize::from(stack.len() == depth);
     }
     assert!(full > samples.len() * 3 / 4, "{full} of {} stacks are full", samples.len());
+    Ok(())
+}
+
+fn each_branch_has_its_type(guest: &mut Guest) -> Result {
+    let Maze { program, trace } = Maze::new(guest)?;
+    let options = format!("-j any,u,save_type -e instructions:u -c {PERIOD}");
+    let stacks = Recording::make(guest, &options, &program)?.read("script -F brstack")?;
+    let mut types = HashSet::new();
+    for entry in stacks.split_whitespace() {
+        let fields: Vec<_> = entry.split('/').collect();
+        let expected = match trace.instruction_at(hex(fields[0])?).flow_control() {
+            FlowControl::ConditionalBranch => "COND",
+            FlowControl::UnconditionalBranch => "UNCOND",
+            FlowControl::IndirectBranch => "IND",
+            FlowControl::Call => "CALL",
+            FlowControl::IndirectCall => "IND_CALL",
+            _ => "RET",
+        };
+        assert_eq!(fields[6], expected, "{entry}");
+        types.insert(expected);
+    }
+    assert_eq!(types.len(), 6);
     Ok(())
 }
 

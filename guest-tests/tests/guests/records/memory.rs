@@ -8,8 +8,8 @@ pub const LINE: u64 = 64;
 const PAGE: u64 = 4096;
 /// Half the smallest first-level cache, and twice the largest last level.
 pub const SMALL: u64 = 16 << 10;
-const LARGE: u64 = 16 << 20;
-const LOADS: u64 = 2 * LARGE / LINE;
+pub const LARGE: u64 = 64 << 20;
+const LOADS: u64 = LARGE / LINE / 2;
 const PERIOD: u64 = 1009;
 
 /// Levels in a sample's `data_src`.
@@ -58,7 +58,10 @@ fn loads_have_exact_addresses_and_miss_in_a_large_array(guest: &mut Guest) -> Re
 }
 
 fn the_defaults_sample_slow_loads_and_stores(guest: &mut Guest) -> Result {
-    let program = walk(guest, LARGE)?;
+    // On sapphirerapids Linux gives the two events turns on counter 0, so the loads last a few ticks.
+    let loads =
+        if guest.setup.arguments.contains(&"sapphirerapids".into()) { 12 * LOADS } else { LOADS };
+    let program = guest.program("walk.S", &format!("-DSIZE={LARGE} -DLOADS={loads}"))?;
     let samples =
         Recording::from(guest.run(recording::command("mem record --all-user", &program))?)?
             .samples()?;

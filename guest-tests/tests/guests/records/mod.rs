@@ -18,19 +18,24 @@ pub fn register(suite: &mut Suite) {
         let setup = Setup::soft(Kernel::V6_12).options(&format!("--cpu {model}"));
         suite.boot(&format!("records/{model}"), setup, checks(model));
     }
-    for model in ["zen4"] {
+    for model in ["sapphirerapids", "zen4"] {
         let setup = Setup::soft(Kernel::LATEST).options(&format!("--cpu {model}"));
         suite.boot(&format!("records/latest/{model}"), setup, checks(model));
     }
     let timed = Setup::soft(Kernel::V6_12).options("--cpu zen4 --timing auto");
     suite.boot("records/timed/zen4", timed, ibs::checks());
+    let timed = Setup::soft(Kernel::V6_12).options("--cpu sapphirerapids --timing auto");
+    suite.boot("records/timed/sapphirerapids", timed, events::timed_checks());
     suite.boot("records/linux-6.1", Setup::soft(Kernel::V6_1), bts_and_pebs_checks("skylake"));
 
     for model in MODELS.into_iter().filter(|&model| !is_amd(model)) {
         for engine in Engine::BOTH {
             suite.test(format!("records/bare/{engine}/{model}"), move || {
                 let vmm = Vmm::bare_metal(engine, Some("records"))?;
-                let output = vmm.args(["--cpu", model]).run()?;
+                // The self-test has the architectural LBR.
+                let groups =
+                    if model == "sapphirerapids" { "--append bts --append pebs" } else { "" };
+                let output = vmm.args(["--cpu", model]).options(groups).run()?;
                 output.verdict()?;
                 let notice = "BTS records were lost: the buffer is not mapped";
                 assert_eq!(output.stderr().matches(notice).count(), 1, "{output}");
@@ -73,6 +78,9 @@ fn linux_finds_the_model(guest: &mut Guest, model: &str) -> Result {
         "haswell" => &["PEBS fmt2+", "Haswell events", "16-deep LBR", "full-width"],
         "skylake" => &["PEBS fmt3+", "Skylake events", "32-deep LBR", "full-width"],
         "icelake" => &["PEBS fmt4+-baseline", "Icelake events", "32-deep LBR", "full-width"],
+        "sapphirerapids" => {
+            &["Architectural LBR", "PEBS fmt4+-baseline", "Sapphire Rapids events", "32-deep"]
+        }
         "zen4" => &["Fam17h+ 16-deep LBR, core perfctr", "AMD PMU driver"],
         _ => &["Fam17h+ core perfctr", "AMD PMU driver"],
     };
