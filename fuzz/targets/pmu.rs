@@ -1,4 +1,4 @@
-//! The PMU's registers and the DS area, on every model, between runs of a pretend CPU.
+//! The PMU's registers, the DS area and the table of Processor Trace, on every model, between runs of a pretend CPU.
 
 #![no_main]
 
@@ -13,7 +13,7 @@ use arbitrary::Arbitrary;
 use fuzz::{Number, Script};
 use libfuzzer_sys::fuzz_target;
 use rig::*;
-use vpmu::{BranchKind, Config, Decoded, MSR_RANGES, Model};
+use vpmu::{BranchKind, Config, Decoded, Effect, MSR_RANGES, Model};
 
 const LBR_SELECT: u32 = 0x1C8;
 const PEBS_DATA_CFG: u32 = 0x3F2;
@@ -36,6 +36,10 @@ struct Input {
     pebs_data_cfg: u32,
     lbr_select: u16,
     ibs_periods: [u8; 2],
+    rtit_ctl: u64,
+    /// The flags of three regions.
+    topa: [u8; 3],
+    has_legs: bool,
     events: [u16; 2],
     ops: Script<Op>,
 }
@@ -57,6 +61,9 @@ enum Op {
     Read(Msr),
     Rdpmc(Number),
     StoreInArea(u8, Value),
+    StoreInTable(u8, Number),
+    /// Time passes with nothing retired, or the TSC is written.
+    SetTsc(Number),
     Run {
         times: u8,
         stride: u16,
@@ -107,6 +114,7 @@ struct Retirement {
     store: Option<Number>,
     branch: Option<(u8, Number, bool)>,
     float: Option<[u8; 3]>,
+    effect: Option<(u8, Number)>,
 }
 
 impl Retirement {
@@ -142,6 +150,13 @@ impl Retirement {
                     [Single, Double][precision % 2],
                 )
             }),
+            effect: self.effect.map(|(kind, payload)| match kind % 4 {
+                0 => Effect::SoftwareInterrupt,
+                1 => Effect::MoveToCr3,
+                2 => Effect::Ptwrite32(payload.get() as u32),
+                _ => Effect::Ptwrite64(payload.get()),
+            }),
+            cr3: self.effect.map_or(0, |(_, value)| value.get()),
         }
     }
 }
@@ -207,6 +222,10 @@ fn perform(rig: &mut Rig, op: Op) {
         Op::StoreInArea(word, value) => {
             rig.machine.store(AREA + 8 * (u64::from(word) % AREA_WORDS as u64), &[value.get()]);
         }
+        Op::StoreInTable(entry, value) => {
+            rig.machine.store_physical(8 * u64::from(entry % 4), &[value.get()]);
+        }
+        Op::SetTsc(tsc) => rig.machine.registers.tsc = tsc.get(),
         Op::Run { times, stride, code_64, program } => {
             rig.machine.registers.code_64 = code_64;
             let lap = |lap: u64| program.map(|it| it.get(lap * u64::from(stride)));
@@ -242,6 +261,9 @@ fuzz_target!(|input: Input| {
     }
     rig.machine.store(RESET_VALUES, &[-3_i64 as u64; AREA_WORDS - 8]);
     write(&mut rig, DS_AREA, AREA);
+    let [a, b, c] = input.topa.map(|flags| u64::from(flags & 0x54));
+    rig.machine.store_physical(0, &[0x2000 | a, 0x4000 | b, 0x6000 | c, 1]);
+    rig.has_legs = input.has_legs;
     rig.pmu.log_activity();
     for (msr, value) in [
         (DEBUGCTL, input.debugctl.into()),
@@ -252,6 +274,7 @@ fuzz_target!(|input: Input| {
         (AMD_DBG_EXTN_CFG, input.debugctl.into()),
         (IBS_OP_CTL, IBS_OP_EN | u64::from(input.ibs_periods[0] % 8)),
         (IBS_FETCH_CTL, IBS_FETCH_EN | u64::from(input.ibs_periods[1] % 8)),
+        (RTIT_CTL, input.rtit_ctl),
         (FIXED_CTR_CTRL, u64::MAX),
         (GLOBAL_CTRL, u64::MAX),
     ] {

@@ -39,8 +39,10 @@ impl Variant {
     const HAS_OBSERVER: u16 = 1 << 5;
     const LEAVES_FOOTPRINTS: u16 = 1 << 6;
     const LEAVES_MARKS: u16 = 1 << 7;
+    /// Never without [`Self::TRACES_BRANCHES`].
+    const MAKES_LEGS: u16 = 1 << 8;
     /// From here on is how often 64 is halved to give the bitness.
-    const BITNESS_SHIFT: u32 = 8;
+    const BITNESS_SHIFT: u32 = 9;
 
     #[cfg(test)]
     pub fn all_in_64_bit_mode() -> impl Iterator<Item = Self> {
@@ -64,6 +66,7 @@ impl Variant {
                 | (u16::from(core.run.limits.trace_branches) * Self::TRACES_BRANCHES)
                 | (u16::from(core.run.limits.trace_accesses) * Self::TRACES_ACCESSES)
                 | (u16::from(core.run.limits.count_arithmetic) * Self::COUNTS_ARITHMETIC)
+                | (u16::from(core.run.makes_legs()) * Self::MAKES_LEGS)
                 | (core.arch.bitness().leading_zeros() as u16 - 1) << Self::BITNESS_SHIFT,
         )
     }
@@ -74,6 +77,10 @@ impl Variant {
 
     pub fn traces_branches(self) -> bool {
         self.0 & Self::TRACES_BRANCHES != 0
+    }
+
+    pub fn makes_legs(self) -> bool {
+        self.0 & Self::MAKES_LEGS != 0
     }
 
     pub fn traces_accesses(self) -> bool {

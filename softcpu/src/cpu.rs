@@ -12,12 +12,12 @@ use crate::core::{BoxedCore, Core};
 use crate::exit::{Exit, Limits, Reply};
 use crate::memory::{Intent, Ram};
 use crate::observe::Observer;
-use crate::retired::{Retired, Trace};
+use crate::retired::{Context, Retired, Trace};
 use crate::rewind::Checkpoint;
 use crate::statistics::Statistics;
 use crate::translate::{Translation, Translator};
 
-/// A linear address is not mapped to RAM with the rights needed.
+/// An address is not mapped to RAM with the rights needed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Unmapped;
 
@@ -111,6 +111,13 @@ impl Cpu {
     /// Likewise.
     pub fn rip(&self) -> u64 {
         self.core.arch.regs[RIP]
+    }
+
+    #[inline]
+    pub fn context(&self) -> Context {
+        let arch = &self.core.arch;
+        let (user, effect) = (arch.privilege().is_user(), self.core.records.effect);
+        Context { ip: arch.linear_ip(), user, bitness: arch.bitness(), cr3: arch.sys.cr3, effect }
     }
 
     /// Replaces the state, and flushes the TLB. Any state is safe to run.
@@ -241,6 +248,35 @@ impl Cpu {
         .ok_or(Unmapped)?;
         core.run.debugger.note_access(address, size, true);
         Ok(())
+    }
+
+    /// Reads RAM at a physical address.
+    pub fn read_physical(&self, address: Physical, bytes: &mut [u8]) -> Result<(), Unmapped> {
+        self.pages_of(address, bytes.len())?
+            .for_each(|(at, part)| self.core.ram.read(at, &mut bytes[part]));
+        Ok(())
+    }
+
+    /// Writes RAM at a physical address: all of `bytes` or none.
+    pub fn write_physical(&mut self, address: Physical, bytes: &[u8]) -> Result<(), Unmapped> {
+        self.pages_of(address, bytes.len())?
+            .for_each(|(at, part)| self.core.ram.write(at, &bytes[part]));
+        Ok(())
+    }
+
+    /// The address and the part of `size` bytes in each page, if all are RAM.
+    fn pages_of(
+        &self,
+        address: Physical,
+        size: usize,
+    ) -> Result<impl Iterator<Item = (Physical, Range<usize>)> + use<>, Unmapped> {
+        let end = address.0.checked_add(size as u64).ok_or(Unmapped)?;
+        let pages = (address.page().0..end).step_by(PAGE_SIZE as usize).map(move |page| {
+            let [first, last] = [page.max(address.0), end.min(page.saturating_add(PAGE_SIZE))];
+            (Physical(first), (first - address.0) as usize..(last - address.0) as usize)
+        });
+        let is_ram = pages.clone().all(|(at, _)| self.core.ram.host_address(at).is_some());
+        is_ram.then_some(pages).ok_or(Unmapped)
     }
 
     /// Drops decoded code in a range of RAM that something else has written.

@@ -18,7 +18,7 @@ pub const IMPLEMENTED: Features = {
     use Feature::*;
     Features::V3
         .with(&[AESNI, PCLMULQDQ, SHA, ADX, RDRAND, RDSEED, FSGSBASE, RDPID])
-        .with(&[XSAVEOPT, XSAVEC, CLFLUSHOPT, CLWB, PREFETCHW])
+        .with(&[XSAVEOPT, XSAVEC, CLFLUSHOPT, CLWB, PREFETCHW, PTWRITE])
 };
 
 /// A decoder of code that starts at `offset` in its page.

@@ -22,8 +22,13 @@ pub struct Limits {
     pub footprints: bool,
     /// Leave [`Trace::marks`](crate::Trace::marks).
     pub marks: bool,
+    /// End the run after a far transfer, a delivery, and an instruction with an
+    /// [`Effect`](crate::Effect).
+    pub yield_on_context: bool,
     /// Record each branch in [`Trace::branches`](crate::Trace::branches).
     pub trace_branches: bool,
+    /// But the near ones in [`Trace::legs`](crate::Trace::legs), unless there is an observer.
+    pub as_legs: bool,
     /// Record each data access in [`Trace::accesses`](crate::Trace::accesses).
     pub trace_accesses: bool,
     /// Count floating-point instructions, for [`Cpu::arithmetic`](crate::Cpu::arithmetic).
@@ -49,7 +54,9 @@ impl Limits {
             yield_before_long_string: false,
             footprints: false,
             marks: false,
+            yield_on_context: false,
             trace_branches: false,
+            as_legs: false,
             trace_accesses: false,
             count_arithmetic: false,
             branch_step: false,

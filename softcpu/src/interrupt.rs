@@ -160,7 +160,7 @@ impl Core {
             event = doubled.and_then(Event::exception).unwrap_or(second);
         }
         self.leave_mark(if from_user { Privilege::User } else { Privilege::Kernel });
-        self.run.limits.trace_branches.then(|| {
+        if self.run.limits.trace_branches {
             self.records.trace.branches.push(Branch {
                 from,
                 to: self.arch.linear_ip().0,
@@ -171,8 +171,8 @@ impl Core {
                 from_user,
                 to_user: self.arch.privilege().is_user(),
             });
-            Exit::Yield
-        })
+        }
+        (self.run.limits.trace_branches || self.run.limits.yield_on_context).then_some(Exit::Yield)
     }
 
     /// One attempt at delivery. The handler will return to RIP.

@@ -19,6 +19,7 @@ mod exit;
 mod fault;
 mod inspect;
 mod interrupt;
+mod legs;
 mod marks;
 mod memory;
 mod msr;
@@ -41,9 +42,12 @@ pub use decode::IMPLEMENTED;
 pub use decode::missing::MissingInstruction;
 pub use exit::{Exit, Limits, Reply, Request};
 pub use inspect::InvalidState;
+pub use legs::{End, Leg};
 pub use marks::{Mark, Packed};
 pub use observe::{Class, Code, Footprint, Observer, Shape, Straight, Stretch, Trail};
-pub use retired::{Access, AccessKind, Branch, BranchKind, Counts, Retired, Trace};
+pub use retired::{
+    Access, AccessKind, Branch, BranchKind, Context, Counts, Effect, Retired, Trace,
+};
 pub use statistics::Statistics;
 pub use translate::Translation;
 pub use traps::{Stop, Traps, Watchpoint};

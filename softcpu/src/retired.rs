@@ -4,6 +4,7 @@ use x86::{Linear, Physical};
 
 use crate::arithmetic::Totals;
 use crate::decode::missing::MissingInstruction;
+use crate::legs::Leg;
 use crate::marks::Mark;
 use crate::observe::Piece;
 
@@ -90,6 +91,25 @@ pub struct Branch {
     pub to_user: bool,
 }
 
+/// What a trace must know of an instruction, besides any branch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    SoftwareInterrupt,
+    MoveToCr3,
+    Ptwrite { payload: u64, size: usize },
+}
+
+/// Where a processor is, between two instructions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Context {
+    pub ip: Linear,
+    pub user: bool,
+    pub bitness: u8,
+    pub cr3: u64,
+    /// The last in this run.
+    pub effect: Option<Effect>,
+}
+
 /// The kinds of data access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -119,6 +139,7 @@ pub struct Access {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Trace {
     pub branches: Vec<Branch>,
+    pub legs: Vec<Leg>,
     pub accesses: Vec<Access>,
     pub marks: Vec<Mark>,
 }
@@ -130,6 +151,7 @@ pub(crate) struct Records {
     /// The time-stamp counter, less the cycles in `retired`.
     pub tsc_base: u64,
     pub trace: Trace,
+    pub effect: Option<Effect>,
     pub arithmetic: Totals,
     pub missing: Option<MissingInstruction>,
     /// The blocks of a stay in translated code, for an observer.

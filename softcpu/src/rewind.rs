@@ -15,6 +15,7 @@ pub(crate) struct Checkpoint {
     iterations: u64,
     branches: usize,
     marks: usize,
+    legs: usize,
     stop: Option<Stop>,
     /// Only if it is being counted.
     arithmetic: Option<Totals>,
@@ -43,6 +44,7 @@ impl Cpu {
             stop: core.run.debugger.stop,
             branches: core.records.trace.branches.len(),
             marks: core.records.trace.marks.len(),
+            legs: core.records.trace.legs.len(),
             arithmetic: core.run.limits.count_arithmetic.then(|| core.records.arithmetic.clone()),
         });
     }
@@ -84,6 +86,7 @@ impl Cpu {
         core.run.debugger.stop = checkpoint.stop;
         core.records.trace.branches.truncate(checkpoint.branches);
         core.records.trace.marks.truncate(checkpoint.marks);
+        core.records.trace.legs.truncate(checkpoint.legs);
         if let Some(totals) = checkpoint.arithmetic {
             core.records.arithmetic = totals;
         }

@@ -17,9 +17,10 @@ use crate::step::Step;
 use crate::translate::{MAX_OVERRUN, Next};
 use crate::traps::Debugger;
 
-/// The longest run, and the longest that records a trace.
+/// The longest run, the longest that records a trace, and the longest whose trace is of legs.
 const MAX_CYCLES: u64 = 1 << 19;
 const MAX_TRACED_CYCLES: u64 = 1 << 14;
+const MAX_LEG_CYCLES: u64 = 1 << 16;
 /// A guest can fault for ever without retiring anything, so a run is also limited by that.
 const MAX_DELIVERIES: u32 = 256;
 /// A REP string instruction costs one cycle however long it is, so a run also ends with the
@@ -63,6 +64,13 @@ impl Default for Run {
     }
 }
 
+impl Run {
+    #[inline]
+    pub fn makes_legs(&self) -> bool {
+        self.limits.as_legs && self.limits.trace_branches && !self.has_observer
+    }
+}
+
 /// The values of the retired cycles at which a run ends.
 #[derive(Clone, Copy, Default)]
 struct Deadline {
@@ -74,7 +82,9 @@ impl Deadline {
     fn new(core: &Core) -> Self {
         let limits = &core.run.limits;
         let traced = limits.trace_branches || limits.trace_accesses && !core.run.has_observer;
-        let cycles = limits.cycles.min(if traced { MAX_TRACED_CYCLES } else { MAX_CYCLES });
+        let is_brief = core.run.makes_legs() && !limits.trace_accesses;
+        let longest = if is_brief { MAX_LEG_CYCLES } else { MAX_TRACED_CYCLES };
+        let cycles = limits.cycles.min(if traced { longest } else { MAX_CYCLES });
         let spent = core.records.retired.rings.map(|ring| ring.cycles);
         let rings = [0, 1].map(|ring| spent[ring].saturating_add(limits.ring_cycles[ring].max(1)));
         Self { total: spent[0] + spent[1] + cycles, rings }
@@ -95,6 +105,7 @@ impl Cpu {
         self.core.run.deadline = Deadline::new(&self.core);
         self.core.run.began_in_user = self.core.arch.privilege().is_user();
         (self.core.run.deliveries, self.core.run.iterations) = (0, 0);
+        self.core.records.effect = None;
         if let Some(vector) = self.core.arch.sys.interrupt.take()
             && let Some(exit) = self.core.deliver(Event::external(vector))
         {

@@ -7,6 +7,7 @@ use crate::core::Core;
 use crate::decode::decoder;
 use crate::exit::Exit;
 use crate::fault::{Fault, GP, Result, require};
+use crate::legs::Leg;
 use crate::marks::Mark;
 use crate::memory::Intent;
 use crate::op::Op;
@@ -91,9 +92,16 @@ impl Core {
         let paused = std::mem::take(&mut self.flight.paused) && self.run.limits.yield_on_pause;
         match self.take_debug_traps() {
             Dr6::NONE if paused => Step::Diverted(Some(Exit::Pause)),
+            Dr6::NONE if self.run.limits.yield_on_context && self.has_changed_context(op) => {
+                Step::Diverted(Some(Exit::Yield))
+            }
             Dr6::NONE => Step::Retired,
             causes => Step::Diverted(self.raise_debug(causes)),
         }
+    }
+
+    fn has_changed_context(&self, op: &Op) -> bool {
+        op.branch == Some(BranchKind::Far) || self.records.effect.is_some()
     }
 
     /// The traps that are due now.
@@ -114,7 +122,7 @@ impl Core {
             self.leave_mark(privilege);
         }
         if self.run.limits.trace_branches {
-            self.records.trace.branches.push(Branch {
+            let branch = Branch {
                 from: from.0,
                 to: self.arch.linear_ip().0,
                 tsc: self.records.tsc(),
@@ -123,7 +131,15 @@ impl Core {
                 length: op.length,
                 from_user: privilege.is_user(),
                 to_user: self.arch.privilege().is_user(),
-            });
+            };
+            if kind != BranchKind::Far && self.run.makes_legs() {
+                let mask = if self.arch.bitness() == 64 { u64::MAX } else { u32::MAX.into() };
+                let next = (from + op.length.into()).0 & mask;
+                let cycles = branch.tsc.wrapping_sub(self.records.tsc_base);
+                self.records.trace.legs.extend(Leg::of(branch, next, cycles));
+            } else {
+                self.records.trace.branches.push(branch);
+            }
         }
     }
 

@@ -28,9 +28,16 @@ pub enum Activity {
     IbsOp(u64),
     /// IBS has sampled the fetch from this linear address.
     IbsFetch(u64),
+    /// Processor Trace has filled a region that interrupts, or has stopped.
+    Trace {
+        /// What has become of its bytes since the last such activity.
+        bytes: Records,
+        /// How long the CPU has waited meanwhile: see [`Pmu::take_stall`](crate::Pmu::take_stall).
+        stalled: u64,
+    },
 }
 
-/// A batch of records for the debug store.
+/// A batch of records for the debug store, or of the bytes of a trace.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Records {

@@ -9,6 +9,7 @@ use crate::model::{
     CacheGeometry, Caches, Global, IbsSpec, LbrSpec, Model, PebsFormat, Perfmon, Vendor,
 };
 use crate::registers::low_bits;
+use crate::trace::Offer;
 
 /// Linux probes a counter with a 16-bit pattern, and cannot form a mask of 64 bits.
 const WIDTHS: RangeInclusive<u32> = 16..=63;
@@ -29,6 +30,7 @@ pub struct Config {
     caches: Caches,
     timed: bool,
     ibs: bool,
+    trace: Option<Offer>,
 }
 
 /// A departure that the model's registers cannot express.
@@ -73,7 +75,7 @@ impl Default for Config {
 
 impl Config {
     /// The model as its maker built it, but for what needs more of the embedder: see
-    /// [`Self::with_ibs`].
+    /// [`Self::with_ibs`] and [`Self::with_trace`].
     pub fn new(model: Model) -> Self {
         let spec = model.spec();
         Self {
@@ -85,6 +87,7 @@ impl Config {
             caches: spec.caches,
             timed: false,
             ibs: false,
+            trace: None,
         }
     }
 
@@ -155,6 +158,19 @@ impl Config {
     /// Whether instruction-based sampling is on offer.
     pub fn has_ibs(&self) -> bool {
         self.ibs
+    }
+
+    /// Offers Processor Trace, if the model has it. `bus_ratio` is the one in MSR_PLATFORM_INFO, and
+    /// `ptwrite` says whether the CPU can run that instruction.
+    ///
+    /// The embedder must then implement [`Guest::context`](crate::Guest::context) and the guest's
+    /// physical accesses, and heed [`Pmu::is_tracing`](crate::Pmu::is_tracing).
+    pub fn with_trace(self, bus_ratio: u8, ptwrite: bool) -> Self {
+        let spec = self.model.spec().trace.as_ref();
+        Self {
+            trace: spec.map(|spec| Offer { bus_ratio, ptwrite: ptwrite && spec.ptwrite }),
+            ..self
+        }
     }
 
     /// See [`crate::modelled`].
@@ -250,6 +266,10 @@ impl Config {
 
     pub(crate) fn ibs(&self) -> Option<&'static IbsSpec> {
         self.model.spec().ibs.as_ref().filter(|_| self.ibs)
+    }
+
+    pub(crate) fn trace(&self) -> Option<Offer> {
+        self.trace
     }
 
     pub(crate) fn is_streamlined(&self) -> bool {

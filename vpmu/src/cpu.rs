@@ -142,6 +142,18 @@ pub struct Registers {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Context {
+    /// The linear address of the next instruction.
+    pub ip: u64,
+    /// Whether that is in an outer ring.
+    pub user: bool,
+    /// The size of its code: 16, 32 or 64.
+    pub code_bits: u8,
+    /// CR3.
+    pub cr3: u64,
+    /// The time-stamp counter.
+    pub tsc: u64,
+    /// That of the last instruction, if it retired in this run.
+    pub effect: Option<Effect>,
     /// Whether the last instruction gave an [`AccessKind::Load`]. It is used only if the run
     /// reached a limit of its [`Demand`].
     pub loaded: bool,
@@ -149,7 +161,21 @@ pub struct Context {
     pub stored: bool,
 }
 
-/// Part of a linear range has no RAM behind it, or none that may be written.
+/// What an instruction has done that Processor Trace cannot tell from its branch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Effect {
+    /// INT n, INT1, INT3, or an INTO that is taken.
+    SoftwareInterrupt,
+    /// MOV to CR3, of any value.
+    MoveToCr3,
+    /// PTWRITE, with its operand.
+    Ptwrite32(u32),
+    /// Likewise.
+    Ptwrite64(u64),
+}
+
+/// Part of a range has no RAM behind it, or none that may be written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the linear address is not mapped to RAM")]
 pub struct Unmapped;
@@ -166,13 +192,23 @@ pub trait Guest {
     /// The registers as the last retired instruction left them.
     fn registers(&mut self) -> Registers;
 
-    /// For IBS alone.
+    /// For IBS and Processor Trace alone.
     fn context(&mut self) -> Context {
         Context::default()
     }
 
     /// The physical address behind a linear one, for IBS alone.
     fn translate(&mut self, _linear: u64) -> Result<u64, Unmapped> {
+        Err(Unmapped)
+    }
+
+    /// [`Self::read`] at a physical address, for Processor Trace alone.
+    fn read_physical(&mut self, _physical: u64, _bytes: &mut [u8]) -> Result<(), Unmapped> {
+        Err(Unmapped)
+    }
+
+    /// Likewise, [`Self::write`].
+    fn write_physical(&mut self, _physical: u64, _bytes: &[u8]) -> Result<(), Unmapped> {
         Err(Unmapped)
     }
 }

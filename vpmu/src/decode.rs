@@ -9,6 +9,7 @@ use crate::config::Config;
 use crate::ibs::IbsRegister;
 use crate::model::{LbrFormat, Vendor};
 use crate::msr::{self, LbrRegister, Register};
+use crate::trace::registers::TraceRegister;
 use layouts::Field;
 
 /// The one field of a counter.
@@ -111,6 +112,12 @@ impl Decoded {
             (Register::Lbr(LbrRegister::From(_)), _) => match lbr_format {
                 Some(LbrFormat::MispredictInFrom | LbrFormat::ExtV2) => &[LBR_MISPREDICTED],
                 Some(LbrFormat::MispredictAndTsxInFrom) => &[LBR_TSX, LBR_MISPREDICTED],
+                _ => &[],
+            },
+            (Register::Trace(register), _) => match register {
+                TraceRegister::Control => &[RTIT_CTL],
+                TraceRegister::Status => &[RTIT_STATUS],
+                TraceRegister::OutputMaskPtrs => &[RTIT_MASK_PTRS],
                 _ => &[],
             },
             (Register::Ibs(register), _) => match register {

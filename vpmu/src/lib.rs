@@ -1,14 +1,17 @@
 //! An x86 performance monitoring unit as a plain state machine.
 //!
 //! A [`Pmu`] is the PMU of one logical processor: its counters, debug store (BTS and PEBS), last
-//! branch records and instruction-based sampling (IBS), as far as its [`Model`] has them. It runs no
-//! code and does no I/O. The embedder passes it the guest's register accesses and drives it in a loop:
+//! branch records, Processor Trace and instruction-based sampling (IBS), as far as its [`Model`] has
+//! them. It runs no code and does no I/O. The embedder passes it the guest's register accesses and
+//! drives it in a loop:
 //!
 //! 1. [`Pmu::demand`] says how far the CPU may run, and whether to trace branches or accesses.
 //! 2. The CPU runs. Traced records go to [`Pmu::branches`] and [`Pmu::accesses`], and its
 //!    floating-point instructions to [`Pmu::arithmetic`] if [`Pmu::counts_arithmetic`].
 //! 3. [`Pmu::retire`] takes the run's totals, and writes any records to guest memory.
 //! 4. [`Pmu::take_pmi`] says whether to raise the local APIC's LVTPC interrupt.
+//!
+//! Processor Trace and IBS ask more of it: see [`Config::with_trace`] and [`Config::with_ibs`].
 //!
 //! A CPU that can undo a run may also make some on trial: see [`Pmu::demand_on_trial`].
 //!
@@ -27,7 +30,7 @@
 //! # Ok::<(), vpmu::MsrError>(())
 //! ```
 //!
-//! Left out: SMT, uncore counters, Processor Trace and TSX.
+//! Left out: SMT, uncore counters and TSX.
 
 #![forbid(unsafe_code)]
 #![deny(missing_docs)]
@@ -42,6 +45,8 @@ mod ds;
 mod events;
 mod ibs;
 mod lbr;
+#[doc(hidden)]
+pub mod legs;
 mod model;
 #[doc(hidden)]
 pub mod modelled;
@@ -54,6 +59,7 @@ mod reserved;
 mod signal;
 mod skid;
 mod topdown;
+mod trace;
 #[doc(hidden)]
 mod uarch;
 
@@ -62,7 +68,8 @@ pub use arithmetic::{Arithmetic, Operation, Precision, Width};
 pub use config::{Config, ConfigError};
 pub use counter::CounterId;
 pub use cpu::{
-    Access, AccessKind, Branch, BranchKind, Context, Counts, Demand, Guest, Registers, Unmapped,
+    Access, AccessKind, Branch, BranchKind, Context, Counts, Demand, Effect, Guest, Registers,
+    Unmapped,
 };
 pub use decode::Decoded;
 pub use events::{Class, Event};

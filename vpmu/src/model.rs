@@ -19,7 +19,7 @@ pub enum Model {
     Nehalem,
     /// Intel Haswell: perfmon version 3, PEBS format 2 and LBR call stacks.
     Haswell,
-    /// Intel Skylake: perfmon version 4 and PEBS format 3.
+    /// Intel Skylake: perfmon version 4, PEBS format 3 and Processor Trace.
     #[default]
     Skylake,
     /// Intel Ice Lake: perfmon version 5, adaptive PEBS and topdown metrics.
@@ -181,6 +181,12 @@ pub(crate) struct Spec {
     pub lbr: Option<LbrSpec>,
     pub perfmon: Option<Perfmon>,
     pub ibs: Option<IbsSpec>,
+    pub trace: Option<TraceSpec>,
+}
+
+#[derive(Debug)]
+pub(crate) struct TraceSpec {
+    pub ptwrite: bool,
 }
 
 #[derive(Debug)]

@@ -6,6 +6,7 @@ use crate::config::Config;
 use crate::counter::{CounterId, MAX_GENERAL};
 use crate::ibs::IbsRegister;
 use crate::model::{LbrFormat, LbrSpec, PebsFormat, Perfmon, Vendor};
+use crate::trace::registers::{RANGES, TraceRegister};
 
 const PMC0: u32 = 0xC1;
 const PERFEVTSEL0: u32 = 0x186;
@@ -30,6 +31,12 @@ const PEBS_DATA_CFG: u32 = 0x3F2;
 const PEBS_LD_LAT: u32 = 0x3F6;
 const PEBS_FRONTEND: u32 = 0x3F7;
 const A_PMC0: u32 = 0x4C1;
+const RTIT_OUTPUT_BASE: u32 = 0x560;
+const RTIT_OUTPUT_MASK_PTRS: u32 = 0x561;
+const RTIT_CTL: u32 = 0x570;
+const RTIT_STATUS: u32 = 0x571;
+const RTIT_CR3_MATCH: u32 = 0x572;
+const RTIT_ADDR0_A: u32 = 0x580;
 const DS_AREA: u32 = 0x600;
 /// Where the LBR's registers begin, from Nehalem on.
 pub(crate) const LASTBRANCH_0_FROM_IP: u32 = 0x680;
@@ -74,6 +81,9 @@ pub const MSR_RANGES: &[RangeInclusive<u32>] = &[
     PEBS_ENABLE..=PEBS_DATA_CFG,
     PEBS_LD_LAT..=PEBS_FRONTEND,
     A_PMC0..=A_PMC0 + 7,
+    RTIT_OUTPUT_BASE..=RTIT_OUTPUT_MASK_PTRS,
+    RTIT_CTL..=RTIT_CR3_MATCH,
+    RTIT_ADDR0_A..=RTIT_ADDR0_A + 3,
     DS_AREA..=DS_AREA,
     LASTBRANCH_0_FROM_IP..=LASTBRANCH_0_FROM_IP + 31,
     LASTBRANCH_0_TO_IP..=LASTBRANCH_0_TO_IP + 31,
@@ -126,6 +136,7 @@ pub(crate) enum Register {
     PebsFrontend,
     Lbr(LbrRegister),
     Ibs(IbsRegister),
+    Trace(TraceRegister),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -155,7 +166,8 @@ impl Register {
         };
         let register = register
             .or_else(|| lbr(config.lbr()?, msr).map(Self::Lbr))
-            .or_else(|| config.ibs().and_then(|_| ibs(msr)).map(Self::Ibs));
+            .or_else(|| config.ibs().and_then(|_| ibs(msr)).map(Self::Ibs))
+            .or_else(|| config.trace().and_then(|_| trace(msr)).map(Self::Trace));
         register.ok_or_else(|| {
             let ours = MSR_RANGES.iter().any(|range| range.contains(&msr));
             if ours { MsrError::GeneralProtection } else { MsrError::NotOurs }
@@ -256,6 +268,17 @@ fn amd_lbr(spec: &LbrSpec, msr: u32) -> Option<LbrRegister> {
             let place = usize::from(index(msr, spec.from, 2 * spec.depth)?);
             if place % 2 == 0 { LbrRegister::From(place / 2) } else { LbrRegister::To(place / 2) }
         }
+    })
+}
+
+fn trace(msr: u32) -> Option<TraceRegister> {
+    Some(match msr {
+        RTIT_OUTPUT_BASE => TraceRegister::OutputBase,
+        RTIT_OUTPUT_MASK_PTRS => TraceRegister::OutputMaskPtrs,
+        RTIT_CTL => TraceRegister::Control,
+        RTIT_STATUS => TraceRegister::Status,
+        RTIT_CR3_MATCH => TraceRegister::Cr3Match,
+        _ => TraceRegister::Address(index(msr, RTIT_ADDR0_A, 2 * RANGES as u8)?.into()),
     })
 }
 

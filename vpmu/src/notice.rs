@@ -6,6 +6,7 @@ use std::fmt;
 use crate::ds::{Buffer, Loss};
 use crate::events::Code;
 use crate::model::Model;
+use crate::trace::Failure;
 
 /// A guest that tries every event select must not flood the log.
 const MOST_EVENTS: usize = 64;
@@ -20,6 +21,7 @@ enum Subject {
     Unsupported(Model, Code),
     MoreUnsupported,
     Lost(Buffer, Loss),
+    TraceStopped(Failure),
 }
 
 impl fmt::Display for Notice {
@@ -36,6 +38,7 @@ impl fmt::Display for Notice {
                 f.write_str("further unsupported events also count 0, and will not be named")
             }
             Subject::Lost(buffer, loss) => write!(f, "{buffer} records were lost: {loss}"),
+            Subject::TraceStopped(failure) => write!(f, "Processor Trace has stopped: {failure}"),
         }
     }
 }
@@ -55,6 +58,10 @@ impl Notices {
 
     pub fn lost(&mut self, buffer: Buffer, loss: Loss) {
         self.give(Subject::Lost(buffer, loss));
+    }
+
+    pub fn trace_stopped(&mut self, failure: Failure) {
+        self.give(Subject::TraceStopped(failure));
     }
 
     pub fn take(&mut self) -> Option<Notice> {

@@ -1,13 +1,14 @@
 //! The state of one logical processor's PMU, and what follows from it.
 //!
 //! `access` lets the guest at the registers. `run` counts and records what a CPU reports, with
-//! `sampling` for IBS, and `host` takes counts from elsewhere.
+//! `sampling` for IBS and `tracing` for Processor Trace. `host` takes counts from elsewhere.
 
 mod access;
 mod host;
 mod run;
 mod sampling;
 mod timed;
+mod tracing;
 mod trial;
 
 pub use host::{Armed, Meaning};
@@ -25,6 +26,7 @@ use crate::registers::{DebugCtl, EventSelect, FixedControl, PebsDataCfg, set_bit
 use crate::signal::{Signals, Tally};
 use crate::skid::Skid;
 use crate::topdown::Metrics;
+use crate::trace::Trace;
 use crate::uarch::{DataSide, FetchSide, Predictor};
 
 /// The counter whose slots IA32_PERF_METRICS divides up.
@@ -51,6 +53,7 @@ pub struct Pmu {
     pebs_frontend: u64,
     lbr: Lbr,
     ibs: Ibs,
+    trace: Trace,
 
     active: Active,
     tallies: [Tally; 2],
@@ -116,6 +119,7 @@ impl Pmu {
             pebs_frontend: 0,
             lbr: Lbr::new(config.lbr()),
             ibs: Ibs::default(),
+            trace: Trace::default(),
             active: Active::default(),
             tallies: Default::default(),
             sees_arithmetic: false,

@@ -7,6 +7,11 @@ pub const fn low_bits(count: u8) -> u64 {
     (1 << count) - 1
 }
 
+/// Whether a linear address is its own low 48 bits, sign-extended.
+pub fn is_canonical(address: u64) -> bool {
+    matches!(address as i64 >> 47, 0 | -1)
+}
+
 /// The numbers of the bits that are set in `mask`, lowest first.
 pub fn set_bits(mut mask: u64) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {

@@ -6,11 +6,10 @@ use crate::ibs::IbsRegister;
 use crate::lbr;
 use crate::model::{PebsFormat, Perfmon, Vendor};
 use crate::msr::{LbrRegister, Register};
-use crate::registers::{DebugCtl, EventSelect, FixedControl, PebsDataCfg, status};
+use crate::registers::{DebugCtl, EventSelect, FixedControl, PebsDataCfg, is_canonical, status};
 
 const LOAD_LATENCY_BITS: u64 = 0xFFFF;
 const OFFCORE_RESPONSE_BITS: u64 = 0x3F_FFFF_FFFF;
-const LINEAR_ADDRESS_BITS: u32 = 48;
 
 impl Register {
     /// Whether WRMSR takes `value` with no #GP.
@@ -20,7 +19,8 @@ impl Register {
             Self::GlobalStatus | Self::GlobalInUse | Self::Capabilities => false,
             Self::Ibs(IbsRegister::Control) => false,
             Self::Lbr(LbrRegister::Depth) => lbr::DEPTHS.contains(&value),
-            Self::DsArea => matches!(value as i64 >> (LINEAR_ADDRESS_BITS - 1), 0 | -1),
+            Self::DsArea => is_canonical(value),
+            Self::Trace(register) if !register.encodes(value) => false,
             _ => value & !self.implemented_bits(config) == 0,
         }
     }
@@ -41,6 +41,7 @@ impl Register {
             (Self::Lbr(LbrRegister::Select), _) => config.lbr().map_or(0, |lbr| lbr.select),
             (Self::Lbr(LbrRegister::Enable), _) => lbr::LBR_V2_EN,
             (Self::Lbr(_), _) => u64::MAX,
+            (Self::Trace(register), _) => config.trace().map_or(0, |offer| register.bits(offer)),
             (Self::Ibs(register), _) => config.ibs().map_or(0, |spec| register.bits(spec)),
             (_, Some(perfmon)) => self.intel_bits(config, perfmon),
             (Self::DebugCtl, None) => {

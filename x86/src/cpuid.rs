@@ -15,6 +15,8 @@ impl Leaf {
     pub const PERFORMANCE_MONITORING: Self = Self(0xA);
     pub const TOPOLOGY: Self = Self(0xB);
     pub const EXTENDED_STATE: Self = Self(0xD);
+    pub const PROCESSOR_TRACE: Self = Self(0x14);
+    pub const CRYSTAL_CLOCK: Self = Self(0x15);
     pub const FREQUENCIES: Self = Self(0x16);
     pub const LAST_BRANCH_RECORDS: Self = Self(0x1C);
     pub const HYPERVISOR: Self = Self(0x4000_0000);

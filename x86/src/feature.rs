@@ -116,6 +116,9 @@ features! {
         XSAVEOPT = 0 => XSAVEOPT,
         XSAVEC = 1 => XSAVEC,
     }
+    PROCESSOR_TRACE, 0, EBX {
+        PTWRITE = 4 => PTWRITE,
+    }
     EXTENDED_FEATURES, 0, ECX {
         LAHF_SAHF = 0,
         CMP_LEGACY = 1,

@@ -9,6 +9,7 @@ use crate::core::Core;
 use crate::exit::Request;
 use crate::fault::{Fault, GP, Result, require};
 use crate::op::{Handler, Op};
+use crate::retired::Effect;
 use crate::word::{Word, sized};
 
 pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> {
@@ -48,7 +49,10 @@ fn write_control<T: Word>(core: &mut Core, op: &Op) -> Result {
     match op.dst {
         0 => write_cr0(core, Cr0(value))?,
         2 => core.arch.sys.cr2 = value,
-        3 => write_cr3(core, value)?,
+        3 => {
+            write_cr3(core, value)?;
+            core.records.effect = Some(Effect::MoveToCr3);
+        }
         4 => write_cr4(core, Cr4(value))?,
         _ => {
             require(value < 16, GP)?;

@@ -1,15 +1,17 @@
-//! The instructions that reach outside the CPU: ports, MSRs, CPUID, counters, random numbers and
-//! waiting.
+//! The instructions that reach outside the CPU: ports, MSRs, CPUID, counters, random numbers, the
+//! trace and waiting.
 
 use iced_x86::{Instruction, Mnemonic};
 use x86::Gpr::{RAX, RBX, RCX, RDX};
 use x86::{Cr4, Linear, Msr, Sreg};
 
+use super::place::{First, Source};
 use super::{alone, operand_size};
 use crate::core::Core;
 use crate::exit::{Reply, Request};
 use crate::fault::{Fault, GP, Result, require};
 use crate::op::{Handler, IMMEDIATE, Op};
+use crate::retired::Effect;
 use crate::status::Status;
 use crate::word::{Word, sized};
 
@@ -30,6 +32,7 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
         Wrfsbase => return Some(sized!(operand_size(instruction, 0), write_base, true)),
         Wrgsbase => return Some(sized!(operand_size(instruction, 0), write_base, false)),
         Rdrand | Rdseed => sized!(operand_size(instruction, 0), random),
+        Ptwrite => sized!(operand_size(instruction, 0), ptwrite),
         Hlt => hlt,
         Pause => pause,
         _ => return None,
@@ -161,6 +164,12 @@ fn random<T: Word>(core: &mut Core, op: &Op) -> Result {
     let value = core.ask_value(Request::Random)?;
     core.arch.set_gpr::<T>(op.dst, value);
     core.arch.status = Status(Status::CF);
+    Ok(())
+}
+
+fn ptwrite<T: Word>(core: &mut Core, op: &Op) -> Result {
+    let payload = First::read::<T>(core, op)?;
+    core.records.effect = Some(Effect::Ptwrite { payload, size: T::BYTES });
     Ok(())
 }
 

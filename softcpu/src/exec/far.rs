@@ -15,7 +15,7 @@ use crate::descriptor::bad_selector;
 use crate::fault::{Fault, GP, Result, require};
 use crate::interrupt::Event;
 use crate::op::{Handler, MEMORY, Op};
-use crate::retired::BranchKind;
+use crate::retired::{BranchKind, Effect};
 use crate::status::Status;
 use crate::word::{Word, sized};
 
@@ -169,7 +169,7 @@ fn drop_inner_segments(core: &mut Core) {
 
 fn software_interrupt(core: &mut Core, vector: Vector) -> Result {
     core.vector_to(Event::software(vector))?;
-    core.flight.single_step = false;
+    (core.flight.single_step, core.records.effect) = (false, Some(Effect::SoftwareInterrupt));
     Ok(())
 }
 
@@ -183,5 +183,6 @@ fn into(core: &mut Core, _: &Op) -> Result {
 fn int1(core: &mut Core, _: &Op) -> Result {
     core.vector_to(Event::external(Vector::DB)).map_err(Fault::external)?;
     (core.flight.single_step, core.arch.sys.pending_debug) = (false, Dr6::NONE);
+    core.records.effect = Some(Effect::SoftwareInterrupt);
     Ok(())
 }

@@ -29,13 +29,13 @@ const WARM: f32 = 0.25;
 
 /// What a branch's record says.
 #[derive(Clone, Copy)]
-struct Outcome {
-    from: u64,
+pub(super) struct Outcome {
+    pub from: u64,
     /// An offset from the start of the page, or else the linear address is in R11.
-    to: Option<u64>,
-    kind: BranchKind,
-    length: u8,
-    taken: bool,
+    pub to: Option<u64>,
+    pub kind: BranchKind,
+    pub length: u8,
+    pub taken: bool,
 }
 
 impl Outcome {
@@ -292,7 +292,9 @@ impl Builder {
             outcome.to.inspect(|&offset| self.address_in_page(R11, offset));
             self.leave_mark();
         }
-        if !self.variant.traces_branches() {
+        if self.variant.makes_legs() {
+            return self.record_legs(outcome);
+        } else if !self.variant.traces_branches() {
             return;
         }
         let mut tail = [0; 8];

@@ -9,9 +9,10 @@ use super::x87;
 use crate::arithmetic::Totals;
 use crate::blocks::CodePage;
 use crate::core::Core;
+use crate::legs::Leg;
 use crate::memory::TableLayout;
 use crate::observe::Piece;
-use crate::retired::{Access, Branch};
+use crate::retired::{Access, Branch, Trace};
 
 /// The part of a core that only translated code uses. One-byte displacements reach all but its
 /// first four fields.
@@ -48,6 +49,7 @@ pub(crate) struct Frame {
     pub(super) shadow_top: usize,
     pub(super) tsc_at_slice_end: u64,
     /// Kept while branches are traced: the time-stamp counter when the tally was last charged.
+    /// For legs, it is less its base.
     pub(super) tsc: u64,
     /// Where the running region's first record of each kind goes.
     next_branch: usize,
@@ -72,9 +74,16 @@ pub(super) mod ready {
 impl Core {
     /// Makes room for the records of so many cycles.
     pub(super) fn open_trace(&mut self, cycles: usize) {
-        let branches = &mut self.records.trace.branches;
-        branches.reserve(cycles);
-        self.frame.next_branch = branches.spare_capacity_mut().as_mut_ptr().expose_provenance();
+        let Trace { branches, legs, .. } = &mut self.records.trace;
+        self.frame.next_branch = if self.run.makes_legs() {
+            self.frame.tsc = self.frame.tsc.wrapping_sub(self.records.tsc_base);
+            // An indirect call makes two.
+            legs.reserve(2 * cycles);
+            legs.spare_capacity_mut().as_mut_ptr().expose_provenance()
+        } else {
+            branches.reserve(cycles);
+            branches.spare_capacity_mut().as_mut_ptr().expose_provenance()
+        };
         let pieces = &mut self.records.pieces;
         pieces.reserve(if self.run.has_observer { cycles + 1 } else { 0 });
         self.frame.next_piece = pieces.spare_capacity_mut().as_mut_ptr().expose_provenance();
@@ -96,13 +105,19 @@ impl Core {
     /// Since [`Self::open_trace`], whole records must have been written up to the frame's pointers.
     pub(super) unsafe fn close_trace(&mut self) {
         let trace = &mut self.records.trace;
-        let branches = self.frame.next_branch - trace.branches.as_ptr().addr();
         let accesses = self.frame.next_access - trace.accesses.as_ptr().addr();
         let pieces = self.frame.next_piece - self.records.pieces.as_ptr().addr();
         let known = trace.accesses.len();
         // SAFETY: the caller's promise.
         unsafe {
-            trace.branches.set_len(branches / size_of::<Branch>());
+            let end = self.frame.next_branch;
+            if self.run.makes_legs() {
+                trace.legs.set_len((end - trace.legs.as_ptr().addr()) / size_of::<Leg>());
+            } else {
+                trace
+                    .branches
+                    .set_len((end - trace.branches.as_ptr().addr()) / size_of::<Branch>());
+            }
             trace.accesses.set_len(accesses / size_of::<Access>());
             self.records.pieces.set_len(pieces / size_of::<Piece>());
         }

@@ -48,6 +48,7 @@ mod gate;
 mod integer;
 mod item;
 mod layout;
+mod legs;
 mod links;
 mod marks;
 mod memory;

@@ -7,6 +7,7 @@ use super::Constant;
 use super::builder::Builder;
 use super::layout::{NEXT_ACCESS, NEXT_BRANCH, NEXT_PIECE, TSC};
 use super::section::Condition;
+use crate::legs::Leg;
 use crate::observe::Piece;
 use crate::retired::{Access, Branch, Counts};
 
@@ -70,6 +71,8 @@ pub(super) struct Progress {
     /// Those of [`Counts`], in its order. None is above [`MAX_UNCHECKED`].
     pub counts: [u8; 6],
     pub branch_records: u8,
+    /// The outcomes of the last of those and their count, if it is a leg that can take more.
+    pub open_leg: (u8, u8),
     pub access_records: u8,
     pub pieces: u8,
 }
@@ -151,7 +154,8 @@ impl Builder {
     }
 
     pub fn keep_records(&mut self, progress: Progress) {
-        let branches = (NEXT_BRANCH, usize::from(progress.branch_records) * size_of::<Branch>());
+        let size = if self.variant.makes_legs() { size_of::<Leg>() } else { size_of::<Branch>() };
+        let branches = (NEXT_BRANCH, usize::from(progress.branch_records) * size);
         let accesses = (NEXT_ACCESS, usize::from(progress.access_records) * size_of::<Access>());
         let pieces = (NEXT_PIECE, usize::from(progress.pieces) * size_of::<Piece>());
         for (pointer, bytes) in [branches, accesses, pieces] {

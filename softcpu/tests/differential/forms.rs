@@ -82,7 +82,7 @@ pub fn is_privileged(code: Code) -> bool {
 pub fn is_comparable(code: Code, bitness: u32) -> bool {
     use Mnemonic::*;
     let tells_of_the_host = [Cpuid, Rdtsc, Rdtscp, Sgdt, Sidt, Sldt, Str, Smsw];
-    let tells_of_its_kernel_or_chance = [Xgetbv, Rdpid, Rdrand, Rdseed];
+    let tells_of_its_kernel_or_chance = [Xgetbv, Rdpid, Rdrand, Rdseed, Ptwrite];
     // These need a kernel that allows them, and a signal's context does not have the bases.
     let uses_a_base = [Rdfsbase, Rdgsbase, Wrfsbase, Wrgsbase];
     let enters_its_kernel_or_hypervisor = [Syscall, Sysenter, Int1, Rsm];

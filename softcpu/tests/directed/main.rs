@@ -19,6 +19,7 @@ mod machine;
 mod requests;
 mod saving;
 mod strings;
+mod tracing;
 mod traps;
 mod user_mode;
 mod warm_start;

@@ -205,6 +205,7 @@ pub fn play(
     while done < runs && steps.len() < 20 * runs {
         let limits = Limits {
             trace_branches,
+            as_legs: trace_branches && count_arithmetic,
             trace_accesses,
             count_arithmetic,
             footprints,

@@ -31,6 +31,7 @@ fn limits(rng: &mut Rng) -> Limits {
         trace_accesses: rarely(),
         count_arithmetic: rarely(),
         branch_step: rarely(),
+        ..Limits::cycles(0)
     }
 }
 

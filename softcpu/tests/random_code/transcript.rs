@@ -1,7 +1,9 @@
 //! What an embedder can see of a guest, which must not depend on the translator, on what code
 //! is cached, or on a debugger.
 
-use softcpu::{Arithmetic, Cpu, Exit, Limits, Retired, Statistics, Trace, Trail, Translation};
+use softcpu::{
+    Arithmetic, Cpu, End, Exit, Leg, Limits, Retired, Statistics, Trace, Trail, Translation,
+};
 use x86::State;
 
 use crate::debugger::Debugger;
@@ -26,13 +28,24 @@ impl Step {
         }
         let arithmetic = cpu.arithmetic().collect();
         cpu.clear_arithmetic();
-        let (trace, trail) = (std::mem::take(cpu.trace()), std::mem::take(cpu.trail()));
+        let (mut trace, trail) = (std::mem::take(cpu.trace()), std::mem::take(cpu.trail()));
+        trace.legs = trace.legs.iter().flat_map(parts).collect();
         Self { exit, state: cpu.state(), retired, trace, trail, arithmetic }
     }
 
     pub fn instructions(&self) -> u64 {
         self.retired.rings.iter().map(|ring| ring.instructions).sum()
     }
+}
+
+/// A leg for each outcome and one for the end, which do not depend on how the legs were made.
+fn parts(
+    &Leg { address, outcomes, count, end, cycles }: &Leg,
+) -> impl Iterator<Item = Leg> + use<> {
+    let outcome = move |bit: u8| Leg { outcomes: outcomes >> bit & 1, count: 1, ..Leg::default() };
+    let address = if matches!(end, End::Open | End::Loop) { 0 } else { address };
+    let last = Some(Leg { address, end, cycles, ..Leg::default() });
+    (0..count).rev().map(outcome).chain(last.filter(|&last| last != Leg::default()))
 }
 
 pub struct Transcript {

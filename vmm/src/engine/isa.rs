@@ -11,10 +11,11 @@ const SKYLAKE: Features = HASWELL.with(&[ADX, RDSEED, PREFETCHW, CLFLUSHOPT, XSA
 /// Of these two generations, only the server parts have CLWB. The models are client parts.
 const ICE_LAKE: Features = SKYLAKE.with(&[RDPID, SHA]);
 const ZEN_2: Features = ICE_LAKE.with(&[CLWB]);
+const SAPPHIRE_RAPIDS: Features = ZEN_2.with(&[PTWRITE]);
 
 /// Libraries choose no routine by these, so a host that lacks one is not worth a warning each run.
 const MINOR: Features =
-    Features::of(&[RDSEED, RDPID, PREFETCHW, CLFLUSHOPT, CLWB, XSAVEOPT, XSAVEC]);
+    Features::of(&[RDSEED, RDPID, PREFETCHW, CLFLUSHOPT, CLWB, XSAVEOPT, XSAVEC, PTWRITE]);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct InstructionSet {
@@ -31,7 +32,8 @@ impl InstructionSet {
             Model::Haswell => HASWELL,
             Model::Skylake => SKYLAKE,
             Model::Icelake => ICE_LAKE,
-            Model::Zen2 | Model::Zen4 | Model::SapphireRapids => ZEN_2,
+            Model::SapphireRapids => SAPPHIRE_RAPIDS,
+            Model::Zen2 | Model::Zen4 => ZEN_2,
             _ => return Self::V2,
         };
         // Zen 4 has its own kind of CPUID faulting, which is left out.
@@ -58,7 +60,7 @@ impl InstructionSet {
 }
 
 /// All that any model has.
-pub const OF_ANY_MODEL: Features = ZEN_2;
+pub const OF_ANY_MODEL: Features = SAPPHIRE_RAPIDS;
 
 /// What the host's processor has, and its kernel has turned on.
 pub fn of_host() -> Features {
@@ -105,7 +107,7 @@ mod tests {
     #[test]
     fn a_guest_is_promised_nothing_that_kvm_lacks() {
         let offered = lacking(&[SHA, XSAVEC]);
-        let (set, warning) = InstructionSet::of(Model::Zen2).within(offered);
+        let (set, warning) = InstructionSet::of(Model::SapphireRapids).within(offered);
         assert_eq!(set.features, offered);
         assert!(warning.unwrap().contains("lacks SHA, XSAVEC,"));
         let (set, warning) = InstructionSet::of(Model::Skylake).within(offered);

@@ -84,6 +84,13 @@ impl Tracer {
                     );
                 }
                 Activity::Bts(records) => self.instant("BTS", "records", batch(records)),
+                Activity::Trace { bytes, stalled } => {
+                    let Records { written, lost, reached_threshold, .. } = bytes;
+                    let details = format_args!(
+                        r#","bytes":{written},"lost":{lost},"interrupt":{reached_threshold},"stalled":{stalled}"#
+                    );
+                    self.instant("PT", "records", details);
+                }
                 Activity::IbsOp(ip) => self.ibs_sample("op", ip),
                 Activity::IbsFetch(ip) => self.ibs_sample("fetch", ip),
                 _ => {}

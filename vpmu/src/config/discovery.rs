@@ -11,8 +11,8 @@ fn when(condition: bool, bits: u32) -> u32 {
 
 impl Config {
     /// The PMU's bits of EAX, EBX, ECX and EDX in a CPUID leaf, to be ORed into the CPU's own.
-    /// They are all of leaves 0xA, 0x1C, 0x8000_001B and 0x8000_0022, and some feature flags in
-    /// leaves 1, 7 and 0x8000_0001. Where a leaf has subleaves, this is the first.
+    /// They are all of leaves 0xA, 0x14, 0x15, 0x1C, 0x8000_001B and 0x8000_0022, and some feature
+    /// flags in leaves 1, 7 and 0x8000_0001. Where a leaf has subleaves, this is the first.
     pub fn cpuid(&self, leaf: u32) -> [u32; 4] {
         self.cpuid_subleaf(leaf, 0)
     }
@@ -23,6 +23,7 @@ impl Config {
         const DS_CPL: u32 = 1 << 4;
         const PDCM: u32 = 1 << 15;
         const DS: u32 = 1 << 21;
+        const PROCESSOR_TRACE: u32 = 1 << 25;
         const ARCH_LBR: u32 = 1 << 19;
         const IBS: u32 = 1 << 10;
         const PERF_CTR_EXT_CORE: u32 = 1 << 23;
@@ -31,7 +32,10 @@ impl Config {
         match (leaf, self.perfmon()) {
             (1, Some(_)) => [0, 0, DTES64 | DS_CPL | PDCM, DS],
             (0xA, Some(perfmon)) => self.perfmon_leaf(perfmon),
-            (7, _) if subleaf == 0 => [0, 0, 0, when(architectural, ARCH_LBR)],
+            (7, _) if subleaf == 0 => {
+                [0, when(self.trace.is_some(), PROCESSOR_TRACE), 0, when(architectural, ARCH_LBR)]
+            }
+            (0x14 | 0x15, _) => self.trace.map_or([0; 4], |offer| offer.cpuid(leaf, subleaf)),
             (0x1C, _) if architectural => lbr::CPUID,
             (0x8000_0001, _) if amd => [0, 0, PERF_CTR_EXT_CORE | when(self.has_ibs(), IBS), 0],
             (0x8000_001B, _) => self.ibs_leaf(),

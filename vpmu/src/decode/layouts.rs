@@ -84,6 +84,13 @@ layouts! {
     LBR_MISPREDICTED: [MISPRED 63];
     LBR_VALID: [Spec 62, Valid 63];
     DBG_EXTN_CFG: [LBRV2EN 6];
+    RTIT_CTL: [
+        TraceEn 0, CYCEn 1, OS 2, User 3, FUPonPTW 5, CR3Filter 7, ToPA 8, MTCEn 9, TSCEn 10,
+        DisRETC 11, PTWEn 12, BranchEn 13, MTCFreq 14..=17, CycThresh 19..=22, PSBFreq 24..=27,
+        ADDR0_CFG 32..=35, ADDR1_CFG 36..=39,
+    ];
+    RTIT_STATUS: [FilterEn 0, ContextEn 1, TriggerEn 2, Error 4, Stopped 5, PacketByteCnt 32..=48];
+    RTIT_MASK_PTRS: [MaskOrTableOffset 7..=31, OutputOffset 32..=63];
     IBS_FETCH_CTL: [
         IbsFetchMaxCnt 0..=15, IbsFetchCnt 16..=31, IbsFetchLat 32..=47, IbsFetchEn 48,
         IbsFetchVal 49, IbsFetchComp 50, IbsIcMiss 51, IbsPhyAddrValid 52, IbsL1TlbPgSz 53..=54,

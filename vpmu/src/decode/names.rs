@@ -7,6 +7,7 @@ use crate::counter::CounterId;
 use crate::ibs::IbsRegister;
 use crate::model::{LbrFormat, Vendor};
 use crate::msr::{self, LbrRegister, Register};
+use crate::trace::registers::TraceRegister;
 
 pub fn write(f: &mut fmt::Formatter, config: &Config, register: Register, msr: u32) -> fmt::Result {
     let amd = config.model().vendor() == Vendor::Amd;
@@ -71,6 +72,14 @@ pub fn write(f: &mut fmt::Formatter, config: &Config, register: Register, msr: u
         Register::PebsLoadLatency => f.write_str("MSR_PEBS_LD_LAT"),
         Register::PebsFrontend => f.write_str("MSR_PEBS_FRONTEND"),
         Register::Ibs(register) => f.write_str(ibs(register)),
+        Register::Trace(register) => match register {
+            TraceRegister::OutputBase => f.write_str("IA32_RTIT_OUTPUT_BASE"),
+            TraceRegister::OutputMaskPtrs => f.write_str("IA32_RTIT_OUTPUT_MASK_PTRS"),
+            TraceRegister::Control => f.write_str("IA32_RTIT_CTL"),
+            TraceRegister::Status => f.write_str("IA32_RTIT_STATUS"),
+            TraceRegister::Cr3Match => f.write_str("IA32_RTIT_CR3_MATCH"),
+            TraceRegister::Address(n) => write!(f, "IA32_RTIT_ADDR{}_{}", n / 2, ["A", "B"][n % 2]),
+        },
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::{
     CacheGeometry, Caches, Global, IbsSpec, LbrFormat, LbrSpec, Model, PebsFormat, PebsSpec,
-    Perfmon, Spec, Vendor,
+    Perfmon, Spec, TraceSpec, Vendor,
 };
 use crate::events::{self, OffcoreSpec};
 use crate::msr::{
@@ -76,6 +76,7 @@ const CORE2: Spec = Spec {
         offcore: OffcoreSpec { registers: 0, prefetch: 0, llc_hit: 0, local_dram: 0 },
     }),
     ibs: None,
+    trace: None,
 };
 
 const NEHALEM: Spec = Spec {
@@ -141,6 +142,7 @@ const SKYLAKE: Spec = Spec {
         offcore: SKYLAKE_OFFCORE,
         ..HASWELL.perfmon.unwrap()
     }),
+    trace: Some(TraceSpec { ptwrite: false }),
     ..HASWELL
 };
 
@@ -185,6 +187,7 @@ const SAPPHIRE_RAPIDS: Spec = Spec {
         pebs: PebsSpec { instruction_latency: true, ..ICELAKE.perfmon.unwrap().pebs },
         ..ICELAKE.perfmon.unwrap()
     }),
+    trace: Some(TraceSpec { ptwrite: true }),
     ..ICELAKE
 };
 
@@ -204,6 +207,7 @@ const ZEN2: Spec = Spec {
     lbr: None,
     perfmon: None,
     ibs: Some(IbsSpec { extended: false }),
+    trace: None,
 };
 
 const ZEN4: Spec = Spec {

@@ -30,11 +30,12 @@ impl Pmu {
             Register::PebsFrontend => self.pebs_frontend,
             Register::Lbr(register) => self.lbr.read(register),
             Register::Ibs(register) => self.ibs.read(register),
+            Register::Trace(register) => self.trace.read(register),
         })
     }
 
     /// Whether [`write_msr`](Self::write_msr) would succeed. The answer depends on the
-    /// configuration alone.
+    /// configuration alone, and for Processor Trace's registers on IA32_RTIT_CTL.
     ///
     /// A WRMSR is counted under the settings that it replaces, and only if it does not fault. So
     /// check it, report it as retired, and then write.
@@ -93,6 +94,7 @@ impl Pmu {
             Register::PebsFrontend => self.pebs_frontend = value,
             Register::Lbr(register) => self.lbr.write(register, value),
             Register::Ibs(register) => self.ibs.write(register, value),
+            Register::Trace(register) => self.trace.write(register, value),
             Register::GlobalStatus | Register::GlobalInUse | Register::Capabilities => {}
         }
         self.refresh();
@@ -124,7 +126,10 @@ impl Pmu {
 
     fn writable(&self, msr: u32, value: u64) -> Result<Register, MsrError> {
         let register = Register::decode(&self.config, msr)?;
-        register.accepts(&self.config, value).then_some(register).ok_or(MsrError::GeneralProtection)
+        let is_locked = matches!(register, Register::Trace(it) if self.trace.is_locked(it, value));
+        (register.accepts(&self.config, value) && !is_locked)
+            .then_some(register)
+            .ok_or(MsrError::GeneralProtection)
     }
 
     /// IA32_PERF_GLOBAL_INUSE.

@@ -57,11 +57,13 @@ impl Pmu {
     }
 
     /// Whether something is on that [`add`](Self::add) cannot serve: PEBS, BTS, the LBR, IBS,
-    /// branch single-stepping, an event with no [`Meaning`], or an interrupt that must skid.
+    /// Processor Trace, branch single-stepping, an event with no [`Meaning`], or an interrupt that
+    /// must skid.
     pub fn needs_every_instruction(&self) -> bool {
         let skids = *self.config.skid().end() != 0;
         self.active.lbr
             || self.active.ibs
+            || self.is_tracing()
             || self.active.bts != [false; 2]
             || self.debugctl.btf()
             || self.is_skidding()

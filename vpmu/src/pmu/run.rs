@@ -48,6 +48,10 @@ impl Pmu {
             };
             *limit = cycles.min(*limit);
         }
+        demand.counting |= self.is_tracing();
+        if self.trace.follows_branches() {
+            (demand.branches, demand.cycles) = (true, demand.cycles.min(self.trace.limit()));
+        }
         if self.active.ibs {
             demand.cycles = demand.cycles.min(self.ibs.limit());
         }
@@ -63,6 +67,7 @@ impl Pmu {
         &mut self,
         mut branches: impl DoubleEndedIterator<Item = Branch> + ExactSizeIterator + Clone,
     ) {
+        self.trace.branches(branches.clone());
         if self.active.branch_kinds {
             branches.clone().for_each(|branch| self.note_kind(&branch));
         }
@@ -172,8 +177,8 @@ impl Pmu {
     /// Ends a run, of which all else has been reported, with its totals for each ring.
     ///
     /// `last_ip` is the linear address of its last instruction. It is used only if the run
-    /// reached a limit of its [`Demand`]. A run that went past one loses no count, but its PMI is
-    /// late and its PEBS records all describe that last instruction.
+    /// reached a limit of its [`Demand`], or ended with a WRMSR or a PTWRITE. A run that went past a
+    /// limit loses no count, but its PMI is late and its PEBS records all describe that instruction.
     pub fn retire(&mut self, rings: &[Counts; 2], last_ip: u64, guest: &mut impl Guest) {
         self.set_totals(rings);
         // A PMI may freeze what was traced.
@@ -212,6 +217,10 @@ impl Pmu {
         }
 
         let mut pmi = self.flush_bts(guest);
+        if self.is_tracing() {
+            let report = self.trace.retire(last_ip, guest);
+            pmi |= self.note_trace(report);
+        }
         pmi |= self.skid.pass(rings[0].instructions + rings[1].instructions);
         let mut overflow_interrupts = false;
         for id in counters_in(self.active.counters) {
@@ -234,13 +243,14 @@ impl Pmu {
         }
     }
 
-    /// The cycles for which storing BTS records has held the CPU up since the last call.
+    /// The cycles for which storing BTS records, or a nearly full buffer of Processor Trace, has held
+    /// the CPU up since the last call.
     ///
     /// No counter counts them. A VMM whose clock runs on retired cycles should add them to it, or
     /// the guest's buffers will fill before its scheduler gives their reader a turn.
     #[inline]
     pub fn take_stall(&mut self) -> u64 {
-        std::mem::take(&mut self.bts.stall)
+        std::mem::take(&mut self.bts.stall) + self.trace.take_stall()
     }
 
     /// Returns whether to interrupt.

@@ -21,7 +21,8 @@ impl Pmu {
     /// [`Self::demand`], for the CPU by its own cycles, and for the model.
     pub fn timed_demand(&self, guest: &mut impl Guest) -> (Demand, Budget) {
         let (active, slots) = (&self.active, self.config.model().spec().slots);
-        let describes_branches = active.lbr || active.ibs || active.bts != [false; 2];
+        let records = active.lbr || active.ibs || active.bts != [false; 2];
+        let describes_branches = records || self.trace.follows_branches();
         let branches = describes_branches || active.branch_kinds;
         let mut budget = Budget {
             describes_branches,
@@ -73,6 +74,7 @@ impl Pmu {
         for (branch, missed) in branches {
             self.note_kind(&branch);
             self.record(&branch, missed);
+            self.trace.branches(std::iter::once(branch));
         }
     }
 

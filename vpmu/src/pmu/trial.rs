@@ -38,13 +38,13 @@ impl Pmu {
         is_kept
     }
 
-    /// There are none with BTS or IBS, whose records cannot be taken back, nor with an LBR whose
-    /// predictions depend on where runs end.
+    /// There are none with BTS, IBS or Processor Trace, which cannot be taken back, nor with an
+    /// LBR whose predictions depend on where runs end.
     fn tried_counters(&self) -> u64 {
         let may_be_rare = |id: &crate::CounterId| self.counters[id.index()].program.may_be_rare();
         let tried = counters_in(self.active.counters).filter(may_be_rare).map(|id| id.bit()).sum();
         let Active { bts, lbr, ibs, misses, .. } = self.active;
-        if bts != [false; 2] || ibs || lbr && !misses { 0 } else { tried }
+        if bts != [false; 2] || ibs || self.is_tracing() || lbr && !misses { 0 } else { tried }
     }
 
     fn caches(&mut self) -> impl Iterator<Item = &mut Cache> {

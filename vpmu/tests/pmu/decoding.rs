@@ -66,7 +66,9 @@ fn every_msr_has_a_name_of_its_own() {
     for model in Model::all() {
         let mut names = HashSet::new();
         let all = MSR_RANGES.iter().cloned().flatten();
-        for decoded in all.filter_map(|msr| Config::new(model).with_ibs().decode(msr, 0)) {
+        for decoded in
+            all.filter_map(|msr| Config::new(model).with_ibs().with_trace(1, true).decode(msr, 0))
+        {
             assert!(names.insert(decoded.name().to_string()), "{decoded} on {model}");
         }
     }

@@ -18,4 +18,5 @@ mod reference;
 mod registers;
 mod rig;
 mod skid;
+mod trace;
 mod trials;

@@ -9,6 +9,7 @@ use vpmu::{BranchKind, Config, MSR_RANGES, Model, Operation, Precision, Width};
 
 use crate::pair::{Pair, Step};
 use crate::rig::*;
+use crate::trace::naive;
 
 fn instruction() -> impl Strategy<Value = Instruction> {
     use BranchKind::*;
@@ -36,6 +37,7 @@ fn instruction() -> impl Strategy<Value = Instruction> {
             store,
             branch,
             float,
+            ..NOP
         })
 }
 
@@ -121,6 +123,11 @@ proptest! {
             pair.apply(step);
             pair.compare();
         }
+    }
+
+    #[test]
+    fn a_trace_agrees_with_one_instruction_at_a_time(case in naive::case()) {
+        case.check();
     }
 
     #[test]

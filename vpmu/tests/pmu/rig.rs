@@ -2,9 +2,10 @@
 
 use std::iter::once;
 
+use vpmu::legs::{End, Leg};
 use vpmu::{
-    Access, AccessKind, Arithmetic, Branch, BranchKind, Config, Context, Counts, Demand, Guest,
-    Model, Operation, Pmu, Precision, Registers, Unmapped, Vendor, Width,
+    Access, AccessKind, Arithmetic, Branch, BranchKind, Config, Context, Counts, Demand, Effect,
+    Guest, Model, Operation, Pmu, Precision, Registers, Unmapped, Vendor, Width,
 };
 
 pub const PMC0: u32 = 0xC1;
@@ -17,6 +18,12 @@ pub const GLOBAL_CTRL: u32 = 0x38F;
 pub const GLOBAL_STATUS_RESET: u32 = 0x390;
 pub const PEBS_ENABLE: u32 = 0x3F1;
 pub const A_PMC0: u32 = 0x4C1;
+pub const RTIT_OUTPUT_BASE: u32 = 0x560;
+pub const RTIT_OUTPUT_MASK_PTRS: u32 = 0x561;
+pub const RTIT_CTL: u32 = 0x570;
+pub const RTIT_STATUS: u32 = 0x571;
+pub const RTIT_CR3_MATCH: u32 = 0x572;
+pub const RTIT_ADDR0_A: u32 = 0x580;
 pub const DS_AREA: u32 = 0x600;
 pub const LBR_CTL: u32 = 0x14CE;
 pub const AMD_CTL0: u32 = 0xC001_0200;
@@ -53,9 +60,13 @@ pub const MEMORY_END: u64 = AREA + 0x4000;
 
 /// A linear address differs from its physical one in this bit.
 pub const MAPPING: u64 = 1 << 40;
+/// Physical addresses below this are of other memory, which is for Processor Trace.
+pub const RAM_END: u64 = 0x2_0000;
+pub const BUS_RATIO: u8 = 30;
 
 pub struct Machine {
     memory: Vec<u8>,
+    pub ram: Vec<u8>,
     pub registers: Registers,
     pub context: Context,
 }
@@ -64,6 +75,15 @@ impl Machine {
     fn slice(&mut self, linear: u64, length: usize) -> Result<&mut [u8], Unmapped> {
         let rest = self.memory.get_mut(linear.wrapping_sub(AREA) as usize..);
         rest.and_then(|rest| rest.get_mut(..length)).ok_or(Unmapped)
+    }
+
+    fn physical(&mut self, address: u64, length: usize) -> Result<&mut [u8], Unmapped> {
+        self.ram.get_mut(address as usize..).and_then(|rest| rest.get_mut(..length)).ok_or(Unmapped)
+    }
+
+    pub fn store_physical(&mut self, address: u64, fields: &[u64]) {
+        let bytes = Vec::from_iter(fields.iter().flat_map(|field| field.to_le_bytes()));
+        self.write_physical(address, &bytes).unwrap();
     }
 
     pub fn load(&mut self, linear: u64, count: usize) -> Vec<u64> {
@@ -100,11 +120,22 @@ impl Guest for Machine {
     }
 
     fn context(&mut self) -> Context {
-        self.context
+        let mut context = self.context;
+        (context.ip, context.tsc) = (self.registers.rip, self.registers.tsc);
+        context.code_bits = if self.registers.code_64 { 64 } else { 32 };
+        context
     }
 
     fn translate(&mut self, linear: u64) -> Result<u64, Unmapped> {
         Ok(linear ^ MAPPING)
+    }
+
+    fn read_physical(&mut self, physical: u64, bytes: &mut [u8]) -> Result<(), Unmapped> {
+        self.physical(physical, bytes.len()).map(|ram| bytes.copy_from_slice(ram))
+    }
+
+    fn write_physical(&mut self, physical: u64, bytes: &[u8]) -> Result<(), Unmapped> {
+        self.physical(physical, bytes.len()).map(|ram| ram.copy_from_slice(bytes))
     }
 }
 
@@ -117,6 +148,9 @@ pub struct Instruction {
     pub store: Option<u64>,
     pub branch: Option<Transfer>,
     pub float: Option<(Operation, Width, Precision)>,
+    pub effect: Option<Effect>,
+    /// What [`Effect::MoveToCr3`] moves.
+    pub cr3: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -125,6 +159,32 @@ pub struct Transfer {
     /// `None` if it is not taken.
     pub to: Option<u64>,
     pub to_user: bool,
+}
+
+impl Transfer {
+    fn is_far(self) -> bool {
+        matches!(self.kind, BranchKind::Far | BranchKind::Interrupt)
+    }
+
+    fn legs(self, next: u64, cycles: u32) -> impl Iterator<Item = Leg> {
+        let to = self.to.unwrap_or(next);
+        let ends: &[End] = match self.kind {
+            BranchKind::Call if to != next => &[End::Call],
+            BranchKind::IndirectCall => &[End::Call, End::Jump],
+            BranchKind::IndirectJump => &[End::Jump],
+            BranchKind::Return => &[End::Return],
+            _ if to < next => &[End::Loop],
+            _ => &[End::Open],
+        };
+        let count = u8::from(self.kind == BranchKind::Conditional);
+        ends.iter().map(move |&end| Leg {
+            address: if end == End::Call { next } else { to },
+            outcomes: count & u8::from(self.to.is_some()),
+            count,
+            end,
+            cycles: if end == End::Open { 0 } else { cycles },
+        })
+    }
 }
 
 pub const LENGTH: u8 = 2;
@@ -136,6 +196,8 @@ pub const NOP: Instruction = Instruction {
     store: None,
     branch: None,
     float: None,
+    effect: None,
+    cr3: 0,
 };
 
 pub fn nops(count: u64) -> impl Iterator<Item = Instruction> {
@@ -175,6 +237,8 @@ pub struct Rig {
     pub pmis: Vec<u64>,
     /// And at each interrupt of IBS.
     pub ibs_interrupts: Vec<u64>,
+    /// Whether to report near branches as legs, when the PMU takes them.
+    pub has_legs: bool,
 }
 
 impl Rig {
@@ -184,16 +248,18 @@ impl Rig {
 
     /// With all the units that the model has.
     pub fn with(config: Config) -> Self {
-        let config = config.with_ibs();
+        let config = config.with_ibs().with_trace(BUS_RATIO, true);
         let memory = vec![0; (MEMORY_END - AREA) as usize];
         let registers = Registers { code_64: true, ..Registers::default() };
-        let machine = Machine { memory, registers, context: Context::default() };
+        let ram = vec![0; RAM_END as usize];
+        let machine = Machine { memory, ram, registers, context: Context::default() };
         Self {
             pmu: Pmu::new(&config),
             machine,
             retired: 0,
             pmis: Vec::new(),
             ibs_interrupts: Vec::new(),
+            has_legs: false,
         }
     }
 
@@ -228,14 +294,18 @@ impl Rig {
     /// Retires `program` in runs that are as long as the PMU allows.
     pub fn run(&mut self, program: impl IntoIterator<Item = Instruction>) {
         let mut program = program.into_iter().peekable();
-        while program.peek().is_some() {
+        while let Some(first) = program.peek() {
+            (self.machine.registers.rip, self.machine.context.user) = (first.ip, first.user);
+            self.pmu.sync_trace(&mut self.machine);
             let demand = self.demand();
             let mut rings = [Counts::default(); 2];
             let mut last_ip = 0xDEAD;
             for instruction in program.by_ref() {
                 let ring = usize::from(instruction.user);
-                self.execute(&instruction, &demand, &mut rings[ring]);
+                self.execute(&instruction, &demand, &mut rings);
+                let is_far = instruction.branch.is_some_and(Transfer::is_far);
                 if rings[0].cycles + rings[1].cycles >= demand.cycles
+                    || self.pmu.is_tracing() && (is_far || instruction.effect.is_some())
                     || rings[ring].cycles >= demand.ring_cycles[ring]
                 {
                     last_ip = instruction.ip;
@@ -254,17 +324,24 @@ impl Rig {
         }
     }
 
-    fn execute(&mut self, instruction: &Instruction, demand: &Demand, counts: &mut Counts) {
-        let Instruction { ip, user, cycles, load, store, branch, float } = *instruction;
+    fn execute(&mut self, instruction: &Instruction, demand: &Demand, rings: &mut [Counts; 2]) {
+        let Instruction { ip, user, cycles, load, store, branch, float, effect, cr3 } =
+            *instruction;
+        let counts = &mut rings[usize::from(user)];
         let next = ip.wrapping_add(LENGTH.into());
         let to = branch.and_then(|branch| branch.to).unwrap_or(next);
         let kind = branch.map(|branch| branch.kind);
         self.machine.registers.rip = to;
+        let context = &mut self.machine.context;
+        (context.user, context.effect) = (branch.map_or(user, |branch| branch.to_user), effect);
+        if effect == Some(Effect::MoveToCr3) {
+            context.cr3 = cr3;
+        }
         if kind != Some(BranchKind::Interrupt) {
             self.retired += 1;
             self.machine.context.loaded = load.is_some();
             self.machine.context.stored = store.is_some();
-            self.machine.registers.tsc += cycles;
+            self.machine.registers.tsc = self.machine.registers.tsc.wrapping_add(cycles);
             counts.cycles += cycles;
             counts.instructions += 1;
             counts.branches += u64::from(branch.is_some());
@@ -288,7 +365,11 @@ impl Rig {
                 }));
             }
         }
-        if let (Some(transfer), true) = (branch, demand.branches) {
+        let Some(transfer) = branch.filter(|_| demand.branches) else { return };
+        if self.has_legs && self.pmu.takes_legs() && !transfer.is_far() {
+            let cycles = (rings[0].cycles + rings[1].cycles) as u32;
+            self.pmu.legs(transfer.legs(next, cycles));
+        } else {
             self.pmu.branches(once(Branch {
                 from: ip,
                 to,

@@ -259,7 +259,8 @@ impl Fd {
     /// An event of this task on one CPU, given its `struct perf_event_attr`.
     pub fn perf_event(attributes: &[u64], cpu: usize) -> Result<Self> {
         const FD_CLOEXEC: usize = 8;
-        syscall!(PERF_EVENT_OPEN, attributes.as_ptr(), 0, cpu, -1i32, FD_CLOEXEC).map(|fd| Self(fd as i32))
+        syscall!(PERF_EVENT_OPEN, attributes.as_ptr(), 0, cpu, -1i32, FD_CLOEXEC)
+            .map(|fd| Self(fd as i32))
     }
 
     /// Maps an event's ring for good. It is read-only, so the kernel never waits for its reader.

@@ -1,7 +1,8 @@
 //! Telling the PMU what the software CPU did. The two crates do not know each other's types.
 
 use softcpu::{Cpu, Retired};
-use vpmu::{Context, Guest, Pmu, Registers, Unmapped};
+use vpmu::legs::{End, Leg};
+use vpmu::{Context, Effect, Guest, Pmu, Registers, Unmapped};
 use x86::{Attributes, Efer, Linear, Physical, Sreg};
 
 /// The selected processor, between two instructions.
@@ -42,7 +43,11 @@ impl Guest for View<'_> {
     }
 
     fn context(&mut self) -> Context {
+        let softcpu::Context { ip: Linear(ip), user, bitness, cr3, effect: last } =
+            self.cpu.context();
         let mut context = Context::default();
+        (context.ip, context.user, context.code_bits) = (ip, user, bitness);
+        (context.cr3, context.tsc, context.effect) = (cr3, self.tsc, last.map(effect));
         context.loaded = self.cpu.has_accessed(softcpu::AccessKind::Load);
         context.stored = self.cpu.has_accessed(softcpu::AccessKind::Store);
         context
@@ -50,6 +55,14 @@ impl Guest for View<'_> {
 
     fn translate(&mut self, linear: u64) -> Result<u64, Unmapped> {
         self.cpu.translate(Linear(linear)).map(|Physical(address)| address).ok_or(Unmapped)
+    }
+
+    fn read_physical(&mut self, physical: u64, bytes: &mut [u8]) -> Result<(), Unmapped> {
+        self.cpu.read_physical(Physical(physical), bytes).map_err(|_| Unmapped)
+    }
+
+    fn write_physical(&mut self, physical: u64, bytes: &[u8]) -> Result<(), Unmapped> {
+        self.cpu.write_physical(Physical(physical), bytes).map_err(|_| Unmapped)
     }
 }
 
@@ -70,6 +83,7 @@ pub fn drain(cpu: &mut Cpu) {
     cpu.clear_arithmetic();
     let trace = cpu.trace();
     trace.branches.clear();
+    trace.legs.clear();
     trace.accesses.clear();
 }
 
@@ -77,6 +91,7 @@ pub fn drain(cpu: &mut Cpu) {
 pub fn pass_records(cpu: &mut Cpu, pmu: &mut Pmu) {
     pass_arithmetic(cpu, pmu);
     let trace = cpu.trace();
+    pmu.legs(trace.legs.iter().map(leg));
     pmu.branches(trace.branches.iter().map(branch));
     pmu.accesses(trace.accesses.iter().map(access));
 }
@@ -111,6 +126,16 @@ fn arithmetic((class, user, instructions): (softcpu::Arithmetic, bool, u64)) -> 
     vpmu::Arithmetic { operation, width, precision, user, instructions }
 }
 
+fn effect(effect: softcpu::Effect) -> Effect {
+    match effect {
+        softcpu::Effect::SoftwareInterrupt => Effect::SoftwareInterrupt,
+        softcpu::Effect::MoveToCr3 => Effect::MoveToCr3,
+        softcpu::Effect::Ptwrite { payload, size: 4 } => Effect::Ptwrite32(payload as u32),
+        softcpu::Effect::Ptwrite { payload, .. } => Effect::Ptwrite64(payload),
+    }
+}
+
+#[inline]
 pub fn branch(branch: &softcpu::Branch) -> vpmu::Branch {
     use softcpu::BranchKind as Kind;
     let &softcpu::Branch { from, to, tsc, kind, taken, length, from_user, to_user } = branch;
@@ -125,6 +150,18 @@ pub fn branch(branch: &softcpu::Branch) -> vpmu::Branch {
         Kind::Interrupt => vpmu::BranchKind::Interrupt,
     };
     vpmu::Branch { from, to, tsc, kind, taken, length, from_user, to_user }
+}
+
+#[inline]
+fn leg(&softcpu::Leg { address, outcomes, count, end, cycles }: &softcpu::Leg) -> Leg {
+    let end = match end {
+        softcpu::End::Open => End::Open,
+        softcpu::End::Loop => End::Loop,
+        softcpu::End::Call => End::Call,
+        softcpu::End::Return => End::Return,
+        softcpu::End::Jump => End::Jump,
+    };
+    Leg { address, outcomes, count, end, cycles }
 }
 
 fn access(access: &softcpu::Access) -> vpmu::Access {
