@@ -282,6 +282,10 @@ impl Soft {
         }
         let tsc = processor.tsc(self.now);
         self.cpu.set_tsc(tsc);
+        if processor.pmu.is_tracing() {
+            processor.pmu.sync_trace(&mut View { cpu: &mut self.cpu, tsc });
+            processor.pass_on(parts.board.apic(self.current));
+        }
         if let Some(mut model) = self.timing.choose(self.current, wants_timing) {
             let (demand, budget) =
                 processor.pmu.timed_demand(&mut View { cpu: &mut self.cpu, tsc });
@@ -483,7 +487,9 @@ fn within(limits: Limits, demand: &Demand, pmu: &Pmu) -> Limits {
     Limits {
         cycles: limits.cycles.min(demand.cycles),
         ring_cycles: [0, 1].map(|ring| limits.ring_cycles[ring].min(demand.ring_cycles[ring])),
+        yield_on_context: pmu.is_tracing(),
         trace_branches: demand.branches,
+        as_legs: pmu.takes_legs(),
         trace_accesses: demand.accesses,
         count_arithmetic: pmu.counts_arithmetic(),
         branch_step: demand.branch_step,

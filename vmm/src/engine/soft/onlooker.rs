@@ -1,6 +1,6 @@
 //! Looking at a PMU in the middle of a run that a debugger has stopped.
 
-use vpmu::{Guest, Pmu, Registers, Unmapped};
+use vpmu::{Context, Guest, Pmu, Registers, Unmapped};
 use x86::Linear;
 
 use super::report::{self, View};
@@ -53,5 +53,17 @@ impl Guest for Onlooker<'_> {
 
     fn registers(&mut self) -> Registers {
         self.view.registers()
+    }
+
+    fn context(&mut self) -> Context {
+        self.view.context()
+    }
+
+    fn read_physical(&mut self, physical: u64, bytes: &mut [u8]) -> Result<(), Unmapped> {
+        self.view.read_physical(physical, bytes)
+    }
+
+    fn write_physical(&mut self, _: u64, _: &[u8]) -> Result<(), Unmapped> {
+        Ok(())
     }
 }
