@@ -1,7 +1,8 @@
 /*
  * Many kinds of branch in no short cycle, for comparing PEBS, BTS and LBR records with the oracle.
  * It has page faults, system calls and a REP, and its calls nest at most 12 deep.
- * Build it with -nostdlib, for 64 or 32 bits.
+ * Build it with -nostdlib, for 64 or 32 bits. With -DSIGNALS, for 64 bits, it also sends itself
+ * signals and takes others for its faults.
  */
 #define OUT_OF_LINE __attribute__((noipa))
 
@@ -64,12 +65,21 @@ OUT_OF_LINE static void wander(unsigned depth)
     sink++;
 }
 
+#ifdef SIGNALS
+#include "maze_signals.h"
+#else
+static void errand(void)
+{
+    system_call(GETPID);
+}
+#endif
+
 void _start(void)
 {
     for (unsigned round = 0; round < ROUNDS; round++) {
         wander(0);
         if (round % 50 == 0)
-            system_call(GETPID);
+            errand();
     }
     system_call(EXIT);
 }

@@ -1,10 +1,11 @@
 //! The oracle: what a program retires on the host's own processor, single-stepped with ptrace.
 //!
 //! It holds for a program that takes the same path on every machine: one built with `-nostdlib`
-//! that reads no CPUID, auxiliary vector, environment or vDSO, and has one thread and no signals.
+//! that reads no CPUID, auxiliary vector, environment or vDSO, and has one thread. Its signals must
+//! come from its own instructions, and none may be SIGTRAP.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
@@ -26,6 +27,8 @@ pub struct Trace {
     /// Their addresses, in order. A whole REP string instruction or gather appears once.
     pub instructions: Vec<u64>,
     pub exit_status: i32,
+    /// For each signal, the place of its handler in `instructions`, and the address it interrupted.
+    pub signals: BTreeMap<usize, u64>,
     decoded: HashMap<u64, Instruction>,
 }
 
@@ -62,8 +65,18 @@ impl Trace {
         let mut status = wait(pid)?;
         let memory = File::open(format!("/proc/{pid}/mem"))?;
         let (mut instructions, mut decoded) = (Vec::new(), HashMap::new());
-        while libc::WIFSTOPPED(status) && libc::WSTOPSIG(status) == libc::SIGTRAP {
+        let mut signals = BTreeMap::new();
+        while libc::WIFSTOPPED(status) {
             let registers = registers(pid)?;
+            if libc::WSTOPSIG(status) != libc::SIGTRAP {
+                // That instruction has not retired. The next stop is at the handler.
+                instructions.pop_if(|last| *last == registers.rip);
+                signals.insert(instructions.len(), registers.rip);
+                let signal = std::ptr::without_provenance_mut(libc::WSTOPSIG(status) as usize);
+                ptrace(libc::PTRACE_SINGLESTEP, pid, signal)?;
+                status = wait(pid)?;
+                continue;
+            }
             let instruction = match decoded.entry(registers.rip) {
                 Entry::Occupied(known) => *known.get(),
                 Entry::Vacant(new) => *new.insert(decode(&memory, &registers)?),
@@ -77,9 +90,9 @@ impl Trace {
             status = wait(pid)?;
         }
         if !libc::WIFEXITED(status) {
-            return fail(format!("the traced program got a signal: wait status {status:#x}"));
+            return fail(format!("the traced program died of a signal: wait status {status:#x}"));
         }
-        Ok(Self { instructions, exit_status: libc::WEXITSTATUS(status), decoded })
+        Ok(Self { instructions, exit_status: libc::WEXITSTATUS(status), signals, decoded })
     }
 
     /// The instruction at an address in the trace.
@@ -89,7 +102,8 @@ impl Trace {
 
     /// Every retired branch, taken or not.
     pub fn branches(&self) -> impl Iterator<Item = Branch> {
-        let successors = self.instructions.iter().skip(1).chain(&[0]);
+        let successors = self.instructions.iter().chain(&[0]).enumerate().skip(1);
+        let successors = successors.map(|(place, next)| self.signals.get(&place).unwrap_or(next));
         self.instructions.iter().zip(successors).filter_map(|(&from, &to)| {
             let instruction = self.instruction_at(from);
             let flow = instruction.flow_control();
@@ -122,7 +136,7 @@ fn registers(pid: libc::pid_t) -> io::Result<libc::user_regs_struct> {
 }
 
 fn ptrace(request: u32, pid: libc::pid_t, data: *mut libc::user_regs_struct) -> io::Result<()> {
-    // SAFETY: of the requests made here only PTRACE_GETREGS uses `data`, and it gets a valid one.
+    // SAFETY: of the requests made here only PTRACE_GETREGS follows `data`, and it gets a valid one.
     match unsafe { libc::ptrace(request, pid, 0usize, data) } {
         -1 => Err(io::Error::last_os_error()),
         _ => Ok(()),

@@ -5,7 +5,7 @@ use bare::cpu::{read_msr, write_msr};
 use bare::pmu::leaf;
 use bare::{Ending, Hex, Snippet, expect, memory, snippet};
 
-use crate::expect_absent;
+use crate::has_unit;
 
 bare::tests![an_op_ends_its_period, a_fetch_ends_its_period];
 
@@ -27,7 +27,7 @@ const JNZ: u64 = 8;
 const LAPS: u64 = 100_000;
 
 fn has_ibs() -> bool {
-    leaf(0x8000_0001).ecx & 1 << 10 != 0
+    has_unit("IBS", leaf(0x8000_0001).ecx & 1 << 10 != 0, IBS_CTL)
 }
 
 /// Writes a control register, and then loads from `address` in a loop until the sample's NMI.
@@ -46,7 +46,7 @@ fn sample(control: u32, value: u64, address: u64) -> Snippet {
 fn an_op_ends_its_period() {
     const COUNT_OPS: u64 = 1 << 17 | 1 << 19;
     if !has_ibs() {
-        return expect_absent("IBS_OP_CTL", IBS_OP_CTL);
+        return;
     }
     let (linear, physical) = (memory::unmapped_region(), memory::reserve(1));
     memory::map(linear, physical | memory::OPEN);
@@ -68,7 +68,7 @@ fn an_op_ends_its_period() {
 fn a_fetch_ends_its_period() {
     const ENABLE: u64 = 1 << 48;
     if !has_ibs() {
-        return expect_absent("IBS_FETCH_CTL", IBS_FETCH_CTL);
+        return;
     }
     let stopped = sample(IBS_FETCH_CTL, ENABLE | (30_032 / 16), memory::reserve(1));
     expect("laps in 30032 fetches", 30_033 / 3, LAPS - stopped.r8);

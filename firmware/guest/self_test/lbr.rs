@@ -1,11 +1,11 @@
-//! The last branch records that CPUID announces.
+//! The last branch records of Sapphire Rapids and Zen 4.
 
 use bare::apic::{self, DELIVER_NMI, LVT_PERFORMANCE};
 use bare::cpu::{read_msr, write_msr};
 use bare::pmu::*;
 use bare::{Ending, Hex, Mode, expect, snippet};
 
-use crate::{expect_absent, overflow};
+use crate::{has_unit, overflow};
 
 bare::tests![intels_stack_freezes_at_a_pmi, amds_stack_freezes_at_a_pmi];
 
@@ -41,8 +41,8 @@ fn intels_stack_freezes_at_a_pmi() {
     const IA32_LBR_CTL: u32 = 0x14CE;
     /// In both rings, all but the LOOP of a skid.
     const ENABLE: u64 = 0x7E_0007;
-    if leaf(7).edx & 1 << 19 == 0 {
-        return expect_absent("IA32_LBR_CTL", IA32_LBR_CTL);
+    if !has_unit("an architectural LBR", leaf(7).edx & 1 << 19 != 0, IA32_LBR_CTL) {
+        return;
     }
     let entry = |age| [0x1500, 0x1600].map(|bank| read_msr(bank + age));
     expect_a_frozen_stack(IA32_LBR_CTL, ENABLE, entry);
@@ -58,8 +58,8 @@ fn amds_stack_freezes_at_a_pmi() {
     const ADDRESS: u64 = (1 << 58) - 1;
     /// The LOOP of a skid is left out.
     const NO_CONDITIONALS: u64 = 1 << 2;
-    if leaf(0x8000_0022).eax & 0b110 != 0b110 {
-        return expect_absent("LbrExtV2", DBG_EXTN_CFG);
+    if !has_unit("LbrExtV2", leaf(0x8000_0022).eax & 0b110 == 0b110, DBG_EXTN_CFG) {
+        return;
     }
     write_msr(SELECT, NO_CONDITIONALS);
     let entry = |age| [0, 1].map(|end| read_msr(STACK + 2 * age + end) & ADDRESS);

@@ -12,27 +12,29 @@ mod lbr;
 mod overflow;
 mod rdpmc;
 mod registers;
+mod trace;
 
 use core::arch::x86_64::__cpuid as cpuid;
 use core::fmt::{self, Display, Write};
 
 use bare::pmu::Pmu;
-use bare::{Ending, expect, try_read_msr};
+use bare::{expect, try_read_msr};
 
 bare::suite! {
     title: Title(Pmu::detect()),
     before_each: || Pmu::detect().reset(),
-    groups: [registers, rdpmc, counting, filters, overflow, lbr, ibs],
+    groups: [registers, rdpmc, counting, filters, overflow, lbr, ibs, trace],
 }
 
 const INTEL_ONLY: &str = "only Intel's PMU has this";
 const NO_GLOBAL: &str = "this PMU has no global registers";
 const EXACT_ONLY: &str = "needs exact counters: try --engine soft";
 
-/// For a unit that CPUID does not announce.
-fn expect_absent(name: &str, msr: u32) {
-    let label = format_args!("{name} is absent, as advertised");
-    expect(label, Err(Ending::GENERAL_PROTECTION), try_read_msr(msr));
+/// Whether a unit's register is there, as it must be if CPUID announces it. Some KVMs hide the flag.
+fn has_unit(name: &str, is_announced: bool, msr: u32) -> bool {
+    let is_there = try_read_msr(msr).is_ok();
+    expect(format_args!("this PMU has {name}"), is_announced || is_there, is_there);
+    is_there
 }
 
 struct Title(Pmu);

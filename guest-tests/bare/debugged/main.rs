@@ -4,8 +4,9 @@
 
 use core::sync::atomic::AtomicU64;
 
+use bare::cpu::write_msr;
 use bare::pmu::{self, Pmu};
-use bare::{println, smp};
+use bare::{memory, println, smp};
 
 const LAPS: u64 = 100;
 
@@ -44,6 +45,7 @@ fn bare_main() -> ! {
     match bare::arguments().next() {
         Some("sum") => bare::exit(sum()),
         Some("laps") => counted_laps(),
+        Some("traced_laps") => traced_laps(),
         Some("two_processors") => smp::run_on(1, counted_laps, counted_laps),
         _ => panic!("nothing to run"),
     }
@@ -56,4 +58,14 @@ fn counted_laps() {
     pmu.select(0, pmu::INSTRUCTIONS | pmu::OS | pmu::EN);
     laps(LAPS);
     println!("counted {}", pmu.read(0));
+}
+
+/// With Processor Trace of ring 0, to one page.
+fn traced_laps() {
+    const RTIT_CTL: u32 = 0x570;
+    write_msr(0x560, memory::allocate(1));
+    write_msr(0x561, memory::PAGE_SIZE - 1);
+    write_msr(RTIT_CTL, 0x2005);
+    laps(LAPS);
+    write_msr(RTIT_CTL, 0);
 }

@@ -192,7 +192,9 @@ fn load_address_source_and_latency() {
     code.mode(Mode::User).with(|r| r.rbx = page).finish();
 
     expect("records", 2, buffer.records());
-    let expected = [(page + 8, FROM_RAM_AFTER_A_WALK, 230), (page + 16, FROM_L1, 4)];
+    // The server's memory is further away.
+    let miss = if has_architectural_lbr() { 310 } else { 230 };
+    let expected = [(page + 8, FROM_RAM_AFTER_A_WALK, miss), (page + 16, FROM_L1, 4)];
     for (record, (address, source, latency)) in (0..).zip(expected) {
         expect("data address", Hex(address), Hex(buffer.field(record, offset)));
         expect("data source", Hex(source), Hex(buffer.field(record, offset + 8)));

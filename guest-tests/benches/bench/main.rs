@@ -48,6 +48,7 @@ const SECTIONS: &[Section] = &[
     ("record", "The workloads under perf record", speed::under_perf_record),
     ("trace", "The same with --pmu-trace", speed::with_a_trace),
     ("lbr", "The workloads with LBR recording", speed::with_lbr),
+    ("pt", "The workloads under Processor Trace", speed::with_processor_trace),
     ("bts", "Tracing with BTS, beside single-stepping with ptrace", bts::beside_ptrace),
     ("models", "The workloads with the cache and predictor models on", speed::with_models),
     ("cachegrind", "Counting user instructions, beside Cachegrind", speed::beside_cachegrind),

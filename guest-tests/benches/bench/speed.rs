@@ -52,6 +52,10 @@ pub fn with_lbr(bench: &Bench) -> Result {
     cost_of_perf(bench, "record -b -o /tmp/perf.data", 3.0)
 }
 
+pub fn with_processor_trace(bench: &Bench) -> Result {
+    cost_of_perf(bench, "record -e intel_pt//u -o /tmp/perf.data", 2.5)
+}
+
 pub fn with_models(bench: &Bench) -> Result {
     cost_of_perf(bench, "stat -e cache-misses,branch-misses", 5.0)
 }

@@ -18,8 +18,10 @@ const SEE_CACHE_PARAMETERS: u32 = 0xFF01;
 /// Leaf 0x8000_0006's way to say that leaf 0x8000_001D gives the associativity.
 const SEE_AMD_CACHE_PARAMETERS: u32 = 9;
 /// Those that the PMU fills alone.
-const PMU_LEAVES: [Leaf; 4] = [
+const PMU_LEAVES: [Leaf; 5] = [
     Leaf::PERFORMANCE_MONITORING,
+    // Linux would take the rate of the APIC's timer from it, were it not given `tsc_early_khz`.
+    Leaf::CRYSTAL_CLOCK,
     Leaf::LAST_BRANCH_RECORDS,
     Leaf::AMD_IBS,
     Leaf::AMD_PERFORMANCE_MONITORING,
@@ -40,8 +42,11 @@ pub struct Identity {
 impl Identity {
     /// As on the software CPU.
     pub fn new(pmu: Config, isa: InstructionSet, cpus: usize, clock_hz: u64) -> Self {
+        let whole = pmu
+            .with_ibs()
+            .with_trace((clock_hz / BUS_HZ) as u8, isa.features.has(Feature::PTWRITE));
         // `--isa v2` gives the CPUID of 0.1.0.
-        let pmu = if isa.features.has(Feature::XSAVE) { pmu.with_ibs() } else { pmu };
+        let pmu = if isa.features.has(Feature::XSAVE) { whole } else { pmu };
         Self { pmu, isa, cpus, clock_hz, immunity: Immunity::of_software_cpu(), tsc_deadline: true }
     }
 
@@ -115,6 +120,9 @@ impl Cpuid {
         }
         for leaf in PMU_LEAVES.into_iter().filter(|&leaf| identity.has_leaf(leaf)) {
             cpuid.add(leaf, [0; 4]);
+        }
+        if identity.has_leaf(Leaf::PROCESSOR_TRACE) {
+            cpuid.add_subleaves(Leaf::PROCESSOR_TRACE, [[0; 4]; 2]);
         }
         let features = identity.features();
         for Entry { leaf, subleaf, registers } in &mut cpuid.leaves {
@@ -205,7 +213,6 @@ impl Cpuid {
         self.add(Leaf::POWER, [0; 4]);
         self.add_subleaves(Leaf::STRUCTURED_FEATURES, [[2, 0, 0, 0], [0; 4], [0; 4]]);
 
-        // Leaf 0x15 stays empty, or Linux would take the rate of the APIC's timer from it.
         if identity.last_basic_leaf() >= Leaf::FREQUENCIES {
             let [core, bus] = [identity.clock_hz, BUS_HZ].map(|hz| (hz / 1_000_000) as u32);
             self.add(Leaf::FREQUENCIES, [core, core, bus, 0]);

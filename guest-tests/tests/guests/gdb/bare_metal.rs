@@ -3,6 +3,7 @@
 use guest_tests::{Output, Result, Suite, Vmm};
 
 use super::{Debugged, assert_same_run, bare, monitored, printed, tests};
+use crate::isa::require_v3;
 
 pub fn register(suite: &mut Suite) {
     tests!(suite, "bare_metal":
@@ -15,6 +16,7 @@ pub fn register(suite: &mut Suite) {
         a_cpu_can_be_stopped_in_real_mode,
         stepping_one_cpu_keeps_the_interleaving,
         stops_leave_records_as_they_were,
+        stops_leave_a_trace_as_it_was,
     );
 }
 
@@ -187,5 +189,22 @@ fn stops_leave_records_as_they_were() -> Result {
     let gdb = watch(bare("records", "repeat=1")?, script)?;
     assert!(!monitored(&gdb, "IA32_PEBS_ENABLE").is_empty());
     assert!(!monitored(&gdb, "IA32_DEBUGCTL").is_empty());
+    Ok(())
+}
+
+fn stops_leave_a_trace_as_it_was() -> Result {
+    require_v3()?;
+    let script = r#"
+        break *lap if $rdi == 70 || $rdi == 10
+        continue
+        monitor pmu
+        stepi 7
+        continue
+        monitor pmu
+        continue"#;
+    let gdb = watch(bare("debugged", "traced_laps")?, script)?;
+    assert_eq!(monitored(&gdb, "IA32_RTIT_CTL"), [0x2005; 2]);
+    let ends = monitored(&gdb, "IA32_RTIT_OUTPUT_MASK_PTRS");
+    assert_eq!((ends[1] - ends[0]) >> 32, 10, "sixty outcomes fill ten packets");
     Ok(())
 }

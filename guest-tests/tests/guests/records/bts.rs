@@ -3,7 +3,7 @@
 use guest_tests::{Check, Guest, Program, Result, checks};
 
 use super::maze::{Maze, within_user_code};
-use super::recording::{Recording, assert_same, hex};
+use super::recording::{Recording, assert_same};
 
 /// The records at which Linux's 64 KiB buffer interrupts.
 const THRESHOLD: usize = 2560;
@@ -38,11 +38,7 @@ fn linux_refuses_a_period_of_1(guest: &mut Guest) -> Result {
 /// The branches within ring 3 that perf decodes from a trace of `program`.
 fn intel_bts(guest: &mut Guest, program: &Program) -> Result<Vec<(u64, u64)>> {
     let recording = Recording::make(guest, "--per-thread -e intel_bts//u", program)?;
-    let mut branches = Vec::new();
-    for line in recording.read("script --itrace=b -F ip,addr")?.lines() {
-        let (from, to) = line.split_once("=>").unwrap_or_else(|| panic!("not a branch: {line}"));
-        branches.push((hex(from.trim())?, hex(to.trim())?));
-    }
+    let mut branches = recording.decoded_branches("b")?;
     branches.retain(within_user_code);
     Ok(branches)
 }

@@ -6,6 +6,7 @@ use guest_tests::{Check, Guest, Result, checks};
 use super::maze::Maze;
 use super::memory::{FROM_L1, LARGE, LINE, SMALL};
 use super::recording::{self, Recording, Sample};
+use crate::isa::require_v3;
 
 const EVENTS: [&str; 2] = ["ibs_op/cnt_ctl=1/", "ibs_fetch//"];
 /// More instructions than Linux runs between starting a period and returning to the program.
@@ -26,6 +27,7 @@ fn record_both(
     period: u64,
     program: &guest_tests::Program,
 ) -> Result<Vec<Vec<Sample>>> {
+    require_v3()?;
     let command = |event| recording::command(&format!("record -e {event} -c {period}"), program);
     let read = |output| {
         let mut samples = Recording::from(output)?.samples()?;
@@ -65,6 +67,7 @@ fn samples_come_at_the_period(guest: &mut Guest) -> Result {
 }
 
 fn precise_cycles_go_to_ibs(guest: &mut Guest) -> Result {
+    require_v3()?;
     let Maze { program, trace } = Maze::new(guest)?;
     // Without G and H, Debian 12's perf excludes guests, which IBS cannot.
     let samples = Recording::make(guest, "-e cycles:ppGH -c 4096", &program)?.samples()?;
@@ -77,6 +80,7 @@ fn precise_cycles_go_to_ibs(guest: &mut Guest) -> Result {
 fn perf_mem_has_addresses_and_sources(guest: &mut Guest) -> Result {
     const LOAD: u64 = 1 << 1;
     const FROM_L2_L3_OR_RAM: u64 = 0b111 << 10;
+    require_v3()?;
     let mut walk = |size| guest.program("walk.S", &format!("-DSIZE={size} -DLOADS=300000"));
     let programs = [walk(SMALL)?, walk(LARGE)?];
     let commands = programs.each_ref().map(|it| recording::command("mem record -c 4112", it));

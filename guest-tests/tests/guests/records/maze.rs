@@ -24,6 +24,11 @@ impl Maze {
         Self::build(guest, "-m32", &TRACE)
     }
 
+    pub fn with_signals(guest: &mut Guest) -> Result<Self> {
+        static TRACE: OnceLock<Result<Trace>> = OnceLock::new();
+        Self::build(guest, "-DSIGNALS", &TRACE)
+    }
+
     fn build(
         guest: &mut Guest,
         flags: &str,

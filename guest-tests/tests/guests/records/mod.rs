@@ -1,4 +1,4 @@
-//! PEBS, BTS, the LBR, IBS and the events of each model, on bare metal and under Debian's perf.
+//! PEBS, BTS, the LBR, IBS, Processor Trace and the events of each model, on bare metal and under Debian's perf.
 
 mod bts;
 mod events;
@@ -7,10 +7,12 @@ mod lbr;
 mod maze;
 mod memory;
 mod pebs;
+mod pt;
 pub mod recording;
 
-use guest_tests::{Check, Engine, Guest, Kernel, MODELS, Result, Setup, Suite, Vmm};
+use guest_tests::{Check, Engine, Guest, Kernel, MODELS, Result, Setup, Suite, Vmm, checks};
 
+use crate::isa::require_v3;
 use crate::perf::the_kernel_has_no_complaint;
 
 pub fn register(suite: &mut Suite) {
@@ -22,10 +24,18 @@ pub fn register(suite: &mut Suite) {
         let setup = Setup::soft(Kernel::LATEST).options(&format!("--cpu {model}"));
         suite.boot(&format!("records/latest/{model}"), setup, checks(model));
     }
-    let timed = Setup::soft(Kernel::V6_12).options("--cpu zen4 --timing auto");
-    suite.boot("records/timed/zen4", timed, ibs::checks());
+    let fixed = Setup::soft(Kernel::V6_12).options("--cpu zen4 --timing fixed");
+    suite.boot("records/fixed/zen4", fixed, ibs::checks());
     let timed = Setup::soft(Kernel::V6_12).options("--cpu sapphirerapids --timing auto");
     suite.boot("records/timed/sapphirerapids", timed, events::timed_checks());
+    for (name, kernel, options) in [
+        ("linux-6.12", Kernel::V6_12, "--timing fixed"),
+        ("latest", Kernel::LATEST, "--cpu sapphirerapids --cpus 2 --timing auto"),
+    ] {
+        let setup = Setup::soft(kernel).options("--root / --memory 1G").options(options);
+        let checks = [pt::thorough_checks(), checks![the_kernel_has_no_complaint]].concat();
+        suite.boot(&format!("records/pt/{name}"), setup, checks);
+    }
     suite.boot("records/linux-6.1", Setup::soft(Kernel::V6_1), bts_and_pebs_checks("skylake"));
 
     for model in MODELS.into_iter().filter(|&model| !is_amd(model)) {
@@ -59,8 +69,9 @@ fn checks(model: &'static str) -> Vec<Check> {
         return [events::checks(model), lbr::checks(model), ibs::checks(), closing_checks(model)]
             .concat();
     }
-    [events::checks(model), lbr::checks(model), memory::checks(model), bts_and_pebs_checks(model)]
-        .concat()
+    let first =
+        [events::checks(model), lbr::checks(model), memory::checks(model), pt::checks(model)];
+    [first.concat(), bts_and_pebs_checks(model)].concat()
 }
 
 /// These go last in a boot, to see what the others made the kernel and vmm say.
@@ -88,9 +99,16 @@ fn linux_finds_the_model(guest: &mut Guest, model: &str) -> Result {
     let [line, devices] = guest.run_all(commands.map(String::from))?.map(|output| output.stdout());
     assert!(fragments.iter().all(|fragment| line.contains(fragment)), "{line}");
     let has = |name| devices.lines().any(|device| device == name);
-    assert_eq!([!has("intel_bts"), has("ibs_op"), has("ibs_fetch")], [is_amd(model); 3]);
+    assert_eq!(has("intel_bts"), !is_amd(model));
+    if require_v3().is_ok() {
+        assert_eq!([has("ibs_op"), has("ibs_fetch")], [is_amd(model); 2]);
+        assert_eq!(has("intel_pt"), !pt::checks(model).is_empty());
+    }
 
     let said = &guest.vmm_stderr;
-    assert!(!said.contains("not supported") && !said.contains("were lost"), "{said}");
+    assert!(
+        !["not supported", "were lost", "has stopped"].iter().any(|it| said.contains(it)),
+        "{said}"
+    );
     Ok(())
 }

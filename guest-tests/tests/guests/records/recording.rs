@@ -47,6 +47,16 @@ impl Recording {
         Ok(run(perf.args(arguments.split(' ')).arg("-i").arg(&self.0))?.success()?.stdout())
     }
 
+    /// The sources and targets that perf decodes from a trace. If `kinds` has `e`, it must find no error.
+    pub fn decoded_branches(&self, kinds: &str) -> Result<Vec<(u64, u64)>> {
+        let branch = |line: &str| {
+            let (from, to) =
+                line.split_once("=>").unwrap_or_else(|| panic!("not a branch: {line}"));
+            Ok((hex(from.trim())?, hex(to.trim())?))
+        };
+        self.read(&format!("script --itrace={kinds} -F ip,addr"))?.lines().map(branch).collect()
+    }
+
     /// The samples as the kernel wrote them, which only perf's raw dump shows in full.
     pub fn samples(&self) -> Result<Vec<Sample>> {
         let mut samples = Vec::new();

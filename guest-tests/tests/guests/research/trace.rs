@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::{TraceFile, linux_with, named};
 use crate::command::{Shell, signal, start_until_line};
+use crate::isa::require_v3;
 
 pub fn register(suite: &mut Suite) {
     let name = |test: &str| format!("research/trace/{test}");
@@ -20,6 +21,7 @@ pub fn register(suite: &mut Suite) {
         suite.test(name("accesses_are_decoded"), move || accesses_are_decoded(engine));
         suite.test(name("records_and_moves"), move || records_and_moves(engine));
         suite.test(name("ibs_samples"), move || ibs_samples(engine));
+        suite.test(name("processor_trace"), move || processor_trace(engine));
         suite.test(name("complete_after_a_timeout"), move || complete_after_a_timeout(engine));
         suite.test(name("complete_with_a_full_pipe"), move || complete_with_a_full_pipe(engine));
     }
@@ -112,6 +114,7 @@ fn records_and_moves(engine: Engine) -> Result {
 
 /// The self-test samples three ops and then a fetch.
 fn ibs_samples(engine: Engine) -> Result {
+    require_v3()?;
     let events = self_test(engine, "--cpu zen4 --append ibs")?;
     let samples = named(&events, "IBS");
     assert!(samples.iter().map(|sample| &sample["unit"]).eq(["op", "op", "op", "fetch"]));
@@ -119,6 +122,20 @@ fn ibs_samples(engine: Engine) -> Result {
     let addresses = reads.iter().filter(|read| read["register"] == "IBS_OP_RIP");
     assert!(addresses.map(|read| &read["value"]).eq(samples[..3].iter().map(|it| &it["sampled"])));
     assert!(named(&events, "APIC write").iter().any(|write| write["register"] == "EILVT0"));
+    assert_eq!(named(&events, "move").is_empty(), engine == Engine::Soft);
+    Ok(())
+}
+
+/// The test fills one page, which interrupts, and begins the next.
+fn processor_trace(engine: Engine) -> Result {
+    require_v3()?;
+    let events = self_test(engine, "--append trace/a_full_region_interrupts")?;
+    let [full, last] = named(&events, "PT")[..] else { panic!("{events:?}") };
+    assert!(full["bytes"].as_u64().is_some_and(|bytes| (4096..4200).contains(&bytes)), "{full}");
+    assert_eq!([&full["interrupt"], &last["interrupt"]], [true, false]);
+    let writes = named(&events, "WRMSR");
+    let mut controls = writes.iter().filter(|write| write["register"] == "IA32_RTIT_CTL");
+    assert!(controls.any(|write| write["fields"]["TraceEn"] == 1 && write["fields"]["ToPA"] == 1));
     assert_eq!(named(&events, "move").is_empty(), engine == Engine::Soft);
     Ok(())
 }
