@@ -31,6 +31,14 @@ CALLER("work", LAPS);
 CALLER("\"odd | <b>&;*x* 7\"", 1);
 __asm__("odd = \"odd | <b>&;*x* 7\"\n.type odd, @notype");
 
+__asm__(".globl alias_of_work\nalias_of_work = work");
+
+__attribute__((target_clones("sse4.2", "default"))) static int cloned(void)
+{
+    work();
+    return 0;
+}
+
 static uint32_t table[1 << 19];
 
 FUNCTION static void set_up(void)
@@ -70,6 +78,8 @@ int main(int count, char **words)
         if (!strcmp(words[i], "odd"))
             for (int lap = 0; lap < 1000000; lap++)
                 odd();
+        if (!strcmp(words[i], "cloned"))
+            cloned();
         if (!strcmp(words[i], "long"))
             multiply(100 * LAPS), work();
         if (!strcmp(words[i], "surroundings"))

@@ -136,7 +136,7 @@ impl Core {
     pub fn deliver(&mut self, mut event: Event) -> Option<Exit> {
         let (from, from_user) = (self.arch.linear_ip().0, self.arch.privilege().is_user());
         self.run.deliveries = self.run.deliveries.saturating_add(1);
-        self.records.delivered = self.run.has_observer;
+        self.records.delivered = true;
         self.run.debugger.note_step();
         self.arch.sys.halted = false;
         // Delivery ends a shadow, and loses the traps that it has put off (Intel SDM 3A, 6.8.3).

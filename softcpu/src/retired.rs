@@ -156,7 +156,7 @@ pub(crate) struct Records {
     pub missing: Option<MissingInstruction>,
     /// The blocks of a stay in translated code, for an observer.
     pub pieces: Vec<Piece>,
-    /// An event has been delivered since an observer last saw an instruction.
+    /// An event has been delivered since the last instruction.
     pub delivered: bool,
     /// The kernel has written CR3 or run WRFSBASE since the last SYSCALL.
     pub switched: bool,

@@ -141,7 +141,10 @@ impl Cpu {
             let exit = match &mut observer {
                 _ if budget == 0 => None,
                 Some(observer) => self.run_observed(budget, *observer),
-                None => self.run_blocks(budget),
+                None => {
+                    self.core.records.delivered = false;
+                    self.run_blocks(budget)
+                }
             };
             if let Some(exit) = exit {
                 return exit;

@@ -65,6 +65,8 @@ pub struct Ledger {
     /// Those that it has seen since the last report, and the time of that.
     pub instructions: u64,
     reported: u64,
+    /// Misses of a program that the model has heard of too late, and their slots.
+    owed: [u64; 2],
     pub budget: Budget,
     slots: [Slots; 2],
     ring: usize,
@@ -87,6 +89,7 @@ impl Ledger {
             milestones: Vec::new(),
             instructions: 0,
             reported: 0,
+            owed: [0; 2],
             budget: Budget::NONE,
             slots: Default::default(),
             ring: 0,
@@ -122,6 +125,24 @@ impl Ledger {
     /// The slots from now until so many more cycles have ended.
     pub fn slots_in(&self, cycles: u64) -> u64 {
         cycles.saturating_mul(self.width).saturating_sub(self.now % self.width)
+    }
+
+    pub fn owe(&mut self, misses: u64, slots: u64) {
+        self.owed = [self.owed[0] + misses, self.owed[1] + slots];
+    }
+
+    /// Enters what the open ring owes, for its next instruction to answer for. Returns the slots.
+    #[inline(always)]
+    pub fn pay(&mut self) -> u64 {
+        if self.owed[0] == 0 || !self.is_in_user_mode() || self.weight != 1 {
+            return 0;
+        }
+        let [misses, slots] = std::mem::take(&mut self.owed);
+        self.weight = misses;
+        self.note(Signal::LoadRam);
+        self.weight = 1;
+        self.stall(Stall::Ram, slots);
+        slots
     }
 
     /// These instructions of this ring have retired unseen.

@@ -10,6 +10,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bursts;
 mod coherence;
 mod costs;
 mod figures;

@@ -119,11 +119,6 @@ impl Memory {
         }
     }
 
-    #[inline(always)]
-    pub fn l1_latency(&self) -> u64 {
-        self.latencies[Level::L1 as usize]
-    }
-
     /// When the data of a load or a store is in the first level, and what it has waited for.
     #[inline(always)]
     pub fn serve<const STORE: bool>(
@@ -150,7 +145,7 @@ impl Memory {
             ledger.count(Level::L1.signal(STORE, access.first));
             let fill = (when.issued < self.filled).then(|| self.fill_of(line)).flatten();
             let (level, arrival) = fill.map_or((Level::L1, 0), |fill| (fill.level, fill.arrival));
-            (Level::L1, level, arrival.max(start + self.l1_latency()))
+            (Level::L1, level, arrival.max(start + self.latency(Level::L1)))
         } else {
             let when = When { ready: start, ..when };
             let Fill { level, arrival, .. } =
@@ -191,32 +186,53 @@ impl Memory {
         }
     }
 
-    /// Brings in these lines, in no time. They would have left the nearer levels again before the
-    /// model next looks.
-    pub fn warm(&mut self, Trail { data, code }: &Trail, nearest: Level, shared: &mut Shared) {
-        let code_lines = code.iter().map(|physical| physical.0 >> LINE_SHIFT);
+    /// Brings in these lines, in no time. They would have left the levels before `nearest` again by
+    /// the time that the model next looks. Returns how many of a program's came from memory, other than
+    /// in a stream.
+    pub fn warm(
+        &mut self,
+        Trail { data, code }: &Trail,
+        nearest: Level,
+        shared: &mut Shared,
+    ) -> u64 {
         self.lines.clear();
         self.lines.extend(data.iter().map(|it| shared.line(it.linear.0, it.physical.0)));
-        self.lines.extend(code_lines.clone());
+        self.lines.extend(code.iter().map(|physical| physical.0 >> LINE_SHIFT));
         shared.llc.prefetch(&self.lines);
-        if nearest == Level::Llc {
-            return self.lines.iter().for_each(|&line| _ = shared.llc.touch(line));
-        }
-        let mut page = None;
-        for &Footprint { linear, physical } in data {
-            if page.replace(linear.page()) != Some(linear.page()) {
+        let (mut last, mut scattered) = (0, 0);
+        for (place, &Footprint { linear, physical }) in data.iter().enumerate() {
+            let (line, last) = (self.lines[place], std::mem::replace(&mut last, linear.0));
+            if nearest != Level::Llc && (linear.0 ^ last) >> PAGE_SHIFT != 0 {
                 self.translate(linear.0, physical.0);
             }
-            let line = shared.line(linear.0, physical.0);
-            if nearest == Level::L2 || !self.l1d.touch(line) {
-                self.find(line, shared);
+            let misses = match nearest {
+                Level::Llc => !shared.llc.touch(line),
+                Level::L1 if self.l1d.touch(line) => false,
+                _ => self.find(line, shared) == Level::Ram,
+            };
+            let is_programs = linear.0.cast_signed() > 0;
+            scattered +=
+                u64::from(misses & is_programs & (linear.0.abs_diff(last) >> PAGE_SHIFT != 0));
+        }
+        for place in data.len()..self.lines.len() {
+            let line = self.lines[place];
+            match nearest {
+                Level::Llc => _ = shared.llc.touch(line),
+                Level::L1 if self.l1i.touch(line) => {}
+                _ => _ = self.find(line, shared),
             }
         }
-        for line in code_lines {
-            if nearest == Level::L2 || !self.l1i.touch(line) {
-                self.find(line, shared);
-            }
-        }
+        scattered
+    }
+
+    #[inline(always)]
+    pub fn latency(&self, level: Level) -> u64 {
+        self.latencies[level as usize]
+    }
+
+    /// When all that is on its way has come.
+    pub fn quiet_from(&self) -> u64 {
+        self.filled.max(self.bus)
     }
 
     fn fill_of(&self, line: u64) -> Option<Fill> {

@@ -9,6 +9,7 @@ use softcpu::{Access, AccessKind, BranchKind, Shape, Stretch, Trail};
 use vpmu::Caches;
 use vpmu::modelled::{LINE_SHIFT, Level};
 
+use crate::bursts::Bursts;
 use crate::costs::{self, Cost, Costs, Unit};
 use crate::figures::Figures;
 use crate::ledger::{Ledger, Resolved, Stall};
@@ -39,6 +40,7 @@ pub struct Pipeline {
     pub ledger: Ledger,
     memory: Memory,
     predictor: Predictor,
+    bursts: Bursts,
     figures: Figures,
     costs: Costs,
     front: Front,
@@ -74,6 +76,7 @@ impl Pipeline {
             ledger: Ledger::new(figures.width),
             memory: Memory::new(number, caches, figures),
             predictor: Predictor::new(),
+            bursts: Bursts::default(),
             figures: *figures,
             costs: costs::of(figures),
             front: Front::default(),
@@ -93,7 +96,8 @@ impl Pipeline {
     pub fn observe(&mut self, mut stretch: Stretch, shared: &mut Shared) -> Option<usize> {
         self.ledger.open(stretch.user);
         self.memory.clock_offset = self.ledger.machine_slots().wrapping_sub(self.front.retired);
-        let mut front = Front { micro_ops: 0, charged: self.ledger.now, ..self.front };
+        let mut front =
+            Front { micro_ops: 0, charged: self.ledger.now + self.ledger.pay(), ..self.front };
         let (first, mut accesses) = (front.count, stretch.accesses.iter());
         if stretch.delivered {
             front.issued = front.retired + self.figures.interrupt * self.figures.width;
@@ -223,7 +227,7 @@ impl Pipeline {
                         When { ready: when.ready.max(self.load_port - self.load_interval), ..when };
                     let (arrival, stall) =
                         self.memory.serve::<false>(access, when, shared, &mut self.ledger);
-                    let forwarded = self.forwards[word] + self.memory.l1_latency();
+                    let forwarded = self.forwards[word] + self.memory.latency(Level::L1);
                     accessed.loaded = accessed.loaded.max(arrival).max(forwarded);
                     accessed.stall = stall;
                 }
@@ -325,9 +329,29 @@ impl Pipeline {
         }
     }
 
-    /// Makes up for instructions that it has not seen.
-    pub fn catch_up(&mut self, trail: &Trail, nearest: Level, shared: &mut Shared) {
-        self.memory.warm(trail, nearest, shared);
+    /// Makes up for so many cycles that it has not seen. Returns whether a burst of misses began there.
+    pub fn catch_up(
+        &mut self,
+        trail: &Trail,
+        cycles: u64,
+        nearest: Level,
+        shared: &mut Shared,
+    ) -> bool {
         self.predictor.forget_returns();
+        let (misses, latency) =
+            (self.memory.warm(trail, nearest, shared), self.memory.latency(Level::Ram));
+        let begins = self.bursts.begins(cycles, misses, latency, self.ledger.now);
+        if begins {
+            // Nothing says how far they overlapped.
+            self.ledger.owe(misses, misses * latency / 2);
+        }
+        begins
+    }
+
+    /// Other code has run unseen, for long enough that no access is still outstanding.
+    pub fn settle(&mut self) {
+        let committed = self.commits[self.stores.wrapping_sub(1) % COMMITS];
+        let quiet = self.front.retired.max(self.memory.quiet_from()).max(committed);
+        (self.front.issued, self.front.retired) = (quiet, quiet);
     }
 }

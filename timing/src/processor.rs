@@ -27,6 +27,8 @@ pub(crate) struct State {
     /// So many replace all that the second level holds, though most of their lines recur.
     trails_in_l2: u64,
     handovers: u64,
+    /// The one ring that has run untimed since the other last ran.
+    unseen: Option<usize>,
 }
 
 impl State {
@@ -41,23 +43,31 @@ impl State {
             longest_trail: *TRAILS.start(),
             trails_in_l2: 4 * u64::from(caches.l2.sets * caches.l2.ways) / FOOTPRINTS_WANTED,
             handovers: 0,
+            unseen: None,
         })
     }
 
-    /// The next run is part of so many cycles that get the same attention.
-    fn catch_up(&mut self, trail: &mut Trail, length: u64, shared: &mut Shared) {
+    /// The next run is part of so many cycles that get the same attention. Returns whether a burst of
+    /// misses has begun.
+    fn catch_up(
+        &mut self,
+        trail: &mut Trail,
+        (attention, length): (Attention, u64),
+        shared: &mut Shared,
+    ) -> bool {
         let (skimmed, found) = (std::mem::take(&mut self.skimmed), trail.data.len() as u64);
         let suitable = (skimmed * FOOTPRINTS_WANTED).checked_div(found);
         let suitable = suitable.unwrap_or(u64::MAX).min(2 * self.longest_trail);
         self.longest_trail = suitable.clamp(*TRAILS.start(), *TRAILS.end());
         let nearest = match () {
-            () if self.attention != Attention::Skims => Level::L1,
+            () if attention != Attention::Skims => Level::L1,
             () if length / self.longest_trail < self.trails_in_l2 => Level::L2,
             () => Level::Llc,
         };
-        self.pipeline.catch_up(trail, nearest, shared);
+        let begins_burst = self.pipeline.catch_up(trail, skimmed, nearest, shared);
         trail.data.clear();
         trail.code.clear();
+        begins_burst
     }
 }
 
@@ -86,12 +96,19 @@ impl<'a> Processor<'a> {
         if std::mem::replace(&mut state.handovers, shared.handovers) != shared.handovers {
             state.thinning.start_afresh();
         }
-        let rings = state.thinning.next(&budget);
-        let (attention, length) = rings[usize::from(cpu.is_in_user_mode())];
+        let ring = usize::from(cpu.is_in_user_mode());
+        let mut rings = state.thinning.next(&budget);
+        let trail = state.longest_trail.min(state.thinning.longest_blindness());
+        if state.skimmed >= if rings[ring].0 == Attention::Skims { trail } else { 1 }
+            && state.catch_up(cpu.trail(), rings[ring], shared)
+        {
+            state.thinning.start_afresh();
+            rings = state.thinning.next(&budget);
+        }
+        let (attention, skims) = (rings[ring].0, rings[ring].0 == Attention::Skims);
         state.attention = attention;
-        let skims = attention == Attention::Skims;
-        if state.skimmed >= if skims { state.longest_trail } else { 1 } {
-            state.catch_up(cpu.trail(), length, shared);
+        if matches!(attention, Attention::Weighs(_)) && state.unseen.take() == Some(1 - ring) {
+            state.pipeline.settle();
         }
 
         budget.cycles = budget.cycles.min(limits.cycles);
@@ -117,7 +134,8 @@ impl<'a> Processor<'a> {
             }
         }
         if skims {
-            own.cycles = own.cycles.min(state.longest_trail - state.skimmed);
+            own.cycles =
+                own.cycles.min(state.longest_trail.min(trail).saturating_sub(state.skimmed).max(1));
         }
         own
     }
@@ -130,7 +148,13 @@ impl<'a> Processor<'a> {
 
     /// What has happened since the last call, while these retired. The run may go on.
     pub fn take_report(&mut self, retired: &Retired) -> Report {
-        let State { pipeline, attention, skimmed, .. } = self.state;
+        let State { pipeline, attention, skimmed, unseen, .. } = self.state;
+        match retired.rings.map(|ring| ring.instructions != 0) {
+            [false, false] => {}
+            [kernel, user] => {
+                *unseen = (pipeline.ledger.weight == 0 && kernel != user).then_some(user.into())
+            }
+        }
         if *attention == Attention::Skims {
             *skimmed += retired.rings[0].cycles + retired.rings[1].cycles;
         }

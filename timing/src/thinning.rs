@@ -36,6 +36,8 @@ const COST: u64 = 20;
 const MOST_CREDIT: u64 = 48;
 /// This part of all that runs is credited.
 const INCOME: u64 = 512;
+/// The model goes without footprints for no greater part of the time since a reading.
+const BLINDNESS: u64 = 4096;
 /// An interrupt's handler is taken to be no longer.
 const HANDLER: u64 = 1 << 13;
 /// A sampling period has room for so many of a window's cycles, and so many of its events.
@@ -202,6 +204,11 @@ impl Thinning {
             self.before_reading = (certainty == Certainty::UnlessItSwitches).then_some(before);
             self.start_afresh();
         }
+    }
+
+    /// For how long a program may be skimmed before the model looks at its footprints.
+    pub(crate) fn longest_blindness(&self) -> u64 {
+        (self.rings[1].since_reading / BLINDNESS).max(SHORTEST_SPAN)
     }
 
     /// Whether it must hear of the kernel's return to a program before that runs.

@@ -26,7 +26,7 @@ use self::channel::{Channel, Server};
 use self::error::Context;
 pub use self::error::Error;
 use self::feed::Feed;
-pub use self::image::Sources;
+pub use self::image::{Sources, View, chosen_variables};
 use self::kernel_log::KernelLog;
 pub use self::options::Options;
 use self::plain::Plain;

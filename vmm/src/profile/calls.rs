@@ -99,6 +99,11 @@ impl Stack {
         }
     }
 
+    /// That of the program which this thread executes. If it is inside, all of that is.
+    pub fn after_exec(&self) -> Self {
+        Self { wanted: if self.is_inside() { OUTSIDE - 1 } else { OUTSIDE }, ..Self::new() }
+    }
+
     pub fn is_inside(&self) -> bool {
         self.wanted != OUTSIDE
     }

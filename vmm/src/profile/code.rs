@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rustc_hash::FxHashMap;
 
 use super::names::{self, Wanted};
-use super::symbols::Symbols;
+use super::symbols::{RESOLVER, Symbols};
 use crate::command::Sources;
 
 /// Far more than Linux lets a process have.
@@ -61,6 +61,8 @@ struct Object {
 pub struct Code {
     sources: Sources,
     pub wanted: Option<Wanted>,
+    /// In some file that is an IFUNC, whose implementations have other names.
+    pub is_wanted_indirect: bool,
     /// The first is for what the kernel has not told of.
     objects: Vec<Object>,
     by_path: FxHashMap<PathBuf, usize>,
@@ -71,7 +73,15 @@ pub struct Code {
 impl Code {
     pub fn new(sources: Sources, wanted: Option<Wanted>) -> Self {
         let (objects, by_path, functions, numbers) = Default::default();
-        let mut code = Self { sources, wanted, objects, by_path, functions, numbers };
+        let mut code = Self {
+            sources,
+            wanted,
+            is_wanted_indirect: false,
+            objects,
+            by_path,
+            functions,
+            numbers,
+        };
         code.object("[unknown]".as_ref());
         code
     }
@@ -107,10 +117,20 @@ impl Code {
         *self.by_path.entry(path.into()).or_insert_with(|| {
             let symbols = self.sources.of(path).and_then(|path| Symbols::of_file(&path));
             let symbols = symbols.unwrap_or_default();
-            let is_wanted = |number: &usize| {
-                self.wanted.as_ref().is_some_and(|wanted| wanted.matches(&symbols.0[*number].name))
+            let having = |suffix: &[u8]| {
+                let matches = |name: &[u8]| {
+                    let name = name.strip_suffix(suffix).filter(|name| !name.ends_with(RESOLVER));
+                    self.wanted
+                        .as_ref()
+                        .zip(name)
+                        .is_some_and(|(wanted, name)| wanted.matches(name))
+                };
+                Vec::from_iter(
+                    (0..symbols.0.len()).filter(|&it| symbols.0[it].names().any(matches)),
+                )
             };
-            let wanted = (0..symbols.0.len()).filter(is_wanted).collect();
+            let wanted = having(b"");
+            self.is_wanted_indirect |= wanted.is_empty() && !having(RESOLVER).is_empty();
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             let name = name.trim_matches(['[', ']']).into();
             self.objects.push(Object { name, symbols, wanted, functions: FxHashMap::default() });

@@ -70,6 +70,8 @@ pub struct Profile {
     pub functions: Vec<Function>,
     /// The first is the root, which has no function.
     pub nodes: Vec<Node>,
+    /// Modelled events are estimates.
+    pub is_thinned: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -86,6 +88,11 @@ pub enum Error {
     NoFunction(String),
     #[error("--inside {0:?}: the command never called that function, which may have been inlined")]
     NeverCalled(String),
+    #[error(
+        "--inside {0:?}: that function is an IFUNC, whose implementation is chosen as the program \
+         runs. Name that one, as --format json shows it"
+    )]
+    Indirect(String),
 }
 
 #[derive(Default)]
@@ -107,6 +114,7 @@ pub struct Profiler {
     books: Books,
     kallsyms: Vec<u8>,
     is_lost: bool,
+    is_thinned: bool,
     /// How many of the tasks' entries have a breakpoint.
     trapped: usize,
     absence: u64,
@@ -130,6 +138,7 @@ impl Profiler {
             books: Books::new(code, settings.detail == Detail::Calls),
             kallsyms: Vec::new(),
             is_lost: false,
+            is_thinned: false,
             trapped: 0,
             absence: 0,
         }
@@ -219,6 +228,7 @@ impl Profiler {
             (&mut cpu.trace().marks, retired.rings[usize::from(processor.was_in_user_mode)]);
         let start = Mark { counts: Packed::default(), to, stack };
         let run = Run { start, marks, end: Packed::new(counts) };
+        self.is_thinned |= self.settings.is_timed && milestones.is_empty();
         let Tasks { threads, processes, .. } = &mut self.tasks;
         let thread = processor.thread.and_then(|id| threads.get_mut(&id));
         match (processor.was_in_user_mode, thread) {
@@ -254,7 +264,8 @@ impl Profiler {
     }
 
     pub fn finish(mut self, slots_in_a_cycle: u64) -> Result<Profile, Error> {
-        let has_wanted = self.books.code().has_wanted();
+        let (has_wanted, is_indirect) =
+            (self.books.code().has_wanted(), self.books.code().is_wanted_indirect);
         let (functions, nodes) =
             self.books.close(&Symbols::of_kernel(&self.kallsyms), slots_in_a_cycle);
         let has_counts = nodes.iter().any(|node| node.totals[Event::Instructions] != 0);
@@ -262,9 +273,10 @@ impl Profiler {
             _ if self.is_lost || functions.iter().all(|function| function.is_kernel) => {
                 Err(Error::Lost)
             }
+            Some(name) if is_indirect => Err(Error::Indirect(name)),
             Some(name) if !has_wanted => Err(Error::NoFunction(name)),
             Some(name) if !has_counts => Err(Error::NeverCalled(name)),
-            _ => Ok(Profile { functions, nodes }),
+            _ => Ok(Profile { functions, nodes, is_thinned: self.is_thinned }),
         }
     }
 }

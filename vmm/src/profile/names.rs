@@ -49,7 +49,15 @@ impl Wanted {
             })
         };
         let name = demangle(symbol);
+        // Rust calls a method of a trait `<Type as Trait>::method`.
+        let qualified = name.strip_prefix('<').and_then(|name| name.rsplit_once(">::"));
+        let is_method = qualified.is_some_and(|(scopes, method)| {
+            scopes
+                .split(" as ")
+                .any(|scope| ends_with_it(&without_brackets(&format!("{scope}::{method}"))))
+        });
         symbol == self.0.as_bytes()
+            || is_method
             || ends_with_it(&name)
             || name.rfind('(').is_some_and(|at| ends_with_it(&name[..at]))
             || ends_with_it(
@@ -95,6 +103,8 @@ mod tests {
             assert!(matches(wanted, insert), "{wanted}");
         }
         assert!(matches("sum", "_Z3sumIiET_S0_") && matches("size", "_ZNK4List4sizeEv"));
+        let method = "_ZN29_$LT$r..P$u20$as$u20$r..T$GT$3run17h0123456789abcdefE";
+        assert!(["run", "P::run", "r::T::run"].iter().all(|wanted| matches(wanted, method)));
         for wanted in ["sert", "Node", "Leaf::insert", "insert(long)"] {
             assert!(!matches(wanted, insert), "{wanted}");
         }

@@ -1,5 +1,6 @@
 //! The functions of an ELF file, by their offsets in it, and those of the kernel.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
@@ -18,7 +19,21 @@ pub struct Symbols(pub Vec<Symbol>);
 pub struct Symbol {
     pub range: Range<u64>,
     pub name: Box<[u8]>,
+    pub aliases: Vec<Box<[u8]>>,
 }
+
+impl Symbol {
+    fn new(range: Range<u64>, name: &[u8]) -> Self {
+        Self { range, name: name.into(), aliases: Vec::new() }
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &[u8]> {
+        std::iter::once(&*self.name).chain(self.aliases.iter().map(|name| &**name))
+    }
+}
+
+/// An IFUNC's symbol is that of the function which chooses its implementation. GCC calls that so.
+pub const RESOLVER: &[u8] = b".resolver";
 
 type Elf<'a, Header> = ElfFile<'a, Header, &'a ReadCache<File>>;
 
@@ -49,6 +64,18 @@ impl Symbols {
             });
             offset.inspect(|&at| *range = at..at.saturating_add(range.end - range.start)).is_some()
         });
+        // `target_clones` puts each target's name after the IFUNC's.
+        let indirect = symbols.iter().filter_map(|(symbol, _)| symbol.name.strip_suffix(RESOLVER));
+        let indirect = BTreeSet::from_iter(indirect.map(Box::<[u8]>::from));
+        for (Symbol { name, .. }, _) in
+            symbols.iter_mut().filter(|(it, _)| !it.name.ends_with(RESOLVER))
+        {
+            if let Some(stem) =
+                name.split(|&byte| byte == b'.').next().and_then(|stem| indirect.get(stem))
+            {
+                name.clone_from(stem);
+            }
+        }
         // A label within a function is no function.
         symbols.sort_by_key(|(symbol, is_label)| (symbol.range.start, *is_label));
         let mut covered = 0;
@@ -65,20 +92,22 @@ impl Symbols {
             let mut words = line.split(u8::is_ascii_whitespace);
             let address = u64::from_str_radix(str::from_utf8(words.next()?).ok()?, 16).ok()?;
             let is_code = matches!(words.next()?, b"t" | b"T" | b"w" | b"W") && address != 0;
-            is_code.then_some(Symbol { range: address..u64::MAX, name: words.next()?.into() })
+            is_code.then_some(Symbol::new(address..u64::MAX, words.next()?))
         });
         Self::new(symbols.collect())
     }
 
     /// Of several names for one function, it keeps the one that a program is likeliest to use.
     fn new(mut symbols: Vec<Symbol>) -> Self {
-        fn order(Symbol { range, name }: &Symbol) -> impl Ord {
+        fn order(Symbol { range, name, .. }: &Symbol) -> impl Ord {
             (range.start, name.iter().take_while(|&&byte| byte == b'_').count(), name.len(), name)
         }
         symbols.sort_by(|one, other| order(one).cmp(&order(other)));
         symbols.dedup_by(|later, kept| {
             let is_alias = later.range.start == kept.range.start;
-            if !is_alias {
+            if is_alias {
+                kept.aliases.push(std::mem::take(&mut later.name));
+            } else {
                 kept.range.end = kept.range.end.min(later.range.start);
             }
             is_alias
@@ -126,7 +155,8 @@ fn functions<Header: FileHeader<Endian = LE>>(file: &Elf<Header>) -> Vec<(Symbol
                 _ => start.checked_add(size)?,
             };
             let is_wanted = is_function && is_code && start < end && !name.is_empty();
-            is_wanted.then(|| (Symbol { range: start..end, name: name.into() }, size == 0))
+            let suffix = if symbol.st_type() == elf::STT_GNU_IFUNC { RESOLVER } else { b"" };
+            is_wanted.then(|| (Symbol::new(start..end, &[name, suffix].concat()), size == 0))
         }));
     }
     found

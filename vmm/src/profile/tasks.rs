@@ -43,8 +43,9 @@ impl Tasks {
             Record::Runs(task) => *current = Some(task.thread),
             Record::Executes(task) => {
                 let before = current.and_then(|thread| self.remove(thread));
+                let stack = before.as_ref().map_or_else(Stack::new, |it| it.stack.after_exec());
                 let rng = before.map_or_else(|| self.rng.fork(), |thread| thread.randomness.rng);
-                self.add(task, Stack::new(), rng).randomness.note_exec();
+                self.add(task, stack, rng).randomness.note_exec();
                 self.change(task.process).clone_from(&Space::default());
                 *current = Some(task.thread);
             }

@@ -88,7 +88,7 @@ pub struct Call {
 
 impl Measurement {
     pub fn new(conditions: BTreeMap<String, String>, events: &[Event], profile: Profile) -> Self {
-        let Profile { functions, mut nodes } = profile;
+        let Profile { functions, mut nodes, .. } = profile;
         let counts = |totals: &Totals| {
             Counts::from_iter(events.iter().map(|&event| (event.name().into(), totals[event])))
         };

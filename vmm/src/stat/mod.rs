@@ -2,6 +2,7 @@
 
 mod baseline;
 mod comparison;
+mod conditions;
 mod destination;
 mod flamegraph;
 mod measurement;
@@ -63,6 +64,8 @@ pub struct Stat {
     pub counting: Counting,
     name: String,
     events: Vec<Event>,
+    /// That of the first event.
+    mode: Mode,
     limits: Vec<Limit>,
     format: Format,
     conditions: BTreeMap<String, String>,
@@ -94,6 +97,8 @@ impl Stat {
         let outputs = [("--save", &save), ("--flamegraph", &flamegraph), ("--output", &output)];
         machine.check_outputs(&outputs, baseline.as_ref())?;
         let before = baseline.as_deref().map(|path| benchmark(path, &name)).transpose()?;
+        let mode = events.first().map_or(Mode::User, |&(_, mode)| mode);
+        let events = events.into_iter().map(|(event, _)| event).collect();
         let events = choose_events(events, &limits, before.as_ref(), machine.timing().rule)?;
         let saves_over_it = save.as_ref().zip(baseline).is_some_and(|(a, b)| cli::same_file(a, &b));
         let [save, flamegraph, output] = outputs.map(|(option, path)| {
@@ -103,7 +108,7 @@ impl Stat {
         save.as_ref().map(others).transpose()?;
 
         let is_timed = !events.iter().all(|event| event.is_exact());
-        let conditions = conditions(&machine, is_timed, inside.as_deref());
+        let conditions = conditions::of(&machine, is_timed, inside.as_deref());
         let folders =
             [&save, &flamegraph, &output].into_iter().filter_map(|it| it.as_ref()?.folder());
         let detail = match () {
@@ -115,6 +120,7 @@ impl Stat {
         };
         let names_kernel_functions = save.is_some()
             || format == Format::Json
+            || mode != Mode::User
             || limits.iter().any(|limit| limit.mode != Mode::User);
         let counting = Counting {
             settings: profile::Settings { is_timed, detail, names_kernel_functions, inside },
@@ -125,6 +131,7 @@ impl Stat {
             counting,
             name,
             events,
+            mode,
             limits,
             format,
             conditions,
@@ -142,6 +149,7 @@ impl Stat {
     pub fn finish(mut self, profiler: Profiler, kernel: &blake3::Hash) -> Result<u8, Error> {
         self.conditions.insert("kernel".into(), format!("blake3:{}", &kernel.to_hex()[..32]));
         let profile = profiler.finish(self.slots_in_a_cycle)?;
+        let is_thinned = profile.is_thinned;
         let after = Measurement::new(std::mem::take(&mut self.conditions), &self.events, profile);
         let comparison = Comparison { before: self.before.as_ref(), after: &after };
         let has_functions = self.counting.settings.detail != Detail::Totals;
@@ -149,6 +157,8 @@ impl Stat {
             name: &self.name,
             events: &self.events,
             limits: &self.limits,
+            mode: self.mode,
+            is_thinned,
             comparison,
             has_functions,
         };
@@ -257,32 +267,4 @@ fn choose_events(
         }
     }
     Ok(if events.is_empty() { vec![Event::Instructions] } else { events })
-}
-
-fn conditions(
-    machine: &cli::Options,
-    is_timed: bool,
-    inside: Option<&str>,
-) -> BTreeMap<String, String> {
-    let model = if is_timed { format!("revision {}", timing::REVISION) } else { "off".into() };
-    // The program's folder is the checkout's, and cargo puts a hash in its name.
-    let (program, arguments) = machine.command.command.split_first().expect("there is a command");
-    let program = Path::new(program).file_name().unwrap_or_default().to_string_lossy();
-    let is_hash =
-        |text: &str| text.len() == 16 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-    let program =
-        program.rsplit_once('-').filter(|(_, hash)| is_hash(hash)).map_or(&*program, |it| it.0);
-    let folder = std::env::current_dir().unwrap_or_default();
-    let arguments = arguments.iter().map(|word| {
-        let inner =
-            Path::new(word).strip_prefix(&folder).ok().filter(|_| folder.parent().is_some());
-        inner.map_or(word.into(), |inner| Path::new(".").join(inner)).display().to_string()
-    });
-    let more = [
-        ("vmm", env!("CARGO_PKG_VERSION").into()),
-        ("model", model),
-        ("command", Vec::from_iter([program.into()].into_iter().chain(arguments)).join(" ")),
-        ("inside", inside.unwrap_or_default().into()),
-    ];
-    machine.identity().into_iter().chain(more).map(|(name, value)| (name.into(), value)).collect()
 }

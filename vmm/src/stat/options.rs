@@ -28,8 +28,8 @@ pub struct Options {
     /// Exact: instructions, branches, loads, stores. Modelled: cycles, cache-misses, branch-misses,
     /// l1d-misses, l1i-misses [default: the baseline's, or all but the last two]
     #[arg(short, long = "event", alias = "events", value_name = "EVENT,...")]
-    #[arg(value_delimiter = ',', value_parser = |text: &str| event(text).map(|(event, _)| event))]
-    pub events: Vec<Event>,
+    #[arg(value_delimiter = ',', value_parser = event)]
+    pub events: Vec<(Event, Mode)>,
 
     /// Put the counts in this baseline file, beside those of other names
     #[arg(long, value_name = "FILE")]

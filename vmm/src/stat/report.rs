@@ -8,9 +8,15 @@ use super::options::{Format, Limit, Mode};
 use super::text::{self, Block, number};
 use crate::profile::Event;
 
+const THINNED: &str =
+    "Modelled events are estimated from a sample; --pmu thinning=1 takes every instruction.";
+
 pub struct Report<'a> {
     pub name: &'a str,
     pub events: &'a [Event],
+    /// That of the first event.
+    pub mode: Mode,
+    pub is_thinned: bool,
     pub limits: &'a [Limit],
     pub comparison: Comparison<'a>,
     pub has_functions: bool,
@@ -35,7 +41,7 @@ impl Report<'_> {
         let mut subjects =
             Vec::from_iter(self.breaches().map(|(limit, _)| (limit.event, limit.mode)));
         subjects.dedup();
-        if subjects.is_empty() { vec![(self.events[0], Mode::User)] } else { subjects }
+        if subjects.is_empty() { vec![(self.events[0], self.mode)] } else { subjects }
     }
 
     /// What must not be missed, as sentences.
@@ -59,6 +65,7 @@ impl Report<'_> {
         let inside = inside.map(|function| format!(", inside {function}")).unwrap_or_default();
         let title = format!("Counts of {} ({}{inside})", conditions["command"], self.name);
         let mut blocks = vec![Block::Paragraph(title), self.totals()];
+        blocks.extend(self.is_thinned.then(|| Block::Paragraph(THINNED.into())));
         blocks.extend(
             self.subjects()
                 .into_iter()
@@ -153,6 +160,7 @@ impl Report<'_> {
             "name": self.name,
             "conditions": after.conditions,
             "events": after.events,
+            "thinned": self.is_thinned,
             "functions": after.functions,
             "baseline": baseline,
         })

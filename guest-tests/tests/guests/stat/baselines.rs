@@ -36,6 +36,8 @@ fn more_work_fails_the_gate_and_is_named() -> Result {
     let output =
         checkout.stat("--baseline base.json --limit instructions=10% --cpu zen2 -- ./bench")?;
     assert!(output.success()?.stderr().contains("not comparable: cpu was 'skylake'"));
+    let output = checkout.stat("--baseline base.json --env KEY=secret -- ./bench")?.success()?;
+    assert!(output.stderr().contains("not comparable: env") && !output.stderr().contains("secret"));
     Ok(())
 }
 

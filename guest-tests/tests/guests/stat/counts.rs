@@ -14,6 +14,8 @@ tests![
     threads_and_children_count_and_sleep_does_not,
     every_model_and_kernel_counts,
     inside_leaves_the_set_up_out,
+    inside_follows_aliases_and_clones,
+    thinning_misses_no_burst_and_invents_no_backlog,
     a_failure_keeps_its_status_and_saves_nothing,
 ];
 
@@ -114,6 +116,34 @@ fn inside_leaves_the_set_up_out() -> Result {
             checkout.stat(&format!("--inside {function} -- ./bench"))?.expect_status(125)?;
         assert!(output.stderr().contains(reason), "{output}");
     }
+    Ok(())
+}
+
+fn inside_follows_aliases_and_clones() -> Result {
+    let checkout = Checkout::new()?;
+    for function in ["cloned", "alias_of_work"] {
+        let report = checkout.json(&format!("--inside {function} -- ./bench cloned"))?;
+        assert!(total(&report, "instructions", "user")? >= WORK, "{function}");
+    }
+    let output = checkout.stat("--inside strcmp -- ./bench other")?.expect_status(125)?;
+    assert!(output.stderr().contains("IFUNC"), "{output}");
+    Ok(())
+}
+
+/// A load that waits for memory and a walk takes 230 cycles, and some of these are in the last level.
+fn thinning_misses_no_burst_and_invents_no_backlog() -> Result {
+    const CHASES: u64 = 20_000;
+    let checkout = Checkout::new()?;
+    checkout.install(&Program::build("burst.c", "-O1")?)?;
+    let cycles = |words: &str| total(&checkout.json(words)?, "cycles", "user").map(|it| it as f64);
+    for spins in [15_000_000, 15_100_000, 15_200_000] {
+        let [without, with] =
+            [0, CHASES].map(|chases| cycles(&format!("-- ./bench {chases} {spins}")));
+        let each = (with? - without?) / CHASES as f64;
+        assert!((150.0..280.0).contains(&each), "{each} after {spins}");
+    }
+    let ratio = cycles("-- ./bench")? / cycles("--pmu thinning=1 -- ./bench")?;
+    assert!((0.85..1.15).contains(&ratio), "{ratio}");
     Ok(())
 }
 

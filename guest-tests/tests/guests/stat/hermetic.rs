@@ -1,9 +1,10 @@
 //! Nothing of the host's but the files and the arguments may move a count.
 
 use std::fs::{self, File};
+use std::os::unix::fs::symlink;
 use std::process::Stdio;
 
-use guest_tests::{Result, run};
+use guest_tests::{Result, files, run};
 
 use super::{Checkout, tests, total};
 
@@ -22,7 +23,11 @@ fn checkouts_count_alike() -> Result {
         for (number, path) in PATHS.into_iter().enumerate() {
             let checkout = Checkout::at(path)?;
             let mut command = checkout.command(&format!("{root} --format json -o report --"))?;
-            command.arg(checkout.0.join("bench")).args(["surroundings", "a word to compare"]);
+            let spelt = files::new_folder()?.join("link");
+            symlink(&checkout.0, &spelt)?;
+            let folder = if number == 1 { &spelt } else { &checkout.0 };
+            command.env("PWD", folder).arg(folder.join("bench")).arg("surroundings");
+            command.arg(format!("--compare={}/this", folder.display()));
             let search_path = ["/usr/bin:/bin", "/bin:/usr/bin", "/opt/x:/usr/bin", ""][number];
             command.env("PATH", search_path).env("LD_LIBRARY_PATH", &checkout.0);
             let output = if number == 0 {

@@ -25,6 +25,13 @@ impl Environment {
         environment
     }
 
+    /// What these `--env` options set, and no more.
+    fn chosen(options: &[OsString]) -> Self {
+        let mut chosen = Self(BTreeMap::new());
+        options.iter().for_each(|option| _ = chosen.apply(option));
+        chosen
+    }
+
     pub fn get(&self, name: &str) -> OsString {
         self.0.get(OsStr::new(name)).cloned().unwrap_or_default()
     }
@@ -64,8 +71,7 @@ impl Environment {
     /// `options` are those of `--env`, whose values stay.
     pub fn trim_search_paths(&mut self, searched: &HashSet<PathBuf>, options: &[OsString]) {
         let usual = || env::split_paths(DEFAULT_PATH);
-        let mut chosen = Self(BTreeMap::new());
-        options.iter().for_each(|option| _ = chosen.apply(option));
+        let chosen = Self::chosen(options);
         for name in INHERITED.into_iter().filter(|name| !chosen.0.contains_key(OsStr::new(name))) {
             let value = self.0.remove(OsStr::new(name)).unwrap_or_default();
             let is_path = name == "PATH";
@@ -101,6 +107,13 @@ impl Environment {
     pub fn entries(&self) -> impl Iterator<Item = OsString> {
         self.0.iter().map(|(name, value)| [name.as_os_str(), value].join(OsStr::new("=")))
     }
+}
+
+/// The names and values that the guest gets from these `--env` options.
+pub fn chosen_variables(options: &[OsString], view: &View) -> BTreeMap<OsString, OsString> {
+    let mut chosen = Environment::chosen(options);
+    chosen.rename_paths(view);
+    chosen.0
 }
 
 fn list(items: impl Iterator<Item: Into<OsString>>) -> OsString {

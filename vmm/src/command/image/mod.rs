@@ -29,9 +29,10 @@ use firmware::protocol::{Step, Stream};
 
 use self::accounts::User;
 use self::environment::Environment;
+pub use self::environment::chosen_variables;
 use self::import::Importer;
 use self::tree::{Area, Node, Tree};
-use self::view::View;
+pub use self::view::View;
 use super::error::{Context, Error};
 use super::plan::{OnFailure, Plan};
 use super::streams::Streams;
@@ -107,7 +108,7 @@ pub fn build(
     let listing = initrd::list(initrd.as_deref().unwrap_or_default())?;
     let mut tree = Tree::new(root.clone(), listing, memory / 3);
     if options.counted_cpus.is_some() {
-        tree.view = View::hermetic(folder.clone());
+        tree.view = View::of_this_process().to("find", &folder)?;
     }
     let (view, folder) = (tree.view.clone(), tree.view.folder(folder));
     boot::lay_out(&mut tree)?;
