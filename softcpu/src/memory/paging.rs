@@ -98,7 +98,6 @@ impl Core {
             self.displaced.push(self.tlb.displaced_by(linear, privilege));
         }
         self.tlb.fill(linear, intent, privilege, &mapping, &self.ram);
-        require(self.run.stepping || self.ram.stale_pages.is_empty(), Fault::Retry)?;
         Ok(mapping.page + linear.page_offset())
     }
 
@@ -158,7 +157,7 @@ impl Core {
             allowed &= entry;
             forbidden |= entry;
             if level > 0 && !large {
-                self.set_entry_bits::<MARKS>(address, entry, PageEntry::A);
+                self.set_entry_bits::<MARKS>(address, entry, PageEntry::A)?;
                 continue;
             }
 
@@ -170,7 +169,7 @@ impl Core {
             {
                 return Err(PageFault::P);
             }
-            self.set_entry_bits::<MARKS>(address, entry, PageEntry::A | PageEntry::D.when(write));
+            self.set_entry_bits::<MARKS>(address, entry, PageEntry::A | PageEntry::D.when(write))?;
             return Ok(Mapping {
                 page: Physical(table.0 & !within) + (linear.page().0 & within),
                 size: match shift {
@@ -192,16 +191,21 @@ impl Core {
         PageEntry(if bytes == 8 { pair } else { (pair >> (8 * (address.0 & 4))) & 0xFFFF_FFFF })
     }
 
-    /// Sets bits of an entry's lowest byte.
+    /// Sets bits of an entry's lowest byte. If that is code, maybe of this very instruction, it
+    /// fails unless the instruction is being stepped, as it will be after any fault.
     #[inline(always)]
     fn set_entry_bits<const MARKS: bool>(
         &mut self,
         address: Physical,
         entry: PageEntry,
         bits: PageEntry,
-    ) {
+    ) -> std::result::Result<(), PageFault> {
         if MARKS && !entry.has(bits) {
+            if !self.run.stepping && self.ram.holds_code(address, 1) {
+                return Err(PageFault::NONE);
+            }
             self.ram.write(address, &[(entry | bits).0 as u8]);
         }
+        Ok(())
     }
 }

@@ -31,7 +31,8 @@ fn limits(rng: &mut Rng) -> Limits {
         trace_accesses: rarely(),
         count_arithmetic: rarely(),
         branch_step: rarely(),
-        ..Limits::cycles(0)
+        yield_on_context: rarely(),
+        as_legs: false,
     }
 }
 
