@@ -61,7 +61,7 @@ int main(void)
     fill();
     printf("string %lu\n", value(cycles) - start);
 
-    /* Each line misses once. Most are first touched while the model looks away. */
+    /* Each pair of lines misses once. Most are first touched while the model looks away. */
     start = value(misses);
     for (int round = 0; round < 100; round++)
         touch(bytes, FRESH);

@@ -89,6 +89,11 @@ impl Machine {
         Processor::new(self.processors[number].get_or_insert_with(new), &mut self.shared)
     }
 
+    /// IA32_PRED_CMD.IBPB, after which every branch is new to the processor.
+    pub fn forget_branches(&mut self, number: usize) {
+        self.processors[number].iter_mut().for_each(|state| state.pipeline.forget_branches());
+    }
+
     /// That of a processor which has run before the model.
     #[inline]
     pub fn thinning(&mut self, number: usize) -> Option<&mut Thinning> {

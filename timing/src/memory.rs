@@ -7,7 +7,7 @@ use vpmu::modelled::{Cache, LINE_SHIFT, Level, PAGE_SHIFT, Served, Signal, Tlb, 
 use crate::coherence::{Directory, Lookup};
 use crate::figures::Figures;
 use crate::ledger::{Ledger, Stall};
-use crate::prefetch::Prefetchers;
+use crate::prefetch::{Expected, Prefetchers};
 
 /// The bits in the number of a linear page.
 const PAGE_NUMBER_BITS: u32 = 48 - PAGE_SHIFT;
@@ -268,7 +268,9 @@ impl Memory {
     ) -> Fill {
         let line = shared.line(access.linear.0, access.physical.0);
         let source = self.find(line, shared);
-        let is_expected = self.prefetchers.expect(when.ip, access.linear.0, access.physical.0);
+        let expected = self.prefetchers.expect(when.ip, access.linear.0, access.physical.0);
+        let (is_expected, is_paired) =
+            (expected != Expected::No, expected == Expected::WithItsPair);
         let nearest = if self.l2.is_some() { Level::L2 } else { Level::Llc };
         let latency = match source {
             _ if is_modified => self.other_cache,
@@ -290,8 +292,8 @@ impl Memory {
             is_expected && arrival <= when.ready + self.latencies[Level::Llc as usize];
         let level = match source {
             _ if is_modified => Level::Llc,
-            _ if is_prefetched && source != nearest => {
-                let is_in_llc = source == Level::Llc;
+            _ if (is_prefetched || is_paired) && source != nearest => {
+                let is_in_llc = source == Level::Llc || is_paired;
                 ledger.note(if is_in_llc { Signal::StreamedLlc } else { Signal::StreamedRam });
                 nearest
             }

@@ -348,6 +348,10 @@ impl Pipeline {
         begins
     }
 
+    pub fn forget_branches(&mut self) {
+        self.predictor = Predictor::new();
+    }
+
     /// Other code has run unseen, for long enough that no access is still outstanding.
     pub fn settle(&mut self) {
         let committed = self.commits[self.stores.wrapping_sub(1) % COMMITS];

@@ -18,7 +18,7 @@ const TRAILS: RangeInclusive<u64> = 1 << 12..=1 << 19;
 const FOOTPRINTS_WANTED: u64 = Footprint::SLOTS as u64 / 8;
 
 pub(crate) struct State {
-    pipeline: Pipeline,
+    pub pipeline: Pipeline,
     pub thinning: Thinning,
     attention: Attention,
     /// The cycles that have been skimmed since the footprints were taken, and how many may be.

@@ -88,7 +88,7 @@ fn late_spans_cost_what_early_ones_do(guest: &mut Guest) -> Result {
         ("read", 6000.0, 0.1),
         ("rdtsc", 6000.0, 0.1),
         ("string", 3e7 + 12.0 * LINES, 0.1),
-        ("misses", LINES / 16.0, 0.25),
+        ("misses", LINES / 32.0, 0.25),
     ] {
         let ratio = output.number(span)? as f64 / expected;
         assert!((ratio - 1.0).abs() < tolerance, "{span} is {ratio} of {expected}");

@@ -55,6 +55,9 @@ pub const CYCLES: Quantity = modelled("cycles", &[Cycle]);
 pub const REFERENCE_CYCLES: Quantity = modelled("reference cycles", &[ReferenceCycle]);
 pub const SLOTS: Quantity = modelled("issue slots", &[Slot]);
 pub const MICRO_OPS: Quantity = modelled("micro-ops", &[MicroOp]);
+pub const FUSED: Quantity = timed("conditional branches, which all fuse", &[Conditional]);
+pub const DECODED: Quantity =
+    timed("micro-ops, which all come from the decoders", &[MicroOp, WrongPathMicroOp]);
 pub const ISSUED: Quantity =
     modelled("micro-ops, also of wrong paths", &[MicroOp, WrongPathMicroOp]);
 pub const INSTRUCTIONS: Quantity = exact("instructions", &[Instruction]);

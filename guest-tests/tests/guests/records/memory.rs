@@ -50,8 +50,9 @@ fn loads_have_exact_addresses_and_miss_in_a_large_array(guest: &mut Guest) -> Re
                 / samples.len()
         };
         let (l1, ram) = (percent(FROM_L1), percent(FROM_RAM));
-        // The loop outruns memory. The kernel's own accesses evict a few lines.
-        let plausible = if size == SMALL { l1 >= 90 && ram == 0 } else { l1 == 0 && ram >= 40 };
+        // The prefetcher saves every second miss. The kernel's own accesses evict a few lines.
+        let plausible =
+            if size == SMALL { l1 >= 90 && ram == 0 } else { l1 == 0 && (40..=60).contains(&ram) };
         assert!(plausible, "{size} bytes: {l1}% from L1, {ram}% from RAM");
     }
     Ok(())

@@ -20,7 +20,7 @@ use softcpu::{Cpu, Exit, Limits, MissingInstruction, Reply, Request};
 use timing::Incident;
 use vm_memory::GuestMemoryMmap;
 use vpmu::{Demand, Pmu};
-use x86::{Physical, State, Vector};
+use x86::{Msr, Physical, State, Vector};
 
 use super::cpuid::Identity;
 use super::processor::{PmuWrite, Processor};
@@ -367,6 +367,9 @@ impl Soft {
         match (request, written) {
             (Request::Rdpmc { .. }, _) => self.timing.note(number, Incident::Rdpmc { user }),
             (Request::Tsc, _) => self.timing.note(number, Incident::Rdtsc { user }),
+            (Request::WriteMsr { msr, .. }, _) if msr == Msr::IA32_PRED_CMD.0 => {
+                self.timing.forget_branches(number)
+            }
             (Request::WriteMsr { msr, value }, Some(pmu)) => {
                 self.timing.note(number, Incident::Programming { counts: pmu.wants_timing() });
                 self.profiler.iter_mut().for_each(|it| it.note_write(number, msr, value));

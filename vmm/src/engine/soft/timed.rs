@@ -73,6 +73,10 @@ impl Timing {
         }
     }
 
+    pub fn forget_branches(&mut self, number: usize) {
+        self.model.iter_mut().for_each(|model| model.forget_branches(number));
+    }
+
     /// Ends a run of this processor, and gives the PMU its records if the model has had a part in it.
     #[inline]
     pub fn account(
