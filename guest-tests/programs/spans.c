@@ -18,7 +18,7 @@ static void multiply(uint64_t laps)
 static void touch(const volatile char *start, size_t size)
 {
     for (size_t at = 0; at < size; at += LINE)
-        start[at];
+        (void)start[at];
 }
 
 static uint64_t value(int fd)
