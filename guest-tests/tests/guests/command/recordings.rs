@@ -34,8 +34,9 @@ fn symbols(folder: &Path) -> Result<Vec<String>> {
 
 fn the_host_reports_what_the_guest_recorded_with_the_kernels_symbols() -> Result {
     let (program, out) =
-        (Program::build("migrate.S", "-DCPUS=1 -DHOPS=1 -DN=30000000")?, files::new_folder()?);
-    let script = format!("{program}; dd if=/dev/zero of=/dev/null bs=1 count=20000");
+        (Program::build("migrate.S", "-DCPUS=1 -DHOPS=1 -DN=200000000")?, files::new_folder()?);
+    // Enough reads for hundreds of samples, as few of those fall in any one function.
+    let script = format!("{program}; dd if=/dev/zero of=/dev/null bs=1 count=400000");
     let vmm = recording_in(&out, vmm()?.file("--with", &program.0))?;
     vmm.args(["sh", "-c", &script]).run()?.success()?;
     let symbols = symbols(&out)?;
