@@ -93,9 +93,14 @@ impl Pipeline {
         }
     }
 
+    /// Call once the ledger has begun a run. Weighted time runs ahead of the pipeline's, so doing this
+    /// for each stretch would show where the translator ends them.
+    pub fn set_clock(&mut self) {
+        self.memory.clock_offset = self.ledger.machine_slots().wrapping_sub(self.front.retired);
+    }
+
     pub fn observe(&mut self, mut stretch: Stretch, shared: &mut Shared) -> Option<usize> {
         self.ledger.open(stretch.user);
-        self.memory.clock_offset = self.ledger.machine_slots().wrapping_sub(self.front.retired);
         let mut front =
             Front { micro_ops: 0, charged: self.ledger.now + self.ledger.pay(), ..self.front };
         let (first, mut accesses) = (front.count, stretch.accesses.iter());

@@ -112,8 +112,9 @@ impl<'a> Processor<'a> {
         }
 
         budget.cycles = budget.cycles.min(limits.cycles);
+        state.pipeline.ledger.begin(&budget, now, tsc);
+        state.pipeline.set_clock();
         let ledger = &mut state.pipeline.ledger;
-        ledger.begin(&budget, now, tsc);
         let mut own = Limits {
             // A limit of 1 is a single step, which the model's cycles would not promise.
             cycles: if limits.cycles == 1 { 1 } else { u64::MAX },
