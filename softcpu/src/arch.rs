@@ -43,11 +43,16 @@ impl Arch {
             fpu: FloatUnit::default(),
         };
         arch.set_registers(state);
-        // With 64-bit addresses and no paging, a physical address would not fit a block's key.
-        arch.sys.efer &= !Efer::LMA.when(!arch.sys.cr0.has(Cr0::PG));
-        arch.sys.pending_debug &= Dr6::BREAKPOINTS;
-        arch.mode_changed();
+        arch.sys.pending_debug &= Dr6::BREAKPOINTS | Dr6::BS;
+        arch.system_replaced();
         arch
+    }
+
+    /// Call after loading system registers that no instruction has checked.
+    pub fn system_replaced(&mut self) {
+        // With 64-bit addresses and no paging, a physical address would not fit a block's key.
+        self.sys.efer &= !Efer::LMA.when(!self.sys.cr0.has(Cr0::PG));
+        self.mode_changed();
     }
 
     /// Takes all of `state` but [`State::system`].
@@ -164,6 +169,18 @@ impl Arch {
             && is_whole(&segments[Sreg::CS])
             && segments[Sreg::SS].has(Attributes::DB)
             && data.into_iter().all(|segment| is_whole(segment) && is_open(segment))
+    }
+
+    /// The bits of RIP that count.
+    #[inline(always)]
+    pub fn rip_mask(&self) -> u64 {
+        if self.bitness == 64 { u64::MAX } else { u32::MAX.into() }
+    }
+
+    /// RIP after an instruction of this length.
+    #[inline(always)]
+    pub fn next_rip(&self, length: u64) -> u64 {
+        self.regs[RIP].wrapping_add(length) & self.rip_mask()
     }
 
     /// The linear address of CS:RIP.

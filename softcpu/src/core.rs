@@ -8,7 +8,9 @@ use x86::{Features, Linear, Physical, State};
 use crate::arch::Arch;
 use crate::exit::{Reply, Request};
 use crate::fault::{Fault, GP, Result, require};
+use crate::interrupt::Event;
 use crate::memory::{Displaced, Ram, Tlb};
+use crate::nested::{Cause, Pending};
 use crate::observe::{Footprints, Shape};
 use crate::op::Op;
 use crate::retired::Records;
@@ -91,6 +93,16 @@ pub(crate) struct Flight {
     pub first_access: usize,
     /// Its shape and its address, if an observer is to see it.
     pub observed: (Shape, Physical),
+    /// It follows a load of SS.
+    pub follows_ss: bool,
+    /// It is an IRET that has unblocked NMIs.
+    pub unblocked_nmis: bool,
+    /// The event that is on its way through the IDT.
+    pub delivering: Option<Event>,
+    /// The cause of the last [`Fault::VmExit`], with the vendor's code for it.
+    pub exit: Option<(Cause, u64)>,
+    /// It has led to a VM entry or exit, which comes before all else.
+    pub crossing: Option<Pending>,
 }
 
 impl Core {

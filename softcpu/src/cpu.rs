@@ -4,13 +4,14 @@ use std::io;
 use std::ops::Range;
 
 use vm_memory::GuestMemoryMmap;
-use x86::{Features, Gpr, Linear, PAGE_SIZE, Physical, Rflags, Shadow, State, Vector};
+use x86::{Features, Gpr, Linear, PAGE_SIZE, Physical, State, Vector};
 
 use crate::arch::RIP;
 use crate::blocks::Blocks;
 use crate::core::{BoxedCore, Core};
 use crate::exit::{Exit, Limits, Reply};
 use crate::memory::{Intent, Ram};
+use crate::nested::Fate;
 use crate::observe::Observer;
 use crate::retired::{Context, Retired, Trace};
 use crate::rewind::Checkpoint;
@@ -68,7 +69,7 @@ impl Cpu {
     }
 
     /// Gives every processor these instructions, of which only [`IMPLEMENTED`](crate::IMPLEMENTED)
-    /// can run. Any other raises #UD.
+    /// and those of SVM or VMX can run. Any other raises #UD.
     pub fn set_features(&mut self, features: Features) {
         self.drop_all_code();
         self.blocks.maker.features = features;
@@ -143,7 +144,8 @@ impl Cpu {
     }
 
     /// Likewise, and an observer may end the run sooner. It takes the place of a trace of accesses
-    /// and of footprints, and the time is asked for. Give [`Self::reply_before`] and [`Self::resume`] the same one.
+    /// and of footprints, and the time is asked for. Give [`Self::reply_before`] and
+    /// [`Self::resume`] the same one.
     pub fn run_before(&mut self, observer: Option<&mut dyn Observer>, limits: &Limits) -> Exit {
         assert!(self.core.flight.waiting.is_none(), "an instruction is waiting for a reply");
         let run = &mut self.core.run;
@@ -208,16 +210,20 @@ impl Cpu {
 
     /// Whether only a new interrupt can make the processor do anything.
     pub fn halted(&self) -> bool {
-        let sys = &self.core.arch.sys;
-        sys.halted && sys.interrupt.is_none() && (!sys.nmi_pending || sys.nmi_blocked)
+        let core = &self.core;
+        core.arch.sys.halted
+            && core.arch.sys.interrupt.is_none()
+            && !core.has_open_nmi()
+            && !core.has_nested_event()
+            && core.virtual_interrupt().is_none()
     }
 
     /// Whether [`Self::interrupt`] may be called.
     pub fn interruptible(&self) -> bool {
         let core = &self.core;
-        core.arch.rflags.has(Rflags::IF)
-            && core.arch.sys.shadow == Shadow::None
-            && (!core.arch.sys.nmi_pending || core.arch.sys.nmi_blocked)
+        core.interrupt_fate() == Fate::Taken
+            && !core.has_open_nmi()
+            && !core.has_nested_event()
             && core.arch.sys.interrupt.is_none()
             && core.flight.waiting.is_none()
     }

@@ -64,6 +64,8 @@ impl OpMaker {
             // The decoder gives up at the longest length.
             if instruction.is_invalid() && instruction.len() == MAX_INSTRUCTION_LENGTH {
                 op.handler = exec::too_long;
+            } else if instruction.mnemonic() == Mnemonic::Rsm {
+                op.handler = exec::rsm;
             }
             return op;
         }

@@ -33,6 +33,8 @@ pub(crate) enum Fault {
     Unfinished,
     /// It has not begun, since the embedder wants to hear of it first.
     LongString,
+    /// A nested guest exits instead, for the cause in `Flight::exit`.
+    VmExit,
     Unimplemented,
 }
 

@@ -1,6 +1,7 @@
 //! The delivery of interrupts and exceptions through the IDT.
 
 use x86::Gpr::RSP;
+use x86::nested::{Injection, Interruption};
 use x86::selector::without_rpl;
 use x86::{
     Attributes, Dr6, Dr7, Gate, Kind, Linear, Rflags, Segment, SelectorError, Shadow, Sreg, Vector,
@@ -12,34 +13,80 @@ use crate::core::Core;
 use crate::descriptor::bad_selector;
 use crate::exit::Exit;
 use crate::fault::{Fault, Result, require};
+use crate::nested::{Cause, TaskSource};
 use crate::privilege::Privilege;
 use crate::retired::{Branch, BranchKind};
 use crate::word::mask;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Origin {
-    /// INT n, INT3 and INTO.
-    Software,
-    /// An interrupt or a debug exception.
-    External,
+pub(crate) enum Origin {
+    Interrupt,
+    Nmi,
     /// The handler returns to the faulting instruction, with RF set.
     Fault,
+    /// A debug exception, or any that a hypervisor injects.
+    Exception,
+    /// INT n.
+    Int,
+    Int1,
+    /// INT3 and INTO.
+    Trap,
 }
 
 #[derive(Clone, Copy)]
 pub(crate) struct Event {
-    vector: Vector,
-    origin: Origin,
-    error_code: Option<u16>,
+    pub vector: Vector,
+    pub origin: Origin,
+    pub error_code: Option<u32>,
+    /// How far past RIP the handler returns, for an instruction's event that is injected.
+    pub length: u64,
 }
 
 impl Event {
-    pub fn software(vector: Vector) -> Self {
-        Self { vector, origin: Origin::Software, error_code: None }
+    pub const NMI: Self = Self::new(Vector::NMI, Origin::Nmi);
+    pub const DEBUG: Self = Self::new(Vector::DB, Origin::Exception);
+
+    pub const fn new(vector: Vector, origin: Origin) -> Self {
+        Self { vector, origin, error_code: None, length: 0 }
     }
 
-    pub fn external(vector: Vector) -> Self {
-        Self { vector, origin: Origin::External, error_code: None }
+    pub fn interrupt(vector: Vector) -> Self {
+        Self::new(vector, Origin::Interrupt)
+    }
+
+    pub fn injected(Injection { event, length }: Injection) -> Self {
+        let origin = match event.kind() {
+            Interruption::NMI => return Self::NMI,
+            Interruption::EXCEPTION => Origin::Exception,
+            Interruption::SOFTWARE_INTERRUPT => Origin::Int,
+            Interruption::PRIVILEGED_SOFTWARE_EXCEPTION => Origin::Int1,
+            Interruption::SOFTWARE_EXCEPTION => Origin::Trap,
+            _ => Origin::Interrupt,
+        };
+        let plain = Self { error_code: event.error_code(), ..Self::new(event.vector(), origin) };
+        if plain.is_instruction() { Self { length, ..plain } } else { plain }
+    }
+
+    /// For a hypervisor.
+    pub fn describe(self) -> Interruption {
+        let kind = match self.origin {
+            Origin::Interrupt => Interruption::INTERRUPT,
+            Origin::Nmi => Interruption::NMI,
+            Origin::Fault | Origin::Exception => Interruption::EXCEPTION,
+            Origin::Int => Interruption::SOFTWARE_INTERRUPT,
+            Origin::Int1 => Interruption::PRIVILEGED_SOFTWARE_EXCEPTION,
+            Origin::Trap => Interruption::SOFTWARE_EXCEPTION,
+        };
+        Interruption::new(kind, self.vector, self.error_code)
+    }
+
+    pub fn is_instruction(&self) -> bool {
+        matches!(self.origin, Origin::Int | Origin::Int1 | Origin::Trap)
+    }
+
+    /// Whether the gate's DPL counts, and a fault on the way has no EXT bit.
+    fn is_software(&self) -> bool {
+        matches!(self.origin, Origin::Int | Origin::Trap)
     }
 
     /// `None` for what is not an exception.
@@ -64,18 +111,19 @@ impl Event {
             | Fault::LongString
             | Fault::Wait
             | Fault::Unfinished
+            | Fault::VmExit
             | Fault::Unimplemented => return None,
         };
-        Some(Self { vector, origin: Origin::Fault, error_code })
+        Some(Self { error_code: error_code.map(u32::from), ..Self::new(vector, Origin::Fault) })
     }
 
     fn is_exception(&self, vector: Vector) -> bool {
-        self.origin == Origin::Fault && self.vector == vector
+        matches!(self.origin, Origin::Fault | Origin::Exception) && self.vector == vector
     }
 
     fn is_contributory(&self) -> bool {
-        self.origin == Origin::Fault
-            && matches!(self.vector, Vector::DE | Vector::TS | Vector::NP | Vector::SS | Vector::GP)
+        let vectors = [Vector::DE, Vector::TS, Vector::NP, Vector::SS, Vector::GP];
+        vectors.into_iter().any(|vector| self.is_exception(vector))
     }
 
     /// Whether `second`, met while delivering this, makes a double fault.
@@ -117,16 +165,25 @@ impl Core {
     /// Delivers an exception, and returns the reason if the run must end.
     pub fn raise(&mut self, fault: Fault) -> Option<Exit> {
         match Event::exception(fault) {
-            Some(event) => self.deliver(event),
+            Some(event) => self.exit_for(Cause::Exception(event)).or_else(|| self.deliver(event)),
+            None if fault == Fault::VmExit => Some(self.leave_guest()),
             None => Some(self.unimplemented()),
         }
     }
 
-    /// Delivers a #DB with these bits of DR6.
-    pub fn raise_debug(&mut self, causes: Dr6) -> Option<Exit> {
+    /// What a #DB does to the debug registers.
+    pub fn note_debug_causes(&mut self, causes: Dr6) {
         self.arch.sys.dr6 = self.arch.sys.dr6 & !Dr6::BREAKPOINTS | causes;
         self.arch.sys.dr7 &= !Dr7::GD;
-        match self.deliver(Event::external(Vector::DB)) {
+    }
+
+    /// Delivers a #DB with these bits of DR6.
+    pub fn raise_debug(&mut self, causes: Dr6) -> Option<Exit> {
+        if let Some(exit) = self.exit_for(Cause::Debug(causes)) {
+            return Some(exit);
+        }
+        self.note_debug_causes(causes);
+        match self.deliver(Event::DEBUG) {
             None | Some(Exit::Yield) => Some(Exit::DebugException),
             failure => failure,
         }
@@ -143,21 +200,29 @@ impl Core {
         self.arch.sys.shadow = Shadow::None;
         self.arch.sys.pending_debug = Dr6::NONE;
         loop {
-            if event.is_exception(Vector::PF) {
+            if event.origin == Origin::Fault && event.vector == Vector::PF {
                 self.arch.sys.cr2 = self.flight.fault_address.0;
             }
             let Err(fault) = self.vector_to(event) else { break };
-            let Some(second) = Event::exception(fault.external()) else {
-                return Some(self.unimplemented());
-            };
+            let fault = if event.is_software() { fault } else { fault.external() };
+            let Some(second) = Event::exception(fault) else { return self.raise(fault) };
+            if let Some(exit) = self.exit_for(Cause::Exception(second)) {
+                return Some(exit);
+            }
+            self.flight.delivering = None;
             if second.is_exception(Vector::PF) {
                 self.arch.sys.cr2 = self.flight.fault_address.0;
             }
             if event.is_exception(Vector::DF) {
-                return Some(Exit::Shutdown);
+                return self.exit_for(Cause::Shutdown).or(Some(Exit::Shutdown));
             }
             let doubled = event.doubles_with(&second).then_some(Fault::Double);
             event = doubled.and_then(Event::exception).unwrap_or(second);
+            if doubled.is_some()
+                && let Some(exit) = self.exit_for(Cause::Exception(event))
+            {
+                return Some(exit);
+            }
         }
         self.leave_mark(if from_user { Privilege::User } else { Privilege::Kernel });
         if self.run.limits.trace_branches {
@@ -177,9 +242,16 @@ impl Core {
 
     /// One attempt at delivery. The handler will return to RIP.
     pub fn vector_to(&mut self, event: Event) -> Result {
-        if !self.arch.protected_mode() {
-            return self.vector_in_real_mode(event.vector);
+        (self.flight.delivering, self.flight.unblocked_nmis) = (Some(event), false);
+        match self.arch.protected_mode() {
+            true => self.vector_in_protected_mode(event)?,
+            false => self.vector_in_real_mode(event)?,
         }
+        self.flight.delivering = None;
+        Ok(())
+    }
+
+    fn vector_in_protected_mode(&mut self, event: Event) -> Result {
         let gate = self.gate(event)?;
         let (gate_kind, selector) = (gate.attributes().kind(), gate.selector());
         let target = self.descriptor(selector)?;
@@ -203,7 +275,7 @@ impl Core {
         }
         frame.push((self.arch.full_rflags() | Rflags::RF.when(event.origin == Origin::Fault)).0);
         frame.push(self.arch.sys.segments[Sreg::CS].selector.into());
-        frame.push(self.arch.regs[RIP]);
+        frame.push(self.arch.regs[RIP].wrapping_add(event.length));
         if let Some(error_code) = event.error_code {
             frame.push(error_code.into());
         }
@@ -242,11 +314,18 @@ impl Core {
             }
             _ => false,
         };
-        let allowed = event.origin != Origin::Software || rights.dpl() >= self.arch.cpl();
+        let allowed = !event.is_software() || rights.dpl() >= self.arch.cpl();
         require(known && allowed, Fault::GeneralProtection(code))?;
         require(rights.has(Attributes::P), Fault::SegmentNotPresent(code))?;
-        require(rights.kind() != Kind::TASK_GATE, Fault::Unimplemented)?;
+        if rights.kind() == Kind::TASK_GATE {
+            return self.switch_task(gate.selector(), TaskSource::Gate);
+        }
         Ok(gate)
+    }
+
+    /// Only a hypervisor can, for its guest.
+    pub fn switch_task<T>(&mut self, selector: u16, source: TaskSource) -> Result<T> {
+        self.intercept(Cause::TaskSwitch { selector, source }).and(Err(Fault::Unimplemented))
     }
 
     /// The stack on which a handler at `cpl` starts.
@@ -302,14 +381,15 @@ impl Core {
         }
     }
 
-    fn vector_in_real_mode(&mut self, vector: Vector) -> Result {
-        let offset = 4 * u64::from(vector.0);
+    fn vector_in_real_mode(&mut self, event: Event) -> Result {
+        let offset = 4 * u64::from(event.vector.0);
         require(offset + 3 <= self.arch.sys.idtr.limit.into(), crate::fault::GP)?;
         let target =
             self.read_system::<u32>(self.table_address(self.arch.sys.idtr.base, offset))?;
         let (code, stack) = (self.arch.sys.segments[Sreg::CS], self.arch.sys.segments[Sreg::SS]);
         let mut frame = Frame::default();
-        for word in [self.arch.full_rflags().0, code.selector.into(), self.arch.regs[RIP]] {
+        let back = self.arch.regs[RIP].wrapping_add(event.length);
+        for word in [self.arch.full_rflags().0, code.selector.into(), back] {
             frame.push(word);
         }
         let pointer = self.write_frame(&frame, 2, &stack, self.arch.regs[RSP])?;

@@ -1,6 +1,7 @@
 //! An x86-64 system CPU in software that stops on an exact instruction.
 //!
-//! It implements x86-64-v3 and some more, in real, protected, compatibility and 64-bit mode.
+//! It implements x86-64-v3 and some more, in real, protected, compatibility and 64-bit mode,
+//! and can have SVM or VMX.
 //! It knows nothing of devices, CPUID's answers or performance counters: [`Cpu::run`] returns
 //! when it needs one, and reports what has retired.
 //!
@@ -23,6 +24,7 @@ mod legs;
 mod marks;
 mod memory;
 mod msr;
+mod nested;
 mod observe;
 mod op;
 mod privilege;
@@ -44,6 +46,7 @@ pub use exit::{Exit, Limits, Reply, Request};
 pub use inspect::InvalidState;
 pub use legs::{End, Leg};
 pub use marks::{Mark, Packed};
+pub use nested::{Crossing, Platform, Side};
 pub use observe::{Class, Code, Footprint, Observer, Shape, Straight, Stretch, Trail};
 pub use retired::{
     Access, AccessKind, Branch, BranchKind, Context, Counts, Effect, Retired, Trace,

@@ -1,6 +1,7 @@
 //! The run loop: events between instructions, then whole blocks while the limits allow.
 
-use x86::{Dr7, Physical, Rflags, Shadow, Vector};
+use iced_x86::Mnemonic;
+use x86::{Dr7, Physical, Shadow};
 
 use crate::arch::RIP;
 use crate::blocks::{Key, Variant};
@@ -10,6 +11,7 @@ use crate::exit::{Exit, Limits};
 use crate::fault::Result;
 use crate::interrupt::Event;
 use crate::memory::Intent;
+use crate::nested::{Cause, Fate};
 use crate::observe::Observer;
 use crate::op::Op;
 use crate::retired::BranchKind;
@@ -27,6 +29,14 @@ const MAX_DELIVERIES: u32 = 256;
 /// instruction that brings its iterations to this number. That one is always stepped.
 pub(crate) const MAX_ITERATIONS: u64 = 1 << 20;
 
+/// The instructions that translated code leaves to the interpreter in some runs.
+pub(crate) mod interpreted {
+    pub const STI: u8 = 1 << 0;
+    /// And RDTSCP.
+    pub const RDTSC: u8 = 1 << 1;
+    pub const ALL: u8 = 1 << 2;
+}
+
 /// What decides how a processor runs, and when it stops.
 pub(crate) struct Run {
     /// Every access takes the slow path, where it is traced and checked.
@@ -37,6 +47,8 @@ pub(crate) struct Run {
     /// No block is running, so decoded code may be overwritten.
     pub stepping: bool,
     pub limits: Limits,
+    /// Bits of [`interpreted`].
+    pub interpreted: u8,
     deadline: Deadline,
     /// Whether the run began in an outer ring.
     began_in_user: bool,
@@ -55,6 +67,7 @@ impl Default for Run {
             lead: 0,
             stepping: true,
             limits: Limits::cycles(0),
+            interpreted: 0,
             deadline: Deadline::default(),
             began_in_user: false,
             deliveries: 0,
@@ -105,9 +118,10 @@ impl Cpu {
         self.core.run.deadline = Deadline::new(&self.core);
         self.core.run.began_in_user = self.core.arch.privilege().is_user();
         (self.core.run.deliveries, self.core.run.iterations) = (0, 0);
+        self.core.run.interpreted = self.core.choose_interpreted();
         self.core.records.effect = None;
         if let Some(vector) = self.core.arch.sys.interrupt.take()
-            && let Some(exit) = self.core.deliver(Event::external(vector))
+            && let Some(exit) = self.core.deliver(Event::interrupt(vector))
         {
             return exit;
         }
@@ -117,13 +131,13 @@ impl Cpu {
     pub(crate) fn run_on(&mut self, mut observer: Option<&mut dyn Observer>) -> Exit {
         let deadline = self.core.run.deadline;
         loop {
-            if let Some(exit) = self.core.take_nmi() {
+            let core = &mut *self.core;
+            let nested = if core.is_hypervisor() { core.take_nested_event() } else { None };
+            if let Some(exit) = nested.or_else(|| core.take_nmi()) {
                 return exit;
             }
-            let core = &mut *self.core;
-            let window = core.arch.rflags.has(Rflags::IF) && core.arch.sys.shadow == Shadow::None;
             let has_moved = core.arch.privilege().is_user() != core.run.began_in_user;
-            if window && core.run.limits.interrupt_window
+            if core.run.limits.interrupt_window && core.interrupt_fate() == Fate::Taken
                 || has_moved && core.run.limits.yield_on_ring_change
             {
                 return Exit::Yield;
@@ -348,17 +362,31 @@ impl Cpu {
 impl Core {
     #[inline(always)]
     pub fn suits_translation(&self) -> bool {
-        (self.arch.bitness() == 64 || self.arch.is_flat()) && !self.checks_alignment()
+        (self.arch.bitness() == 64 || self.arch.is_flat())
+            && !self.checks_alignment()
+            && self.run.interpreted & interpreted::ALL == 0
+    }
+
+    /// Translated code has no intercepts, and does not keep the shadow of STI, which an exit shows.
+    #[inline]
+    fn choose_interpreted(&self) -> u8 {
+        if self.arch.sys.nested.guest.is_none() {
+            return u8::from(self.run.limits.interrupt_window) * interpreted::STI;
+        }
+        let exits = |mnemonic| self.intercepts(Cause::Instruction(mnemonic));
+        let rdtsc = exits(Mnemonic::Rdtsc) || exits(Mnemonic::Rdtscp) || !self.has_tsc_aux();
+        interpreted::STI
+            | (u8::from(rdtsc) * interpreted::RDTSC)
+            | (u8::from(exits(Mnemonic::Pushf)) * interpreted::ALL)
     }
 
     #[inline(always)]
     fn take_nmi(&mut self) -> Option<Exit> {
-        let sys = &mut self.arch.sys;
-        if !sys.nmi_pending || sys.nmi_blocked || sys.shadow != Shadow::None {
+        if !self.has_open_nmi() || self.arch.sys.shadow != Shadow::None {
             return None;
         }
-        (sys.nmi_pending, sys.nmi_blocked) = (false, true);
-        self.deliver(Event::external(Vector::NMI))
+        (self.arch.sys.nmi_pending, self.arch.sys.nmi_blocked) = (false, true);
+        self.deliver(Event::NMI)
     }
 
     /// Runs a whole block with no checks. If an instruction cannot finish, leaves RIP there and
@@ -367,7 +395,7 @@ impl Core {
     fn run_block(&mut self, ops: &[Op]) -> std::result::Result<(), usize> {
         self.run.stepping = false;
         let mut rip = self.arch.regs[RIP];
-        let mask = if self.arch.bitness() == 64 { u64::MAX } else { u32::MAX.into() };
+        let mask = self.arch.rip_mask();
         let failed = ops.iter().position(|op| {
             let ip = self.run.limits.footprints.then(|| self.arch.linear_ip());
             rip = rip.wrapping_add(op.length.into()) & mask;

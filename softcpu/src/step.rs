@@ -10,6 +10,7 @@ use crate::fault::{Fault, GP, Result, require};
 use crate::legs::Leg;
 use crate::marks::Mark;
 use crate::memory::Intent;
+use crate::nested::Pending;
 use crate::op::Op;
 use crate::privilege::Privilege;
 use crate::retired::{Branch, BranchKind};
@@ -60,16 +61,14 @@ impl Core {
         }
         let fetched = require(self.can_fetch(op.length.max(1).into()), GP);
         // A wait needs no shadow, since nothing is delivered before the reply.
-        self.arch.sys.shadow = Shadow::None;
+        let shadow = std::mem::take(&mut self.arch.sys.shadow);
+        self.flight.follows_ss = after_ss;
         self.arch.rflags &= !Rflags::RF;
         self.flight.single_step = self.arch.rflags.has(Rflags::TF);
         self.flight.replies_used = 0;
         self.begin_accesses();
         self.flight.taken = true;
-        self.arch.regs[RIP] = rip.wrapping_add(op.length.into());
-        if self.arch.bitness() != 64 {
-            self.arch.regs[RIP] &= 0xFFFF_FFFF;
-        }
+        self.arch.regs[RIP] = self.arch.next_rip(op.length.into());
 
         if self.run.limits.footprints {
             self.leave_footprints(op, from);
@@ -78,7 +77,15 @@ impl Core {
             self.arch.regs[RIP] = rip;
             self.arch.rflags |= resume;
             self.flight.after_ss = after_ss && fault == Fault::Wait;
-            return Step::Diverted(self.abandon(op, fault));
+            // A delivery ends the shadow, but a VM exit saves it.
+            if !matches!(fault, Fault::Wait | Fault::Unfinished | Fault::LongString) {
+                self.arch.sys.shadow = shadow;
+            }
+            let exit = self.abandon(op, fault);
+            if let Some(Pending::Exit(exit)) = &mut self.flight.crossing {
+                exit.op = Some(*op);
+            }
+            return Step::Diverted(exit);
         }
         self.flight.replies.clear();
         self.records.retired.rings[privilege] += op.counts();
@@ -133,8 +140,7 @@ impl Core {
                 to_user: self.arch.privilege().is_user(),
             };
             if kind != BranchKind::Far && self.run.makes_legs() {
-                let mask = if self.arch.bitness() == 64 { u64::MAX } else { u32::MAX.into() };
-                let next = (from + op.length.into()).0 & mask;
+                let next = (from + op.length.into()).0 & self.arch.rip_mask();
                 let cycles = branch.tsc.wrapping_sub(self.records.tsc_base);
                 self.records.trace.legs.extend(Leg::of(branch, next, cycles));
             } else {

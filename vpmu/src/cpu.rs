@@ -192,6 +192,13 @@ pub trait Guest {
     /// The registers as the last retired instruction left them.
     fn registers(&mut self) -> Registers;
 
+    /// Whether the last access has failed for nested paging alone, so that the CPU now exits to a
+    /// hypervisor. A PEBS record then waits (SDM 3B, "EPT-Friendly PEBS").
+    #[doc(hidden)]
+    fn exits_for_access(&mut self) -> bool {
+        false
+    }
+
     /// For IBS and Processor Trace alone.
     fn context(&mut self) -> Context {
         Context::default()

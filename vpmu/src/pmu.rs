@@ -1,10 +1,12 @@
 //! The state of one logical processor's PMU, and what follows from it.
 //!
 //! `access` lets the guest at the registers. `run` counts and records what a CPU reports, with
-//! `sampling` for IBS and `tracing` for Processor Trace. `host` takes counts from elsewhere.
+//! `sampling` for IBS and `tracing` for Processor Trace. `host` takes counts from elsewhere,
+//! and `nested` follows a hypervisor into its guest.
 
 mod access;
 mod host;
+mod nested;
 mod run;
 mod sampling;
 mod timed;
@@ -54,6 +56,9 @@ pub struct Pmu {
     lbr: Lbr,
     ibs: Ibs,
     trace: Trace,
+    /// Whether the CPU is a hypervisor's host, and whether it is its guest.
+    side: [bool; 2],
+    held: [Option<nested::Held>; CounterId::COUNT],
 
     active: Active,
     tallies: [Tally; 2],
@@ -120,6 +125,8 @@ impl Pmu {
             lbr: Lbr::new(config.lbr()),
             ibs: Ibs::default(),
             trace: Trace::default(),
+            side: [true, false],
+            held: Default::default(),
             active: Active::default(),
             tallies: Default::default(),
             sees_arithmetic: false,
@@ -231,7 +238,7 @@ impl Pmu {
         let pebs_capable = self.config.perfmon().map_or(0, |perfmon| perfmon.pebs.counters);
         let mut active = Active::default();
         let mut signals = Signals::NONE;
-        for id in counters_in(enabled) {
+        for id in counters_in(enabled & !self.of_other_side()) {
             let program = &self.counters[id.index()].program;
             if !program.counts() {
                 continue;
@@ -277,9 +284,7 @@ impl Pmu {
 
     /// `None` if the select is off, or names an unsupported event.
     fn decode_select(&mut self, select: EventSelect) -> Option<Program> {
-        // With no SVM on offer, the processor is never in what AMD calls guest mode.
-        let guest_only = select.guest_only() && !select.host_only();
-        if !select.enable() || guest_only || !(select.os() || select.usr()) {
+        if !select.enable() || !(select.os() || select.usr()) {
             return None;
         }
         let model = self.config.model();

@@ -75,11 +75,29 @@ addresses! {
     Physical,
 }
 
+impl Physical {
+    /// Whether it is within the processor's width.
+    pub const fn is_addressable(self) -> bool {
+        self.0 >> PHYSICAL_BITS == 0
+    }
+
+    /// Whether it is also the start of a page.
+    pub const fn is_frame(self) -> bool {
+        self.is_addressable() && self.page_offset() == 0
+    }
+}
+
 impl Linear {
     #[inline(always)]
     pub const fn is_canonical(self) -> bool {
+        self.canonical().0 == self.0
+    }
+
+    /// With its top bit copied into those above.
+    #[inline(always)]
+    pub const fn canonical(self) -> Self {
         let unused = u64::BITS - LINEAR_BITS;
-        (((self.0 << unused) as i64) >> unused) as u64 == self.0
+        Self((((self.0 << unused) as i64) >> unused) as u64)
     }
 
     /// Wrapped around at 4 GiB, as it is outside 64-bit mode.

@@ -88,6 +88,29 @@ macro_rules! operators {
     )*};
 }
 
+/// Defines a newtype of numbers that have names. A range has one name, and its first number.
+macro_rules! named {
+    (
+        $(#[$attribute:meta])*
+        $name:ident($raw:ty) { $($code:ident = $first:literal $(..= $last:literal)?,)* }
+    ) => {
+        $(#[$attribute])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub struct $name(pub $raw);
+
+        impl $name {
+            $(pub const $code: Self = Self($first);)*
+
+            pub const fn name(self) -> &'static str {
+                match self.0 {
+                    $($first $(..= $last)? => stringify!($code),)*
+                    _ => "unknown",
+                }
+            }
+        }
+    };
+}
+
 /// Lets an enum of registers index the slice that holds them.
 macro_rules! indexes {
     ($index:ident, $element:ty) => {
@@ -109,4 +132,4 @@ macro_rules! indexes {
     };
 }
 
-pub(crate) use {bits, indexes, operators};
+pub(crate) use {bits, indexes, named, operators};

@@ -29,6 +29,7 @@ impl Leaf {
     pub const L2_AND_L3: Self = Self(0x8000_0006);
     pub const EXTENDED_POWER: Self = Self(0x8000_0007);
     pub const SIZES: Self = Self(0x8000_0008);
+    pub const AMD_SVM: Self = Self(0x8000_000A);
     pub const AMD_IBS: Self = Self(0x8000_001B);
     pub const AMD_CACHE_PARAMETERS: Self = Self(0x8000_001D);
     pub const AMD_TOPOLOGY: Self = Self(0x8000_001E);

@@ -34,6 +34,13 @@ pub enum Condition {
 }
 
 impl Dr6 {
+    /// What it holds after a write of `value`.
+    pub const fn written(value: u64) -> Self {
+        Self(
+            value & Self::all(&[Self::BREAKPOINTS, Self::BD, Self::BS, Self::BT]).0 | Self::FIXED.0,
+        )
+    }
+
     /// One of B0 to B3.
     #[inline]
     pub const fn breakpoint(number: usize) -> Self {
@@ -42,6 +49,11 @@ impl Dr6 {
 }
 
 impl Dr7 {
+    /// What it holds after a write of `value`.
+    pub const fn written(value: u64) -> Self {
+        Self(value & Self::WRITABLE.0 | Self::FIXED.0)
+    }
+
     /// The condition of one of the four breakpoints and its length in bytes, if it is enabled.
     #[inline]
     pub fn breakpoint(self, number: usize) -> Option<(Condition, u64)> {

@@ -67,6 +67,7 @@ features! {
     FEATURES, 0, ECX {
         SSE3 = 0 => SSE3,
         PCLMULQDQ = 1 => PCLMULQDQ,
+        VMX = 5 => VMX | INVEPT | INVVPID,
         SSSE3 = 9 => SSSE3,
         FMA = 12 => FMA,
         CMPXCHG16B = 13 => CMPXCHG16B,
@@ -122,6 +123,7 @@ features! {
     EXTENDED_FEATURES, 0, ECX {
         LAHF_SAHF = 0,
         CMP_LEGACY = 1,
+        SVM = 2 => SVM | SKINIT_or_SVM,
         EXT_APIC_SPACE = 3,
         LZCNT = 5 => LZCNT,
         PREFETCHW = 8,
@@ -139,6 +141,11 @@ features! {
     }
     SIZES, 0, EBX {
         BTC_NO = 29,
+    }
+    AMD_SVM, 0, EDX {
+        NP = 0,
+        NRIPS = 3,
+        FLUSH_BY_ASID = 6,
     }
     AMD_FEATURES_2, 0, EAX {
         SRSO_NO = 29,

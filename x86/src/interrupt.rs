@@ -25,9 +25,15 @@ impl Vector {
     pub const PF: Self = Self(14);
     pub const MF: Self = Self(16);
     pub const AC: Self = Self(17);
+    pub const MC: Self = Self(18);
     pub const XM: Self = Self(19);
     /// The first that is not reserved for exceptions.
     pub const FIRST_INTERRUPT: Self = Self(32);
+
+    /// Whether the exception pushes one in protected mode.
+    pub const fn has_error_code(self) -> bool {
+        matches!(self, Self::DF | Self::TS | Self::NP | Self::SS | Self::GP | Self::PF | Self::AC)
+    }
 }
 
 bits! {

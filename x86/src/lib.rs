@@ -16,10 +16,13 @@ mod feature;
 mod fpu;
 mod interrupt;
 pub mod msr;
+pub mod nested;
 mod paging;
 mod register;
 mod segment;
 mod state;
+pub mod svm;
+pub mod vmx;
 pub mod xsave;
 
 pub use address::{LINEAR_BITS, Linear, PAGE_OFFSET, PAGE_SIZE, PHYSICAL_BITS, Physical};

@@ -25,7 +25,27 @@ impl Msr {
     pub const IA32_MCG_CAP: Self = Self(0x179);
     pub const IA32_MCG_STATUS: Self = Self(0x17A);
     pub const IA32_MISC_ENABLE: Self = Self(0x1A0);
+    pub const IA32_DEBUGCTL: Self = Self(0x1D9);
     pub const IA32_PAT: Self = Self(0x277);
+    pub const IA32_PERF_GLOBAL_CTRL: Self = Self(0x38F);
+    pub const IA32_VMX_BASIC: Self = Self(0x480);
+    pub const IA32_VMX_PINBASED_CTLS: Self = Self(0x481);
+    pub const IA32_VMX_PROCBASED_CTLS: Self = Self(0x482);
+    pub const IA32_VMX_EXIT_CTLS: Self = Self(0x483);
+    pub const IA32_VMX_ENTRY_CTLS: Self = Self(0x484);
+    pub const IA32_VMX_MISC: Self = Self(0x485);
+    pub const IA32_VMX_CR0_FIXED0: Self = Self(0x486);
+    pub const IA32_VMX_CR0_FIXED1: Self = Self(0x487);
+    pub const IA32_VMX_CR4_FIXED0: Self = Self(0x488);
+    pub const IA32_VMX_CR4_FIXED1: Self = Self(0x489);
+    pub const IA32_VMX_VMCS_ENUM: Self = Self(0x48A);
+    pub const IA32_VMX_PROCBASED_CTLS2: Self = Self(0x48B);
+    pub const IA32_VMX_EPT_VPID_CAP: Self = Self(0x48C);
+    pub const IA32_VMX_TRUE_PINBASED_CTLS: Self = Self(0x48D);
+    pub const IA32_VMX_TRUE_PROCBASED_CTLS: Self = Self(0x48E);
+    pub const IA32_VMX_TRUE_EXIT_CTLS: Self = Self(0x48F);
+    pub const IA32_VMX_TRUE_ENTRY_CTLS: Self = Self(0x490);
+    pub const IA32_RTIT_CTL: Self = Self(0x570);
     pub const IA32_TSC_DEADLINE: Self = Self(0x6E0);
     pub const IA32_EFER: Self = Self(0xC000_0080);
     pub const IA32_STAR: Self = Self(0xC000_0081);
@@ -40,6 +60,8 @@ impl Msr {
     pub const AMD_HWCR: Self = Self(0xC001_0015);
     pub const AMD_NB_CFG: Self = Self(0xC001_001F);
     pub const AMD_MMIO_CFG_BASE: Self = Self(0xC001_0058);
+    pub const AMD_VM_CR: Self = Self(0xC001_0114);
+    pub const AMD_VM_HSAVE_PA: Self = Self(0xC001_0117);
     pub const AMD_DE_CFG: Self = Self(0xC001_1029);
 }
 
@@ -60,6 +82,12 @@ bits! {
     /// IA32_FEATURE_CONTROL.
     FeatureControl(u64) {
         LOCK = 1 << 0,
+        VMX_OUTSIDE_SMX = 1 << 2,
+    }
+
+    /// AMD's VM_CR.
+    VmCr(u64) {
+        LOCK = 1 << 3,
     }
 
     /// MSR_PLATFORM_INFO, without the ratios.

@@ -60,6 +60,7 @@ bits! {
         PCE = 1 << 8,
         OSFXSR = 1 << 9,
         OSXMMEXCPT = 1 << 10,
+        VMXE = 1 << 13,
         FSGSBASE = 1 << 16,
         OSXSAVE = 1 << 18,
     }
@@ -70,6 +71,17 @@ bits! {
         LME = 1 << 8,
         LMA = 1 << 10,
         NXE = 1 << 11,
+        SVME = 1 << 12,
+    }
+}
+
+impl Cr0 {
+    /// The others always read as clear, but for ET.
+    pub const WRITABLE: Self = Self(0xE005_002F);
+
+    /// As LMSW leaves it, which can set PE but not clear it.
+    pub const fn with_status_word(self, word: u64) -> Self {
+        Self(self.0 & !Self::all(&[Self::MP, Self::EM, Self::TS]).0 | word & 0xF)
     }
 }
 

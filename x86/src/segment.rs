@@ -84,6 +84,7 @@ bits! {
         L = 1 << 13,
         DB = 1 << 14,
         G = 1 << 15,
+        DEFINED = 0xF0FF,
     }
 }
 
@@ -147,7 +148,7 @@ impl Segment {
     /// What loading `selector` gives when it names this eight-byte descriptor.
     #[inline]
     pub const fn from_descriptor(selector: u16, descriptor: u64) -> Self {
-        let attributes = Attributes((descriptor >> 40) as u16 & 0xF0FF);
+        let attributes = Attributes((descriptor >> 40) as u16 & Attributes::DEFINED.0);
         let limit = (descriptor & 0xFFFF | (descriptor >> 32) & 0xF_0000) as u32;
         Self {
             selector,

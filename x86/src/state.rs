@@ -1,5 +1,6 @@
 //! The architectural state of one logical processor, as plain data.
 
+use crate::nested::Nested;
 use crate::{
     Attributes, Cr0, Cr4, DescriptorTable, Dr6, Dr7, Efer, Fpu, Rflags, Segment, Sreg, Vector, Xcr0,
 };
@@ -57,6 +58,7 @@ pub struct System {
     /// The data breakpoints that have been hit, and whose #DB a load of SS has put off.
     pub pending_debug: Dr6,
     pub halted: bool,
+    pub nested: Nested,
 }
 
 /// Everything that moves with a logical processor.

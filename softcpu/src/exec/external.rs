@@ -10,6 +10,7 @@ use super::{alone, operand_size};
 use crate::core::Core;
 use crate::exit::{Reply, Request};
 use crate::fault::{Fault, GP, Result, require};
+use crate::nested::{Cause, Io};
 use crate::op::{Handler, IMMEDIATE, Op};
 use crate::retired::Effect;
 use crate::status::Status;
@@ -24,7 +25,7 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
         Rdmsr => rdmsr,
         Wrmsr => wrmsr,
         Rdpmc => rdpmc,
-        Rdtsc => rdtsc,
+        Rdtsc => |core, _| read_tsc(core, Rdtsc),
         Rdtscp => rdtscp,
         Rdpid => return Some(rdpid),
         Rdfsbase => return Some(sized!(operand_size(instruction, 0), read_base, true)),
@@ -40,7 +41,12 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
     Some(alone(op, handler))
 }
 
-pub(super) fn check_port(core: &mut Core, port: u16, size: usize) -> Result {
+pub(super) fn begin_io(core: &mut Core, io: Io) -> Result {
+    check_port(core, io.port, io.size)?;
+    core.intercept(Cause::Io(io))
+}
+
+fn check_port(core: &mut Core, port: u16, size: u8) -> Result {
     if core.arch.cpl() <= core.arch.rflags.iopl() {
         return Ok(());
     }
@@ -62,25 +68,28 @@ pub(super) fn write_port<T: Word>(core: &mut Core, port: u16, value: u64) -> Res
     core.ask(Request::PortWrite { port, size: T::BYTES as u8, value: value as u32 }).map(drop)
 }
 
-fn permitted_port<T: Word>(core: &mut Core, op: &Op, operand: u8) -> Result<u16> {
+fn permitted_port<T: Word>(core: &mut Core, op: &Op, is_in: bool) -> Result<u16> {
+    let operand = if is_in { op.src } else { op.dst };
     let port = if operand == IMMEDIATE { op.imm } else { core.arch.regs[RDX] } as u16;
-    check_port(core, port, T::BYTES).map(|()| port)
+    begin_io(core, Io { port, size: T::BYTES as u8, is_in, is_string: false, repeats: false })?;
+    Ok(port)
 }
 
 fn port_in<T: Word>(core: &mut Core, op: &Op) -> Result {
-    let port = permitted_port::<T>(core, op, op.src)?;
+    let port = permitted_port::<T>(core, op, true)?;
     let value = read_port::<T>(core, port)?;
     core.arch.set_gpr::<T>(RAX as u8, value);
     Ok(())
 }
 
 fn port_out<T: Word>(core: &mut Core, op: &Op) -> Result {
-    let port = permitted_port::<T>(core, op, op.dst)?;
+    let port = permitted_port::<T>(core, op, false)?;
     write_port::<T>(core, port, core.arch.gpr::<T>(RAX as u8))
 }
 
 fn cpuid(core: &mut Core, _: &Op) -> Result {
     require(!core.arch.sys.cpuid_faulting || !core.arch.privilege().is_user(), GP)?;
+    core.intercept_instruction(Mnemonic::Cpuid)?;
     let request = Request::Cpuid {
         leaf: core.arch.regs[RAX] as u32,
         subleaf: core.arch.regs[RCX] as u32,
@@ -102,12 +111,16 @@ pub(super) fn set_edx_eax(core: &mut Core, value: u64) -> Result {
 
 fn rdmsr(core: &mut Core, _: &Op) -> Result {
     core.arch.require_ring_0()?;
-    let value = core.read_msr(Msr(core.arch.regs[RCX] as u32))?;
-    set_edx_eax(core, value)
+    core.intercept_instruction(Mnemonic::Rdmsr)?;
+    let msr = Msr(core.arch.regs[RCX] as u32);
+    let offset = if msr == Msr::IA32_TIME_STAMP_COUNTER { core.tsc_offset() } else { 0 };
+    let value = core.read_msr(msr)?;
+    set_edx_eax(core, value.wrapping_add(offset))
 }
 
 fn wrmsr(core: &mut Core, _: &Op) -> Result {
     core.arch.require_ring_0()?;
+    core.intercept_instruction(Mnemonic::Wrmsr)?;
     core.write_msr(
         Msr(core.arch.regs[RCX] as u32),
         core.arch.regs[RDX] << 32 | core.arch.regs[RAX] & u32::MASK,
@@ -116,24 +129,28 @@ fn wrmsr(core: &mut Core, _: &Op) -> Result {
 
 fn rdpmc(core: &mut Core, _: &Op) -> Result {
     require(!core.arch.privilege().is_user() || core.arch.sys.cr4.has(Cr4::PCE), GP)?;
+    core.intercept_instruction(Mnemonic::Rdpmc)?;
     let value = core.ask_value(Request::Rdpmc { counter: core.arch.regs[RCX] as u32 })?;
     set_edx_eax(core, value)
 }
 
-fn rdtsc(core: &mut Core, _: &Op) -> Result {
+fn read_tsc(core: &mut Core, mnemonic: Mnemonic) -> Result {
     require(!core.arch.privilege().is_user() || !core.arch.sys.cr4.has(Cr4::TSD), GP)?;
+    core.intercept_instruction(mnemonic)?;
     let is_modelled = core.run.has_observer || core.run.limits.footprints;
     let tsc = if is_modelled { core.ask_value(Request::Tsc)? } else { core.records.tsc() };
-    set_edx_eax(core, tsc)
+    set_edx_eax(core, tsc.wrapping_add(core.tsc_offset()))
 }
 
-fn rdtscp(core: &mut Core, op: &Op) -> Result {
-    rdtsc(core, op)?;
+fn rdtscp(core: &mut Core, _: &Op) -> Result {
+    require(core.has_tsc_aux(), Fault::InvalidOpcode)?;
+    read_tsc(core, Mnemonic::Rdtscp)?;
     core.arch.regs[RCX] = core.arch.sys.tsc_aux & u32::MASK;
     Ok(())
 }
 
 fn rdpid(core: &mut Core, op: &Op) -> Result {
+    require(core.has_tsc_aux(), Fault::InvalidOpcode)?;
     core.arch.set_gpr::<u32>(op.dst, core.arch.sys.tsc_aux);
     Ok(())
 }
@@ -175,11 +192,13 @@ fn ptwrite<T: Word>(core: &mut Core, op: &Op) -> Result {
 
 fn hlt(core: &mut Core, _: &Op) -> Result {
     core.arch.require_ring_0()?;
+    core.intercept_instruction(Mnemonic::Hlt)?;
     core.arch.sys.halted = true;
     Ok(())
 }
 
 fn pause(core: &mut Core, _: &Op) -> Result {
+    core.intercept_instruction(Mnemonic::Pause)?;
     core.flight.paused = true;
     Ok(())
 }

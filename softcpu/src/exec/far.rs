@@ -13,7 +13,8 @@ use crate::arch::RIP;
 use crate::core::Core;
 use crate::descriptor::bad_selector;
 use crate::fault::{Fault, GP, Result, require};
-use crate::interrupt::Event;
+use crate::interrupt::{Event, Origin};
+use crate::nested::{Cause, TaskSource};
 use crate::op::{Handler, MEMORY, Op};
 use crate::retired::{BranchKind, Effect};
 use crate::status::Status;
@@ -41,8 +42,8 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
         Iret => iret::<u16>,
         Iretd => iret::<u32>,
         Iretq => iret::<u64>,
-        Int => |core, op| software_interrupt(core, Vector(op.imm as u8)),
-        Int3 => |core, _| software_interrupt(core, Vector::BP),
+        Int => int,
+        Int3 => |core, _| trap(core, Event::new(Vector::BP, Origin::Trap)),
         Into => into,
         _ if instruction.code() == Code::Int1 => int1,
         _ => return None,
@@ -67,10 +68,17 @@ fn transfer<T: Word, const CALL: bool>(core: &mut Core, op: &Op) -> Result {
     };
     let code = if core.arch.protected_mode() {
         let target = core.descriptor(selector)?;
-        let legacy = [Kind::CALL_GATE_16, Kind::TASK_GATE, Kind::TSS, Kind::TSS_16];
-        let gate_or_task = target.kind() == Kind::CALL_GATE
-            || !core.arch.long_mode() && legacy.contains(&target.kind());
-        require(!(gate_or_task && target.is_visible(core.arch.cpl())), Fault::Unimplemented)?;
+        let source = if CALL { TaskSource::Call } else { TaskSource::Jump };
+        match target.kind() {
+            _ if !target.is_visible(core.arch.cpl()) => {}
+            Kind::CALL_GATE => return Err(Fault::Unimplemented),
+            _ if core.arch.long_mode() => {}
+            Kind::CALL_GATE_16 => return Err(Fault::Unimplemented),
+            // A task gate has its selector where a segment has its base.
+            Kind::TASK_GATE => return core.switch_task(target.base as u16, source),
+            Kind::TSS | Kind::TSS_16 => return core.switch_task(selector, source),
+            _ => {}
+        }
         require(
             target.is_conforming() || rpl(selector) <= core.arch.cpl(),
             bad_selector(selector),
@@ -95,12 +103,14 @@ fn retf<T: Word>(core: &mut Core, op: &Op) -> Result {
 }
 
 fn iret<T: Word>(core: &mut Core, _: &Op) -> Result {
+    core.intercept_instruction(Mnemonic::Iret)?;
     // Even an IRET that faults ends NMI blocking.
-    core.arch.sys.nmi_blocked = false;
+    core.flight.unblocked_nmis =
+        core.iret_unblocks_nmis() && std::mem::take(&mut core.arch.sys.nmi_blocked);
     if core.arch.protected_mode() && core.arch.rflags.has(Rflags::NT) {
         return if core.arch.long_mode() { Err(GP) } else { return_to_task(core) };
     }
-    far_return::<T>(core, true, 0)
+    far_return::<T>(core, true, 0).map(|()| core.flight.unblocked_nmis = false)
 }
 
 /// Any program can set NT, so the fault for having no task to return to is implemented.
@@ -111,7 +121,7 @@ fn return_to_task(core: &mut Core) -> Result {
         task => matches!(task?.kind(), Kind::BUSY_TSS | Kind::BUSY_TSS_16),
     };
     require(is_busy && link & selector::TI == 0, Fault::InvalidTss(without_rpl(link)))?;
-    Err(Fault::Unimplemented)
+    core.switch_task(link, TaskSource::Iret)
 }
 
 /// RETF, which drops `released` bytes of parameters, or IRET.
@@ -167,22 +177,31 @@ fn drop_inner_segments(core: &mut Core) {
     }
 }
 
-fn software_interrupt(core: &mut Core, vector: Vector) -> Result {
-    core.vector_to(Event::software(vector))?;
+fn int(core: &mut Core, op: &Op) -> Result {
+    core.intercept_instruction(Mnemonic::Int)?;
+    software_interrupt(core, Event::new(Vector(op.imm as u8), Origin::Int))
+}
+
+fn trap(core: &mut Core, event: Event) -> Result {
+    core.intercept(Cause::Exception(event))?;
+    software_interrupt(core, event)
+}
+
+fn software_interrupt(core: &mut Core, event: Event) -> Result {
+    core.vector_to(event)?;
     (core.flight.single_step, core.records.effect) = (false, Some(Effect::SoftwareInterrupt));
     Ok(())
 }
 
 fn into(core: &mut Core, _: &Op) -> Result {
     core.flight.taken = core.arch.status.has(Status::OF);
-    if core.flight.taken { software_interrupt(core, Vector::OF) } else { Ok(()) }
+    if core.flight.taken { trap(core, Event::new(Vector::OF, Origin::Trap)) } else { Ok(()) }
 }
 
 /// Unlike the others, it ignores the gate's DPL, and its #DB stands for any that a load of SS has
 /// put off. A second would overwrite the first one's frame on an interrupt stack.
 fn int1(core: &mut Core, _: &Op) -> Result {
-    core.vector_to(Event::external(Vector::DB)).map_err(Fault::external)?;
-    (core.flight.single_step, core.arch.sys.pending_debug) = (false, Dr6::NONE);
-    core.records.effect = Some(Effect::SoftwareInterrupt);
+    trap(core, Event::new(Vector::DB, Origin::Int1)).map_err(Fault::external)?;
+    core.arch.sys.pending_debug = Dr6::NONE;
     Ok(())
 }

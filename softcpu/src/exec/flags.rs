@@ -70,10 +70,12 @@ fn sahf(core: &mut Core, _: &Op) -> Result {
 }
 
 fn pushf<T: Word>(core: &mut Core, _: &Op) -> Result {
+    core.intercept_instruction(Mnemonic::Pushf)?;
     core.push::<T>((core.arch.full_rflags() & !(Rflags::RF | Rflags::VM)).0)
 }
 
 fn popf<T: Word>(core: &mut Core, _: &Op) -> Result {
+    core.intercept_instruction(Mnemonic::Popf)?;
     let mut pointer = core.arch.regs[RSP];
     let value = core.pop_at::<T>(&mut pointer)?;
     core.set_stack_pointer(pointer);

@@ -17,11 +17,13 @@ mod shift;
 mod simd;
 mod stack;
 mod string;
+mod svm;
 mod syscall;
+mod vmx;
 mod x87;
 mod xsave;
 
-use iced_x86::{Instruction, OpKind};
+use iced_x86::{Instruction, Mnemonic, OpKind};
 
 pub(crate) use self::moves::is_hint;
 pub(crate) use self::x87::FloatUnit;
@@ -32,7 +34,7 @@ use crate::op::{Handler, Op};
 /// Completes `op`, whose operands are filled in, and returns its handler.
 pub(crate) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> {
     // The commonest first.
-    const FAMILIES: [fn(&Instruction, &mut Op) -> Option<Handler>; 19] = [
+    const FAMILIES: [fn(&Instruction, &mut Op) -> Option<Handler>; 21] = [
         moves::decode,
         arithmetic::decode,
         branch::decode,
@@ -52,12 +54,19 @@ pub(crate) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
         xsave::decode,
         simd::decode,
         x87::decode,
+        svm::decode,
+        vmx::decode,
     ];
     FAMILIES.iter().find_map(|family| family(instruction, op))
 }
 
 pub(crate) fn invalid_opcode(_: &mut Core, _: &Op) -> Result {
     Err(Fault::InvalidOpcode)
+}
+
+/// There is no system-management mode to return from.
+pub(crate) fn rsm(core: &mut Core, _: &Op) -> Result {
+    core.intercept_instruction(Mnemonic::Rsm).and(Err(Fault::InvalidOpcode))
 }
 
 pub(crate) fn missing_extension(_: &mut Core, _: &Op) -> Result {

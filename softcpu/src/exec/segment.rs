@@ -42,10 +42,14 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
             op.imm = if narrow { 0xFF_FFFF } else { u64::MAX };
             op.aux = if instruction.memory_size() == MemorySize::Fword10 { 10 } else { 6 };
             match instruction.mnemonic() {
-                Lgdt => |core, op| load_table(core, op).map(|table| core.arch.sys.gdtr = table),
-                Lidt => |core, op| load_table(core, op).map(|table| core.arch.sys.idtr = table),
-                Sgdt => |core, op| store_table(core, op, core.arch.sys.gdtr),
-                _ => |core, op| store_table(core, op, core.arch.sys.idtr),
+                Lgdt => {
+                    |core, op| load_table(core, op, Lgdt).map(|table| core.arch.sys.gdtr = table)
+                }
+                Lidt => {
+                    |core, op| load_table(core, op, Lidt).map(|table| core.arch.sys.idtr = table)
+                }
+                Sgdt => |core, op| store_table(core, op, Sgdt, core.arch.sys.gdtr),
+                _ => |core, op| store_table(core, op, Sidt, core.arch.sys.idtr),
             }
         }
         Lldt => lldt,
@@ -120,8 +124,9 @@ fn load_far_pointer<T: Word>(core: &mut Core, op: &Op) -> Result {
 }
 
 /// The operand is `aux` bytes long, and `imm` masks its base.
-fn load_table(core: &mut Core, op: &Op) -> Result<DescriptorTable> {
+fn load_table(core: &mut Core, op: &Op, mnemonic: Mnemonic) -> Result<DescriptorTable> {
     core.arch.require_ring_0()?;
+    core.intercept_instruction(mnemonic)?;
     let mut bytes = [0; 16];
     core.load_bytes(op, &mut bytes[..op.aux.into()])?;
     let operand = u128::from_le_bytes(bytes);
@@ -130,7 +135,8 @@ fn load_table(core: &mut Core, op: &Op) -> Result<DescriptorTable> {
     Ok(DescriptorTable { base, limit: operand as u16 })
 }
 
-fn store_table(core: &mut Core, op: &Op, table: DescriptorTable) -> Result {
+fn store_table(core: &mut Core, op: &Op, mnemonic: Mnemonic, table: DescriptorTable) -> Result {
+    core.intercept_instruction(mnemonic)?;
     let operand = u128::from(table.base) << 16 | u128::from(table.limit);
     core.store_bytes(op, &operand.to_le_bytes()[..op.aux.into()])
 }
@@ -139,9 +145,10 @@ fn require_protected_mode(core: &Core) -> Result {
     require(core.arch.protected_mode(), Fault::InvalidOpcode)
 }
 
-fn privileged_selector(core: &mut Core, op: &Op) -> Result<u16> {
+fn privileged_selector(core: &mut Core, op: &Op, mnemonic: Mnemonic) -> Result<u16> {
     require_protected_mode(core)?;
     core.arch.require_ring_0()?;
+    core.intercept_instruction(mnemonic)?;
     Ok(First::read::<u16>(core, op)? as u16)
 }
 
@@ -162,7 +169,7 @@ fn system_segment(core: &mut Core, selector: u16, kinds: &[Kind]) -> Result<(Seg
 }
 
 fn lldt(core: &mut Core, op: &Op) -> Result {
-    let selector = privileged_selector(core, op)?;
+    let selector = privileged_selector(core, op, Mnemonic::Lldt)?;
     core.arch.sys.ldtr = if is_null(selector) {
         Segment::null(selector, 0)
     } else {
@@ -172,7 +179,7 @@ fn lldt(core: &mut Core, op: &Op) -> Result {
 }
 
 fn ltr(core: &mut Core, op: &Op) -> Result {
-    let selector = privileged_selector(core, op)?;
+    let selector = privileged_selector(core, op, Mnemonic::Ltr)?;
     let kinds: &[Kind] =
         if core.arch.long_mode() { &[Kind::TSS] } else { &[Kind::TSS, Kind::TSS_16] };
     let (mut tss, address) = system_segment(core, selector, kinds)?;
@@ -188,6 +195,7 @@ fn ltr(core: &mut Core, op: &Op) -> Result {
 
 fn store_system_selector<T: Word, const TASK: bool>(core: &mut Core, op: &Op) -> Result {
     require_protected_mode(core)?;
+    core.intercept_instruction(if TASK { Mnemonic::Str } else { Mnemonic::Sldt })?;
     let register = if TASK { core.arch.sys.tr } else { core.arch.sys.ldtr };
     First::write::<T>(core, op, register.selector.into())
 }

@@ -8,11 +8,12 @@ use x86::{Dr6, Gpr, Linear, PAGE_SIZE, Rflags, Sreg};
 
 use super::alone;
 use super::arithmetic::subtract;
-use super::external::{check_port, read_port, write_port};
+use super::external::{begin_io, read_port, write_port};
 use crate::core::Core;
 use crate::decode::segment_register;
 use crate::fault::{Fault, Result, require};
 use crate::memory::{Intent, LINE_SIZE};
+use crate::nested::Io;
 use crate::op::{Handler, Op};
 use crate::retired::AccessKind;
 use crate::run::MAX_ITERATIONS;
@@ -78,7 +79,11 @@ const fn stores(kind: u8) -> bool {
 
 fn string<T: Word, const KIND: u8>(core: &mut Core, op: &Op) -> Result {
     if KIND == INS || KIND == OUTS {
-        check_port(core, core.arch.regs[RDX] as u16, T::BYTES)?;
+        let (port, size) = (core.arch.regs[RDX] as u16, T::BYTES as u8);
+        begin_io(
+            core,
+            Io { port, size, is_in: KIND == INS, is_string: true, repeats: op.aux != ONCE },
+        )?;
     }
     if op.aux == ONCE {
         return iteration::<T, KIND>(core, op);

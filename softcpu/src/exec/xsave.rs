@@ -59,6 +59,7 @@ fn xgetbv(core: &mut Core, _: &Op) -> Result {
 fn xsetbv(core: &mut Core, _: &Op) -> Result {
     require_enabled(core)?;
     core.arch.require_ring_0()?;
+    core.intercept_instruction(Mnemonic::Xsetbv)?;
     let value = edx_eax(core);
     require(core.arch.gpr::<u32>(RCX as u8) == 0 && core.features.components().has(value), GP)?;
     require(value.has(Xcr0::X87 | Xcr0::SSE.when(value.has(Xcr0::AVX))), GP)?;

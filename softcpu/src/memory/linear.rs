@@ -224,6 +224,7 @@ impl Core {
         intent: Intent,
         mut each: impl FnMut(&mut Self, Physical, Range<usize>),
     ) -> Option<()> {
+        self.flight.exit = None;
         let mut done = 0;
         while done < size {
             let at = Linear(linear.0.checked_add(done as u64)?);

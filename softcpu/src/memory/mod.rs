@@ -1,11 +1,13 @@
 //! From an operand to a byte of RAM: segmentation, paging, the TLB and physical memory.
 
 mod linear;
+mod nested;
 mod operand;
 mod paging;
 mod ram;
 mod tlb;
 
+pub(crate) use nested::{are_valid_pdptes, pdpt_address};
 pub(crate) use paging::Intent;
 pub(crate) use ram::Ram;
 pub(crate) use tlb::{Displaced, TableLayout, Tlb};

@@ -43,18 +43,27 @@ impl Core {
         size: usize,
         write: bool,
     ) -> Result<Linear> {
-        let hidden = &self.arch.sys.segments[segment];
-        if self.arch.bitness() == 64 {
-            let base = if segment.keeps_base() { hidden.base } else { 0 };
-            return Ok(Linear(base) + offset);
+        if self.arch.bitness() != 64 {
+            let hidden = &self.arch.sys.segments[segment];
+            let fault = if segment == Sreg::SS { Fault::Stack(0) } else { GP };
+            require(
+                !self.arch.protected_mode() || hidden.has(Attributes::P) && hidden.permits(write),
+                fault,
+            )?;
+            require(hidden.contains(offset, size), fault)?;
         }
-        let fault = if segment == Sreg::SS { Fault::Stack(0) } else { GP };
-        require(
-            !self.arch.protected_mode() || hidden.has(Attributes::P) && hidden.permits(write),
-            fault,
-        )?;
-        require(hidden.contains(offset, size), fault)?;
-        Ok((Linear(hidden.base) + offset).wrapped_to_32_bits())
+        Ok(self.unchecked_address(segment, offset))
+    }
+
+    /// Whatever the segment's limit and type.
+    #[inline(always)]
+    pub fn unchecked_address(&self, segment: Sreg, offset: u64) -> Linear {
+        let based = Linear(self.arch.sys.segments[segment].base) + offset;
+        match self.arch.bitness() {
+            64 if segment.keeps_base() => based,
+            64 => Linear(offset),
+            _ => based.wrapped_to_32_bits(),
+        }
     }
 
     #[inline(always)]

@@ -78,6 +78,14 @@ impl Ram {
         }
     }
 
+    /// Likewise.
+    #[inline(always)]
+    pub fn read_u64(&self, physical: Physical) -> u64 {
+        let mut bytes = [0; 8];
+        self.read(physical, &mut bytes);
+        u64::from_le_bytes(bytes)
+    }
+
     /// Writes within one page, if it is RAM.
     #[inline(always)]
     pub fn write(&mut self, physical: Physical, bytes: &[u8]) {

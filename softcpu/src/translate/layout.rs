@@ -206,7 +206,7 @@ pub(super) const CR4: i32 = far(offset_of!(Core, arch.sys.cr4));
 pub(super) const XCR0: i32 = far(offset_of!(Core, arch.sys.xcr0));
 pub(super) const TSC_AUX: i32 = far(offset_of!(Core, arch.sys.tsc_aux));
 pub(super) const MXCSR: i32 = far(offset_of!(Core, arch.fpu.0.mxcsr));
-pub(super) const INTERRUPT_WINDOW: i32 = far(offset_of!(Core, run.limits.interrupt_window));
+pub(super) const INTERPRETED: i32 = far(offset_of!(Core, run.interpreted));
 
 /// Where the interpreter keeps a general register, or RIP.
 pub(super) const fn arch_register(number: usize) -> i32 {

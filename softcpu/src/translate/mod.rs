@@ -225,7 +225,8 @@ impl Translator {
         let slice = (budget - MAX_OVERRUN).min(MAX_SLICE);
         core.frame.tally = Tally::new(slice as i64, Counts::default()).0;
         core.frame.tsc = core.records.tsc();
-        core.frame.tsc_at_slice_end = core.frame.tsc.wrapping_add(slice);
+        core.frame.tsc_at_slice_end =
+            core.frame.tsc.wrapping_add(slice).wrapping_add(core.tsc_offset());
         core.frame.canonical_bound = if variant.is_user() { 1 << 47 } else { u64::MAX << 47 };
         if variant.is_traced() {
             core.open_trace((slice + MAX_UNCHECKED) as usize);

@@ -11,6 +11,7 @@ use super::routines::SHADOW_FRAME;
 use super::section::Condition;
 use super::tally::{MAX_UNCHECKED, SLICE_SHIFT};
 use crate::blocks::Variant;
+use crate::run::interpreted;
 
 /// Whether an instruction that the interpreter runs alone can be part of a region.
 pub(super) fn is_inlined(instruction: &Instruction, variant: Variant) -> bool {
@@ -33,7 +34,7 @@ impl Builder {
             Cld => self.clear_flag(Rflags::DF),
             // With no interrupt waiting the shadow cannot matter, as the run goes on past it.
             Sti => {
-                self.bail_if_set(INTERRUPT_WINDOW, 1);
+                self.bail_if_set(INTERPRETED, interpreted::STI as i8);
                 emit!(self.code ; or QWORD [r15 + RFLAGS], Rflags::IF.0 as i32);
             }
             Pushfq => {
@@ -50,6 +51,7 @@ impl Builder {
             }
             Rdtsc | Rdtscp => {
                 self.bail_if_set(CR4, if self.variant.is_user() { Cr4::TSD.0 as i8 } else { 0 });
+                self.bail_if_set(INTERPRETED, interpreted::RDTSC as i8);
                 self.narrow_vectors();
                 emit!(self.code
                     ; movq rax, xmm15

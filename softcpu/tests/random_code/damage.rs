@@ -24,6 +24,7 @@ pub fn damaged(mut state: State, rng: &mut Rng) -> State {
         segments, ldtr, tr, gdtr, idtr, cr0, cr2, cr3, cr4, efer, dr, dr6, dr7, star, lstar, cstar,
         fmask, kernel_gs_base, sysenter_cs, sysenter_esp, sysenter_eip, tsc_aux, pat,
         nmi_pending, nmi_blocked, interrupt, shadow, pending_debug, halted, xcr0, cpuid_faulting,
+        nested: _, // It has no effect without SVM or VMX, which have tests of their own.
     } = system;
     damage! {
         u64: *rip, rflags.0, cr0.0, *cr2, *cr3, cr4.0, efer.0, dr6.0, dr7.0, pending_debug.0;

@@ -123,6 +123,10 @@ pub struct Options {
     #[arg(long, value_name = "SET", default_value = "model", ignore_case = true)]
     isa: Isa,
 
+    /// Give it SVM or VMX, so that the guest can run KVM on top of its PMU
+    #[arg(long)]
+    pub nested: bool,
+
     /// Where the software CPU's cycles come from
     #[arg(long, value_name = "RULE", default_value = "auto", ignore_case = true)]
     timing: Timing,
@@ -237,11 +241,12 @@ impl Options {
         Ok(())
     }
 
-    /// Only the software CPU can replay a run, skip idle time, model time, profile, or be debugged.
+    /// Only the software CPU can replay a run, skip idle time, model time, profile, nest, or be debugged.
     pub fn engine(&self) -> Choice {
         let needs_soft = self.seed.is_some()
             || self.idle == Some(Idle::Skip)
             || self.gdb.is_some()
+            || self.nested
             || self.command.counted_cpus.is_some()
             || self.timing == Timing::Always;
         match self.engine {

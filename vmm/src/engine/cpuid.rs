@@ -71,6 +71,15 @@ impl Identity {
             .with_if(amd && immunity.tsa, &[TSA_SQ_NO, TSA_L1_NO, TSA_FILL_NO])
     }
 
+    /// Of the Ice Lakes, Linux lets only the server's KVM give its guests PEBS: see `pebs_ept`.
+    fn signature(&self) -> u32 {
+        const ICE_LAKE_SERVER: u32 = 0x6_06A6;
+        match self.pmu.model() {
+            Model::Icelake if self.isa.is_nested() => ICE_LAKE_SERVER,
+            model => model.signature(),
+        }
+    }
+
     /// Whether the PMU has anything to say there.
     fn has_leaf(&self, leaf: Leaf) -> bool {
         self.pmu.cpuid(leaf.0) != [0; 4]
@@ -207,7 +216,7 @@ impl Cpuid {
     /// The leaves of features, without their flags.
     fn add_features(&mut self, identity: &Identity) {
         let (amd, cpus) = (self.vendor == Vendor::Amd, identity.cpus);
-        let signature = identity.pmu.model().signature();
+        let signature = identity.signature();
         let ebx = self.apic_id << 24 | (cpus as u32) << 16 | (CacheGeometry::LINE / 8) << 8;
         self.add(Leaf::FEATURES, [signature, ebx, 0, 0]);
         self.add(Leaf::POWER, [0; 4]);
@@ -285,6 +294,11 @@ impl Cpuid {
     fn add_amd(&mut self) {
         self.add(Leaf::AMD_TOPOLOGY, [self.apic_id, self.apic_id, 0, 0]);
         self.add(Leaf::AMD_FEATURES_2, [0; 4]);
+        if self.isa.is_nested() {
+            const REVISION: u32 = 1;
+            const ASIDS: u32 = 0x8000;
+            self.add(Leaf::AMD_SVM, [REVISION, ASIDS, 0, 0]);
+        }
     }
 }
 

@@ -40,6 +40,20 @@ impl InstructionSet {
         Self { features, cpuid_faulting: model.vendor() == vpmu::Vendor::Intel }
     }
 
+    /// With SVM or VMX, if the model has one that Linux's KVM could use whole.
+    pub fn nested(self, model: Model) -> Option<Self> {
+        let added: &[_] = match model {
+            Model::Core2 | Model::Nehalem => return None,
+            _ if model.vendor() == vpmu::Vendor::Amd => &[SVM, NP, NRIPS, FLUSH_BY_ASID],
+            _ => &[VMX],
+        };
+        Some(Self { features: self.features.with(added), ..self })
+    }
+
+    pub fn is_nested(self) -> bool {
+        self.features.has(SVM) || self.features.has(VMX)
+    }
+
     /// What is left on an engine that can run `offered`, and what the user must be told of that.
     pub fn within(self, offered: Features) -> (Self, Option<String>) {
         let lacking = self.features.without(offered).without(Features::V2);

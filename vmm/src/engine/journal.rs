@@ -12,6 +12,7 @@ use super::counters::{Source, name};
 #[derive(Default)]
 pub struct Journal {
     told: Mutex<HashSet<Notice>>,
+    failed_checks: Mutex<HashSet<&'static str>>,
     uses: Mutex<Vec<Use>>,
 }
 
@@ -35,6 +36,13 @@ impl Journal {
         if !told.contains(&notice) {
             log::warn!("{notice}");
             told.insert(notice);
+        }
+    }
+
+    /// A processor gives its hypervisor only a number for this.
+    pub fn tell_of_failed_crossing(&self, check: &'static str) {
+        if self.failed_checks.lock().unwrap().insert(check) {
+            log::warn!("a VM entry or exit has failed, as {check}");
         }
     }
 

@@ -3,8 +3,8 @@
 
 use serde::{Deserialize, Serialize};
 use vpmu::Vendor;
-use x86::Msr;
-use x86::msr::{DeCfg, FeatureControl, Hwcr, MiscEnable, PlatformInfo, PredCmd, SpecCtrl};
+use x86::msr::{DeCfg, FeatureControl, Hwcr, MiscEnable, PlatformInfo, PredCmd, SpecCtrl, VmCr};
+use x86::{Feature, Msr};
 
 use super::cpuid::{BUS_HZ, Identity};
 
@@ -53,10 +53,16 @@ impl PlainMsrs {
         }
         let misc_enable = MiscEnable::FAST_STRINGS.0 | pmu.misc_enable();
         let platform = PlatformInfo::CPUID_FAULTING.when(isa.cpuid_faulting);
+        let vmx = FeatureControl::VMX_OUTSIDE_SMX.when(isa.features.has(Feature::VMX));
+        registers.extend(isa.features.has(Feature::SVM).then_some((
+            Msr::AMD_VM_CR,
+            VmCr::LOCK.0,
+            Changes(0),
+        )));
         match pmu.model().vendor() {
             Vendor::Intel => registers.extend([
                 (Msr::IA32_PLATFORM_ID, 0, ReadOnly),
-                (Msr::IA32_FEATURE_CONTROL, FeatureControl::LOCK.0, ReadOnly),
+                (Msr::IA32_FEATURE_CONTROL, (FeatureControl::LOCK | vmx).0, ReadOnly),
                 (Msr::IA32_BIOS_SIGN_ID, MICROCODE_REVISION << 32, Changes(0)),
                 (Msr::MSR_PLATFORM_INFO, (clock_hz / BUS_HZ) << 8 | platform.0, ReadOnly),
                 (Msr::IA32_MISC_ENABLE, misc_enable, Changes(MiscEnable::FAST_STRINGS.0)),

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use softcpu::Crossing;
 use vpmu::{MsrError, Pmu};
 use x86::Msr;
 
@@ -105,6 +106,23 @@ impl Processor {
         apic: &mut LocalApic,
         now: u64,
     ) -> Result<u64, GeneralProtection> {
+        match self.pmu.read_msr(msr) {
+            Err(MsrError::NotOurs) => self.read_other_msr(msr, apic, now),
+            result => {
+                self.uses_pmu |= result.is_ok();
+                self.trace(Access::Rdmsr { msr, value: result.ok() });
+                result.map_err(|_| GeneralProtection)
+            }
+        }
+    }
+
+    /// One that is not the PMU's.
+    pub fn read_other_msr(
+        &self,
+        msr: u32,
+        apic: &mut LocalApic,
+        now: u64,
+    ) -> Result<u64, GeneralProtection> {
         match Msr(msr) {
             Msr::IA32_TIME_STAMP_COUNTER => Ok(self.tsc(now)),
             Msr::IA32_TSC_ADJUST => Ok(self.tsc_adjust),
@@ -113,14 +131,7 @@ impl Processor {
                 0 => 0,
                 deadline => self.tsc(deadline),
             }),
-            _ => match self.pmu.read_msr(msr) {
-                Err(MsrError::NotOurs) => self.plain.read(Msr(msr)),
-                result => {
-                    self.uses_pmu |= result.is_ok();
-                    self.trace(Access::Rdmsr { msr, value: result.ok() });
-                    result.map_err(|_| GeneralProtection)
-                }
-            },
+            msr => self.plain.read(msr),
         }
     }
 
@@ -131,6 +142,42 @@ impl Processor {
         apic: &mut LocalApic,
         now: u64,
     ) -> Result<Option<PmuWrite>, GeneralProtection> {
+        match self.pmu.check_write(msr, value) {
+            Err(MsrError::NotOurs) => self.write_other_msr(msr, value, apic, now).map(|()| None),
+            checked => {
+                self.trace(Access::Wrmsr { msr, value, faulted: checked.is_err() });
+                checked.map(|()| Some(PmuWrite { msr, value })).map_err(|_| GeneralProtection)
+            }
+        }
+    }
+
+    /// The write of a VM entry or exit, which mostly changes nothing.
+    pub fn load_msr(
+        &mut self,
+        msr: u32,
+        value: u64,
+        apic: &mut LocalApic,
+        now: u64,
+    ) -> Result<(), GeneralProtection> {
+        match self.pmu.check_write(msr, value) {
+            Err(MsrError::NotOurs) => return self.write_other_msr(msr, value, apic, now),
+            Err(_) => return Err(GeneralProtection),
+            Ok(()) if self.pmu.read_msr(msr) == Ok(value) => {}
+            Ok(()) => {
+                self.trace(Access::Load { msr, value });
+                self.finish_write(PmuWrite { msr, value }, apic);
+            }
+        }
+        Ok(())
+    }
+
+    fn write_other_msr(
+        &mut self,
+        msr: u32,
+        value: u64,
+        apic: &mut LocalApic,
+        now: u64,
+    ) -> Result<(), GeneralProtection> {
         match Msr(msr) {
             Msr::IA32_TIME_STAMP_COUNTER => self.tsc_adjust = value.wrapping_sub(now),
             Msr::IA32_TSC_ADJUST => self.tsc_adjust = value,
@@ -140,16 +187,16 @@ impl Processor {
                 let deadline = now.saturating_add(value.saturating_sub(self.tsc(now)));
                 apic.set_tsc_deadline(now, deadline.max(1));
             }
-            _ => match self.pmu.check_write(msr, value) {
-                Err(MsrError::NotOurs) => self.plain.write(Msr(msr), value)?,
-                checked => {
-                    self.trace(Access::Wrmsr { msr, value, faulted: checked.is_err() });
-                    checked.map_err(|_| GeneralProtection)?;
-                    return Ok(Some(PmuWrite { msr, value }));
-                }
-            },
+            msr => self.plain.write(msr, value)?,
         }
-        Ok(None)
+        Ok(())
+    }
+
+    pub fn note_crossing(&self, crossing: Crossing) {
+        if let Crossing::Failure(check) = crossing {
+            self.journal.tell_of_failed_crossing(check);
+        }
+        self.tracer.iter().for_each(|tracer| tracer.crossing(crossing, self.pmu.config()));
     }
 
     pub fn finish_write(&mut self, PmuWrite { msr, value }: PmuWrite, apic: &mut LocalApic) {

@@ -19,6 +19,8 @@ pub struct Stats {
     pub soft: softcpu::Statistics,
     pub boot_cache: CacheUse,
     pub pmis: u64,
+    /// Under `--nested`.
+    pub vm_exits: Option<u64>,
     pub uses: Vec<Use>,
 }
 
@@ -139,6 +141,7 @@ impl Stats {
             ("flushes", "flushes of a full code cache", flushes.into()),
         ];
         rows.extend(self.kvm.iter().flat_map(KvmStats::rows));
+        rows.push(("vm_exits", "VM exits of nested guests", self.vm_exits.into()));
         rows.push(("pmis", "PMIs", self.pmis.into()));
         rows.retain(|(_, _, value)| !value.is_null());
         rows

@@ -78,6 +78,7 @@ impl Machine {
             soft: self.soft.cpu.statistics(),
             boot_cache,
             pmis: self.processors.iter().map(|processor| processor.pmis).sum(),
+            vm_exits: self.soft.nesting.as_ref().map(|nesting| nesting.exits),
             uses: self.journal.uses(),
         }
     }

@@ -12,6 +12,10 @@ use crate::{boot, command, engine, gdb, host, memory, outcome, trace};
 pub enum Error {
     #[error("--pmu: {0}")]
     Pmu(#[from] vpmu::ConfigError),
+    #[error("--nested needs the software CPU, so it cannot take --engine kvm")]
+    NestedOnKvm,
+    #[error("--nested needs --cpu haswell or later, or one of AMD's, and not {0}")]
+    NestedModel(vpmu::Model),
     #[error("cannot seed the guest from /dev/urandom: {0}")]
     Entropy(io::Error),
     #[error("cannot share {path} with the guest: {source}")]

@@ -65,6 +65,9 @@ pub fn run(mut options: Options, counting: Option<&Counting>) -> Result<Report, 
     if options.gdb.is_some() && options.engine() == Choice::Kvm {
         return Err(gdb::Error::Kvm.into());
     }
+    if options.nested && options.engine() == Choice::Kvm {
+        return Err(Error::NestedOnKvm);
+    }
     let engine = survey::choose(options.engine())?;
     let moves =
         if engine.is_repeatable() { Policy::default() } else { Policy::from_environment()? };
@@ -88,7 +91,10 @@ pub fn run(mut options: Options, counting: Option<&Counting>) -> Result<Report, 
     let devices = served.chain(disks.into_iter().map(Ok)).collect::<Result<Vec<_>, _>>()?;
 
     check_timing(options, &engine);
-    let isa = engine.instruction_set(options.instruction_set());
+    let isa = match engine.instruction_set(options.instruction_set()) {
+        isa if options.nested => isa.nested(options.cpu).ok_or(Error::NestedModel(options.cpu))?,
+        isa => isa,
+    };
     let config = Config {
         pmu,
         timing: options.timing(),

@@ -37,6 +37,10 @@ pub enum Error {
     NoCommand,
     #[error("stat runs on the software CPU by itself, so it cannot take {0}")]
     Unsuited(&'static str),
+    #[error(
+        "stat cannot tell a nested guest's functions from the command's; with --nested, run perf stat"
+    )]
+    Nested,
     #[error("{0} comes from the timing model, which --timing fixed turns off")]
     Untimed(&'static str),
     #[error("{option} {path} {flaw}")]
@@ -209,6 +213,7 @@ fn make_hermetic(machine: &mut cli::Options) -> Result<(), Error> {
         () if machine.command.command.is_empty() => return Err(Error::NoCommand),
         () if machine.engine() == Choice::Kvm => return Err(Error::Unsuited("--engine kvm")),
         () if machine.gdb.is_some() => return Err(Error::Unsuited("--gdb")),
+        () if machine.nested => return Err(Error::Nested),
         () => {}
     }
     machine.date.get_or_insert(Date::At(run::fixed_date()));

@@ -8,12 +8,27 @@ use vpmu::Config;
 
 const MAX_DESCRIPTIONS: usize = 256;
 
-/// An instruction's use of a register. The value is `None` where a read has faulted.
+/// A use of a register. The value is `None` where a read has faulted.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Access {
-    Rdmsr { msr: u32, value: Option<u64> },
-    Wrmsr { msr: u32, value: u64, faulted: bool },
-    Rdpmc { ecx: u32, value: Option<u64> },
+    Rdmsr {
+        msr: u32,
+        value: Option<u64>,
+    },
+    Wrmsr {
+        msr: u32,
+        value: u64,
+        faulted: bool,
+    },
+    Rdpmc {
+        ecx: u32,
+        value: Option<u64>,
+    },
+    /// By a VM entry or exit.
+    Load {
+        msr: u32,
+        value: u64,
+    },
 }
 
 impl Access {
@@ -22,6 +37,7 @@ impl Access {
             Self::Rdmsr { .. } => "RDMSR",
             Self::Wrmsr { .. } => "WRMSR",
             Self::Rdpmc { .. } => "RDPMC",
+            Self::Load { .. } => "MSR load",
         }
     }
 
@@ -30,6 +46,7 @@ impl Access {
         let ((key, number), msr, value, fault) = match self {
             Self::Rdmsr { msr, value } => (("msr", msr), Some(msr), value, value.is_none()),
             Self::Wrmsr { msr, value, faulted } => (("msr", msr), Some(msr), Some(value), faulted),
+            Self::Load { msr, value } => (("msr", msr), Some(msr), Some(value), false),
             Self::Rdpmc { ecx, value } => {
                 (("ecx", ecx), config.rdpmc_msr(ecx), value, value.is_none())
             }

@@ -3,7 +3,9 @@
 use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
-use vpmu::{Activity, CounterId, Pmu, Records};
+use softcpu::{Crossing, Side};
+use vpmu::{Activity, Config, CounterId, Pmu, Records};
+use x86::Msr;
 
 use super::Timeline;
 use super::access::{Access, Descriptions, register};
@@ -16,6 +18,8 @@ pub struct Tracer {
     timeline: Timeline,
     cpu: usize,
     pub at: Position,
+    /// Under `--nested`.
+    pub side: Option<Side>,
     descriptions: Descriptions,
 }
 
@@ -36,7 +40,13 @@ pub struct Position {
 
 impl Tracer {
     pub fn new(timeline: Timeline, cpu: usize) -> Self {
-        Self { timeline, cpu, at: Position::default(), descriptions: Descriptions::default() }
+        Self {
+            timeline,
+            cpu,
+            at: Position::default(),
+            side: None,
+            descriptions: Descriptions::default(),
+        }
     }
 
     /// The software CPU has come to the place of the next events.
@@ -54,7 +64,7 @@ impl Tracer {
     pub fn access(&mut self, access: Access, pmu: &Pmu) {
         let details = self.descriptions.of(access, pmu.config());
         self.instant(access.name(), "register", details);
-        if !matches!(access, Access::Wrmsr { .. }) {
+        if !matches!(access, Access::Wrmsr { .. } | Access::Load { .. }) {
             self.draw_counters(pmu);
         }
     }
@@ -62,6 +72,29 @@ impl Tracer {
     pub fn lvt_entry(&self, entry_name: &str, write: bool, entry: Lvtpc) {
         let name = if write { "APIC write" } else { "APIC read" };
         self.instant(name, "register", register(entry_name, entry.0.into(), || entry.fields()));
+    }
+
+    pub fn crossing(&self, crossing: Crossing, config: &Config) {
+        match crossing {
+            Crossing::Entry { block, rip } => {
+                let details = format_args!(r#","block":"{block:#x}","to":"{rip:#x}""#);
+                self.instant("VM entry", "nested", details);
+            }
+            Crossing::Failure(check) => {
+                self.instant("VM failure", "nested", format_args!(r#","check":"{check}""#));
+            }
+            Crossing::Exit { reason, code, information: [first, second], msr } => {
+                let details = fmt::from_fn(|f| {
+                    write!(f, r#","reason":"{reason}","code":{code}"#)?;
+                    write!(f, r#","information":["{first:#x}","{second:#x}"]"#)?;
+                    let Some(Msr(msr)) = msr else { return Ok(()) };
+                    write!(f, r#","msr":"{msr:#x}""#)?;
+                    let decoded = config.decode(msr, 0);
+                    decoded.map_or(Ok(()), |it| write!(f, r#","register":"{}""#, it.name()))
+                });
+                self.instant("VM exit", "nested", details);
+            }
+        }
     }
 
     /// Takes what the PMU has done since the last call.
@@ -134,11 +167,18 @@ impl Tracer {
         let &Self { cpu, at: Position { now, rip, .. }, .. } = self;
         let instructions: &dyn Display =
             if self.at.on_kvm { &"null" } else { &self.at.instructions };
+        let side = match self.side {
+            None => "",
+            Some(Side::Guest) => r#","side":"guest""#,
+            Some(_) => r#","side":"host""#,
+        };
         self.timeline.event(
             format_args!(r#""name":"{name}","cat":"{category}","ph":"i","s":"t""#),
             now,
             cpu,
-            format_args!(r#""cpu":{cpu},"rip":"{rip:#x}","instructions":{instructions}{details}"#),
+            format_args!(
+                r#""cpu":{cpu},"rip":"{rip:#x}","instructions":{instructions}{side}{details}"#
+            ),
         );
     }
 }

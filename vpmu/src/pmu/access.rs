@@ -52,6 +52,9 @@ impl Pmu {
         } else {
             value
         };
+        if let Register::Counter(id) | Register::LegacyCounter(id) = register {
+            self.held[id.index()] = None;
+        }
         match register {
             Register::Counter(id) => self.counters[id.index()].value = value,
             Register::LegacyCounter(id) => {

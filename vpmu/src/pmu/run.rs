@@ -1,12 +1,13 @@
 //! Watching a CPU that reports what it retires.
 
+use super::nested::Held;
 use super::{Active, Pmu, SLOTS_COUNTER, counters_in};
 use crate::activity::{Activity, Records};
 use crate::arithmetic::Arithmetic;
 use crate::counter::{CounterId, Program};
 use crate::cpu::{Access, Branch, BranchKind, Counts, Demand, Guest};
 use crate::ds::pebs::{MemoryInfo, Sample};
-use crate::ds::{Buffer, bts};
+use crate::ds::{Buffer, Loss, bts};
 use crate::registers::{PebsDataCfg, status};
 use crate::signal::{Signal, Signals};
 use crate::topdown;
@@ -270,7 +271,7 @@ impl Pmu {
     ///
     /// The excess counts towards the next period, so an instruction that spans several periods
     /// gets a record for each. When a record is lost, the counter stays overflowed and runs on.
-    fn sample(
+    pub(super) fn sample(
         &mut self,
         id: CounterId,
         mut excess: u64,
@@ -305,6 +306,11 @@ impl Pmu {
                     records.reached_threshold |= written.reached_threshold;
                     counter.value = written.reset & mask;
                 }
+                Err(Loss::NoArea | Loss::Unmapped) if guest.exits_for_access() => {
+                    self.held[id.index()] = Some(Held { excess, ip, last });
+                    self.global_status &= !id.bit();
+                    break;
+                }
                 Err(loss) => {
                     self.notices.lost(Buffer::Pebs, loss);
                     records.lost = 1 + (excess >> self.config.width());
@@ -317,8 +323,10 @@ impl Pmu {
             };
             excess = rest;
         }
-        self.log.note(Activity::Overflow { counter: id, times: records.written + records.lost });
-        self.log.note(Activity::Pebs { counter: id, records });
+        if let times @ 1.. = records.written + records.lost {
+            self.log.note(Activity::Overflow { counter: id, times });
+            self.log.note(Activity::Pebs { counter: id, records });
+        }
         if records.reached_threshold {
             self.global_status |= status::OVF_BUF;
         }

@@ -118,6 +118,9 @@ pub struct LocalApic {
     overtaking_pmis: u32,
     had_storm: bool,
     nmi: bool,
+    /// The processor is not to be reset yet, and whether an INIT waits for that.
+    holds_init: bool,
+    has_held_init: bool,
     waits_for_start_up: bool,
     start_up: Option<u8>,
     woken: bool,
@@ -151,6 +154,22 @@ impl LocalApic {
     /// The vector of the start-up IPI that ended the wait. The processor starts afresh from it.
     pub fn take_start_up(&mut self) -> Option<u8> {
         self.start_up.take()
+    }
+
+    /// Keeps INITs from taking effect, or lets one that has waited do so.
+    pub fn hold_init(&mut self, holds: bool) {
+        self.holds_init = holds;
+        if self.has_held_init && !holds {
+            self.init();
+        }
+    }
+
+    pub fn has_held_init(&self) -> bool {
+        self.has_held_init
+    }
+
+    pub fn drop_held_init(&mut self) {
+        self.has_held_init = false;
     }
 
     pub fn cr8(&self) -> u8 {
@@ -373,16 +392,19 @@ impl LocalApic {
                 self.tmr.set(message.vector, message.level_triggered);
             }
             Delivery::Nmi if !self.waits_for_start_up => self.nmi = true,
-            Delivery::Init => {
-                self.reset();
-                (self.waits_for_start_up, self.start_up) = (true, None);
-            }
+            Delivery::Init if self.holds_init => self.has_held_init = true,
+            Delivery::Init => self.init(),
             Delivery::StartUp if self.waits_for_start_up => {
                 (self.waits_for_start_up, self.start_up) = (false, Some(message.vector));
             }
             _ => return,
         }
         self.woken = true;
+    }
+
+    fn init(&mut self) {
+        self.reset();
+        self.waits_for_start_up = true;
     }
 
     fn reset(&mut self) {

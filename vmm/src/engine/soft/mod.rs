@@ -4,6 +4,7 @@
 //! runs, so no processor sees it go back. Every decision here depends on that clock and never on
 //! the host's, so only input that arrives live can alter a run.
 
+mod nested;
 mod onlooker;
 mod pace;
 mod report;
@@ -31,6 +32,7 @@ use crate::host::Control;
 use crate::outcome::Outcome;
 use crate::profile::Profiler;
 use crate::seed::{Seed, Stream};
+use nested::Nesting;
 use pace::Pace;
 use report::View;
 pub use saved::Saved;
@@ -82,6 +84,8 @@ pub struct Soft {
     pub timing: Timing,
     /// Under `vmm stat`.
     pub profiler: Option<Box<Profiler>>,
+    /// Under `--nested`.
+    pub nesting: Option<Nesting>,
     /// For each processor.
     trials: Vec<Trials>,
     /// The demand of a run that a debugger has stopped.
@@ -126,6 +130,7 @@ impl Soft {
             pace: Pace::default(),
             timing: Timing::new(timing, pmu, cpus),
             profiler: None,
+            nesting: isa.is_nested().then(Nesting::default),
             trials: vec![Trials::default(); cpus],
             suspended: None,
             missing: VecDeque::new(),
@@ -175,15 +180,19 @@ impl Soft {
             return Ok(true);
         }
         self.choose_processor();
+        let alarm = if self.nesting.is_some() { self.attend_to_nested(parts) } else { None };
         let skidding = parts.processors[self.current].pmu.is_skidding();
         let Some(interrupt_window) = self.deliver_events(parts.board, skidding) else {
             self.awake &= !(1 << self.current);
+            if let (Some(nesting), Some(alarm)) = (&mut self.nesting, alarm) {
+                nesting.wake_at(self.current, alarm);
+            }
             return Ok(true);
         };
         self.fruitless_timers = 0;
         let others = self.awake != 1 << self.current;
         let turn_end = if others { self.turn_end } else { u64::MAX };
-        let end = deadline.unwrap_or(u64::MAX).min(until).min(turn_end);
+        let end = deadline.into_iter().chain(alarm).fold(until.min(turn_end), u64::min);
         let cycles = Limits::cycles(end.saturating_sub(self.now).max(1));
         self.execute(parts, Limits { interrupt_window, yield_on_pause: others, ..cycles })?;
         Ok(true)
@@ -206,6 +215,10 @@ impl Soft {
             deadline = board.next_deadline();
         }
         self.awake |= board.take_woken();
+        if let Some(nesting) = &mut self.nesting {
+            self.awake |= nesting.take_woken(self.now);
+            deadline = nesting.earlier_of(deadline);
+        }
         Ok(deadline)
     }
 
@@ -269,7 +282,7 @@ impl Soft {
             }
             return Some(apic.has_interrupt());
         }
-        (!self.cpu.halted()).then_some(waiting)
+        (!self.cpu.halted() || waiting && self.cpu.exits_for_interrupt()).then_some(waiting)
     }
 
     /// One run of the current processor, as far as `limits` and its PMU allow.
@@ -321,6 +334,9 @@ impl Soft {
         }
         let processor = &mut parts.processors[self.current];
         self.account(processor, parts.board, demand);
+        if self.nesting.is_some() {
+            self.follow_side(processor, parts.board);
+        }
         while let Exit::Request(request) = exit {
             let (reply, write) = self.answer(request, processor, parts.board);
             exit = self.cpu.reply_before(timed::observer(&mut self.timing.processor()), reply);
@@ -339,14 +355,23 @@ impl Soft {
         if let Some(instruction) = self.cpu.take_missing_instruction() {
             self.note_missing(instruction);
         }
+        if exit == Exit::DebugException {
+            processor.pmu.debug_exception();
+        }
+        if self.cpu.must_cross() && self.cross(parts) == Exit::Shutdown {
+            exit = Exit::Shutdown;
+        }
         match exit {
-            Exit::Yield | Exit::Halted | Exit::Request(_) | Exit::Stopped => {}
+            Exit::Yield
+            | Exit::Halted
+            | Exit::Request(_)
+            | Exit::Stopped
+            | Exit::DebugException => {}
             Exit::Pause => self.turn_end = 0,
             Exit::LongString => {
                 let user = self.cpu.is_in_user_mode();
                 self.timing.note(self.current, Incident::LongString { user });
             }
-            Exit::DebugException => processor.pmu.debug_exception(),
             Exit::Shutdown => {
                 let (cpu, rip) = (self.current, Some(self.cpu.rip()));
                 return Err(Stop::Ended(Outcome::TripleFault { cpu, rip }));

@@ -42,6 +42,10 @@ impl Guest for View<'_> {
         }
     }
 
+    fn exits_for_access(&mut self) -> bool {
+        self.cpu.exit_for_last_access()
+    }
+
     fn context(&mut self) -> Context {
         let softcpu::Context { ip: Linear(ip), user, bitness, cr3, effect: last } =
             self.cpu.context();
