@@ -313,9 +313,11 @@ impl Memory {
     }
 
     pub fn flush(&mut self, access: &Access, shared: &mut Shared) {
-        let line = shared.line(access.linear.0, access.physical.0);
-        for cache in [&mut self.l1d, &mut shared.llc].into_iter().chain(&mut self.l2) {
-            cache.evict(line);
+        let data = shared.line(access.linear.0, access.physical.0);
+        let code = access.physical.0 >> LINE_SHIFT;
+        for cache in [&mut self.l1d, &mut self.l1i, &mut shared.llc].into_iter().chain(&mut self.l2)
+        {
+            [data, code].into_iter().for_each(|line| cache.evict(line));
         }
     }
 
@@ -343,6 +345,9 @@ impl Memory {
         ledger.note(Signal::FetchMiss);
         // The predictor runs ahead of fetching, and the next line is asked for in any case.
         let level = self.find(physical >> LINE_SHIFT, shared);
+        if level > Level::L2 {
+            ledger.note(if level == Level::Llc { Signal::FetchLlc } else { Signal::FetchRam });
+        }
         delay + self.latencies[level as usize] / if is_next { 4 } else { 2 }
     }
 }

@@ -6,8 +6,13 @@ use vpmu::modelled::{Signal, Signals, Tally};
 const DATA_MISSES: Signals = Signals::range(Signal::LoadL2, Signal::LoadRam)
     .with(Signals::range(Signal::FurtherLoadL2, Signal::FurtherLoadRam))
     .with(Signals::range(Signal::StoreL2, Signal::StoreRam));
-const LAST_LEVEL_MISSES: Signals =
-    Signals::of(&[Signal::LoadRam, Signal::FurtherLoadRam, Signal::StoreRam, Signal::StreamedRam]);
+const LAST_LEVEL_MISSES: Signals = Signals::of(&[
+    Signal::LoadRam,
+    Signal::FurtherLoadRam,
+    Signal::StoreRam,
+    Signal::StreamedRam,
+    Signal::FetchRam,
+]);
 
 /// All count from the last report.
 #[derive(Clone, Copy, Debug, Default)]

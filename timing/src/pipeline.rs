@@ -196,7 +196,7 @@ impl Pipeline {
         if shape.reaches_memory {
             let address = shape.address.map(ready).into_iter().fold(front.issued, u64::max);
             let when = When { ip, issued: front.issued, ready: address };
-            let accessed = self.access(when, cost, accesses, shared);
+            let accessed = self.access(when, cost, accesses, &mut front.line, shared);
             if stall == Stall::Core && accessed.loaded.max(accessed.held) > start {
                 stall = accessed.stall;
             }
@@ -220,6 +220,7 @@ impl Pipeline {
         mut when: When,
         cost: Cost,
         accesses: &mut std::slice::Iter<Access>,
+        fetched_line: &mut u64,
         shared: &mut Shared,
     ) -> Accessed {
         let mut accessed = Accessed { loaded: 0, held: 0, stall: Stall::Core, forward: FORWARDS };
@@ -249,7 +250,11 @@ impl Pipeline {
                     }
                     (accessed.held, accessed.forward) = (room.max(when.ready), word);
                 }
-                AccessKind::Flush => self.memory.flush(access, shared),
+                AccessKind::Flush => {
+                    self.memory.flush(access, shared);
+                    // It may have been the line that is running.
+                    *fetched_line = 0;
+                }
             }
             if access.last {
                 break;

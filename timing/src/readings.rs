@@ -12,6 +12,8 @@ const GAP: u64 = 1 << 14;
 #[derive(Clone, Copy)]
 pub enum Incident {
     Interrupt,
+    /// It has emptied the predictor, with IBPB.
+    Barrier,
     /// It has switched tasks, and made no system call since.
     Switch,
     /// It is about to run a string instruction of more than a page.

@@ -190,6 +190,8 @@ impl Thinning {
             // Interrupts come when time passes, so mostly in a window, whose weight their handlers
             // must not share.
             Incident::Interrupt => self.rings[0].certain = HANDLER,
+            // No window would show the mispredictions that follow.
+            Incident::Barrier => self.rings[0].certain = HANDLER,
             // It may cost more than a whole interval of other instructions.
             Incident::LongString { user } => {
                 let ring = &mut self.rings[usize::from(user)];

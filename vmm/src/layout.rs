@@ -59,6 +59,9 @@ pub mod port {
     pub const RESET_CONTROL: u16 = 0xCF9;
     pub const PCI_DATA: u16 = 0xCFC;
     pub const PCI_DATA_LAST: u16 = 0xCFF;
+    /// One for each ISA pin of the I/O APIC, where kvm-unit-tests expect them.
+    pub const TEST_PINS: u16 = 0x2000;
+    pub const TEST_PINS_LAST: u16 = 0x200F;
 }
 
 /// Pins of the I/O APIC.

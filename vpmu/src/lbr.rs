@@ -94,6 +94,8 @@ pub struct Lbr {
     /// The last branch, and the last one before an interrupt.
     last_branch: Entry,
     last_exception: Entry,
+    /// The same two on AMD's processors, where DEBUGCTL.LBR serves them and not the ring.
+    last: [u64; 4],
 }
 
 impl Lbr {
@@ -111,6 +113,7 @@ impl Lbr {
             has_time: false,
             last_branch: Entry::default(),
             last_exception: Entry::default(),
+            last: [0; 4],
         }
     }
 
@@ -157,6 +160,7 @@ impl Lbr {
             LbrRegister::ExceptionFrom => self.last_exception.from,
             LbrRegister::ExceptionTo => self.last_exception.to,
             LbrRegister::ExceptionInfo => self.last_exception.info,
+            LbrRegister::Last(number) => self.last[number],
         }
     }
 
@@ -176,6 +180,7 @@ impl Lbr {
             LbrRegister::ExceptionFrom => self.last_exception.from = value,
             LbrRegister::ExceptionTo => self.last_exception.to = value,
             LbrRegister::ExceptionInfo => self.last_exception.info = value,
+            LbrRegister::Last(_) => {}
         }
     }
 
@@ -219,6 +224,14 @@ impl Lbr {
             }
         }
         self.push(branch, flag);
+    }
+
+    /// Takes a taken branch into AMD's registers (APM 2, 13.1.1.9).
+    pub fn record_last(&mut self, branch: &Branch) {
+        if branch.kind == BranchKind::Interrupt {
+            self.last.copy_within(..2, 2);
+        }
+        (self.last[0], self.last[1]) = (branch.from, branch.to);
     }
 
     /// How many of `branches`, from the first, are followed by enough entries to fill the ring

@@ -76,4 +76,4 @@ pub use events::{Class, Event};
 pub use model::{CacheGeometry, Caches, Model, UnknownModel, Vendor};
 pub use msr::{MSR_RANGES, MsrError};
 pub use notice::Notice;
-pub use pmu::{Armed, Meaning, Pmu};
+pub use pmu::{Armed, InstructionKind, Meaning, Pmu};

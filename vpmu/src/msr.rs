@@ -14,6 +14,7 @@ const OFFCORE_RSP_0: u32 = 0x1A6;
 const LBR_SELECT: u32 = 0x1C8;
 const LASTBRANCH_TOS: u32 = 0x1C9;
 const DEBUGCTL: u32 = 0x1D9;
+const AMD_LAST_BRANCH_FROM_IP: u32 = 0x1DB;
 const LER_FROM_LIP: u32 = 0x1DD;
 const LER_TO_LIP: u32 = 0x1DE;
 const LER_INFO: u32 = 0x1E0;
@@ -72,7 +73,7 @@ pub const MSR_RANGES: &[RangeInclusive<u32>] = &[
     OFFCORE_RSP_0..=OFFCORE_RSP_0 + 1,
     LBR_SELECT..=LASTBRANCH_TOS,
     DEBUGCTL..=DEBUGCTL,
-    LER_FROM_LIP..=LER_TO_LIP,
+    AMD_LAST_BRANCH_FROM_IP..=LER_TO_LIP,
     LER_INFO..=LER_INFO,
     FIXED_CTR0..=FIXED_CTR0 + 3,
     PERF_METRICS..=PERF_METRICS,
@@ -153,6 +154,8 @@ pub(crate) enum LbrRegister {
     ExceptionFrom,
     ExceptionTo,
     ExceptionInfo,
+    /// AMD's source and target of the last branch, and then of the last before an interrupt.
+    Last(usize),
 }
 
 impl Register {
@@ -305,5 +308,9 @@ fn amd(config: &Config, msr: u32) -> Option<Register> {
         .map(|i| if i % 2 == 0 { select(i / 2) } else { counter(i / 2) })
         .or_else(|| index(msr, AMD_LEGACY_PERF_CTL0, legacy).map(select))
         .or_else(|| index(msr, AMD_LEGACY_PERF_CTR0, legacy).map(counter))
+        .or_else(|| {
+            let number = index(msr, AMD_LAST_BRANCH_FROM_IP, 4)?;
+            Some(Register::Lbr(LbrRegister::Last(number.into())))
+        })
         .or_else(|| config.model().spec().global.and_then(|_| amd_global(msr)))
 }

@@ -13,7 +13,7 @@ mod timed;
 mod tracing;
 mod trial;
 
-pub use host::{Armed, Meaning};
+pub use host::{Armed, InstructionKind, Meaning};
 
 use crate::activity::{Activity, Log};
 use crate::config::Config;
@@ -88,6 +88,8 @@ struct Active {
     /// Whether an event counts a share of the slots.
     slot_kinds: bool,
     lbr: bool,
+    /// AMD's registers of one branch.
+    last_branch: bool,
     /// Whether either unit of IBS is counting.
     ibs: bool,
     /// For each ring.
@@ -258,10 +260,12 @@ impl Pmu {
         active.lbr = self.config.lbr().is_some()
             && self.lbr.is_enabled(self.debugctl)
             && self.global_status & status::LBR_FRZ == 0;
+        active.last_branch = self.debugctl.lbr() && self.config.model().vendor() == Vendor::Amd;
         let (ibs_op, ibs_fetch) = (self.ibs.until_op().is_some(), self.ibs.until_fetch().is_some());
         active.ibs = ibs_op || ibs_fetch;
         active.bts = [false, true].map(|user| self.debugctl.stores_branches(user));
-        let records_branches = active.lbr || active.ibs || active.bts != [false; 2];
+        let records_branches =
+            active.lbr || active.last_branch || active.ibs || active.bts != [false; 2];
         active.branches = records_branches || signals.intersects(Signals::FROM_BRANCHES);
         active.misses = signals.intersects(Signals::FROM_PREDICTOR);
         active.fetches = ibs_fetch || signals.intersects(Signals::FROM_FETCHES);

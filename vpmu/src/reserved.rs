@@ -17,7 +17,7 @@ impl Register {
         match self {
             _ if self.drops_reserved_bits(config) => true,
             Self::GlobalStatus | Self::GlobalInUse | Self::Capabilities => false,
-            Self::Ibs(IbsRegister::Control) => false,
+            Self::Ibs(IbsRegister::Control) | Self::Lbr(LbrRegister::Last(_)) => false,
             Self::Lbr(LbrRegister::Depth) => lbr::DEPTHS.contains(&value),
             Self::DsArea => is_canonical(value),
             Self::Trace(register) if !register.encodes(value) => false,

@@ -73,6 +73,9 @@ pub enum Signal {
     // The rest come only from the timing model. Lines that a prefetcher brought from there.
     StreamedLlc,
     StreamedRam,
+    // And lines of code.
+    FetchLlc,
+    FetchRam,
     /// A first load that found its line modified in another processor's cache.
     LoadModified,
     // Slots.

@@ -14,10 +14,10 @@ use std::mem::zeroed;
 use std::ptr::null_mut;
 use std::{env, fs};
 
-use counters::{Backing, Counters, KnownLoop, Obstacle, Source, Unserved};
+use counters::{Backing, Counters, KnownLoop, Obstacle, Quantity, Source, Unserved};
 use perf_event_open_sys::{bindings as perf, perf_event_open};
 use rate::Rate;
-use vpmu::{Config, Meaning, Model, Pmu};
+use vpmu::{Config, Counts, Model, Pmu};
 
 const IA32_PERFEVTSEL0: u32 = 0x186;
 const IA32_PERF_GLOBAL_CTRL: u32 = 0x38F;
@@ -67,12 +67,19 @@ fn find_backing(claimed_laps: u64) -> (Backing, Option<Obstacle>) {
             _mm_mfence();
             (&raw const line).read_volatile();
         }
-        spin(LAPS);
+        // SAFETY: the loop touches only this word and the registers that it names.
+        unsafe {
+            asm!(
+                "2: add [rsi], eax", "mov eax, [rsi]", "mov eax, [rsi]", "mov rdi, rsi", "cmpsd",
+                "sub rsi, 4", "jz 3f", "jmp 3f", "3: dec {0}", "jnz 2b",
+                inout(reg) LAPS / 10 => _, in("rsi") &mut 0_u32, out("rdi") _, out("eax") _,
+            );
+        }
     };
-    Backing::find(
-        &mut KnownLoop { instructions: 2 * claimed_laps, branches: claimed_laps, run },
-        false,
-    )
+    let [instructions, branches, conditional_branches, loads, stores] =
+        [10, 3, 2, 4, 1].map(|in_a_lap| in_a_lap * claimed_laps / 10);
+    let counts = Counts { cycles: 0, instructions, branches, conditional_branches, loads, stores };
+    Backing::find(&mut KnownLoop { counts, run }, false)
 }
 
 /// A guest's PMU, and the host's counters behind it.
@@ -133,8 +140,8 @@ fn take_signal() -> bool {
 fn trusts_only_what_counts_the_known_loop() {
     let (backing, obstacle) = find_backing(LAPS);
     assert!(obstacle.is_none(), "{obstacle:?}");
-    for meaning in [Meaning::Cycles, Meaning::Instructions, Meaning::Branches] {
-        assert!(backing.hardware.contains(&meaning), "{meaning:?}");
+    for quantity in [Quantity::Cycles, Quantity::Instructions, Quantity::Branches] {
+        assert!(backing.code(quantity).is_some(), "{quantity:?}");
     }
     let (backing, obstacle) = find_backing(LAPS + LAPS / 10);
     assert!(matches!(obstacle, Some(Obstacle::Miscounted { .. })), "{obstacle:?}");
@@ -155,8 +162,8 @@ fn counters_with_one_select_stay_distinct() {
 
     rig.write(IA32_PERF_GLOBAL_CTRL, 0b110).unwrap();
     let before = [0, 1, 2].map(|counter| rig.pmu.rdpmc(counter).unwrap());
-    assert!(!rig.counters.add_back(&mut rig.pmu, false));
-    assert!(rig.counters.add_back(&mut rig.pmu, true));
+    assert!(!rig.counters.add_back(&mut rig.pmu, false, None));
+    assert!(rig.counters.add_back(&mut rig.pmu, true, None));
     assert_eq!(
         [0, 1, 2].map(|counter| rig.pmu.rdpmc(counter).unwrap() - before[counter as usize]),
         [0, 1, 0]
@@ -251,10 +258,10 @@ fn a_clash_rules_out_only_itself() {
 /// On AMD's processors, perf's generic cache events are the L2's.
 fn only_last_level_cache_events_are_used() {
     let is_intel = fs::read_to_string("/proc/cpuinfo").unwrap().contains("GenuineIntel");
-    let hardware = find_backing(LAPS).0.hardware;
-    assert!(hardware.contains(&Meaning::Instructions));
-    for meaning in [Meaning::CacheReferences, Meaning::CacheMisses] {
-        assert_eq!(hardware.contains(&meaning), is_intel, "{meaning:?}");
+    let backing = find_backing(LAPS).0;
+    assert!(backing.code(Quantity::Instructions).is_some());
+    for quantity in [Quantity::CacheReferences, Quantity::CacheMisses] {
+        assert_eq!(backing.code(quantity).is_some(), is_intel, "{quantity:?}");
     }
 }
 

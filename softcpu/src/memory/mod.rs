@@ -7,7 +7,7 @@ mod paging;
 mod ram;
 mod tlb;
 
-pub(crate) use nested::{are_valid_pdptes, pdpt_address};
+pub(crate) use nested::{are_valid_pdptes, is_pae_paging, pdpt_address};
 pub(crate) use paging::Intent;
 pub(crate) use ram::Ram;
 pub(crate) use tlb::{Displaced, TableLayout, Tlb};

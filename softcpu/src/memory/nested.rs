@@ -23,6 +23,10 @@ pub(super) enum Purpose {
 /// Where it leads, and whether it may be written with no further walk.
 type Found = std::result::Result<(Physical, bool), Miss>;
 
+pub(crate) fn is_pae_paging(cr0: Cr0, cr4: Cr4, efer: Efer) -> bool {
+    cr0.has(Cr0::PG) && cr4.has(Cr4::PAE) && !efer.has(Efer::LME)
+}
+
 /// The table of PAE paging's four top entries.
 pub(crate) fn pdpt_address(cr3: u64) -> Physical {
     Physical(cr3 & 0xFFFF_FFE0)
@@ -104,7 +108,9 @@ impl Core {
         const FOR_PAGE: u64 = 1 << 8;
         let has_flags = pointer.has(EptPointer::ACCESSED_AND_DIRTY);
         let needed = match (intent, purpose) {
-            (_, Purpose::Entry(_)) if has_flags && MARKS => EptEntry::READ | EptEntry::WRITE,
+            (_, Purpose::Entry(_)) if has_flags && MARKS || intent == Intent::Write => {
+                EptEntry::READ | EptEntry::WRITE
+            }
             (Intent::Read, _) => EptEntry::READ,
             (Intent::Write, _) => EptEntry::WRITE,
             (Intent::Fetch, _) => EptEntry::EXECUTE,
@@ -154,7 +160,7 @@ impl Core {
     /// Under EPT, loads the PDPTE registers if these control registers are for PAE paging.
     #[inline]
     pub fn load_pdptes(&mut self, cr0: Cr0, cr3: u64, cr4: Cr4) -> Result {
-        let is_pae = cr0.has(Cr0::PG) && cr4.has(Cr4::PAE) && !self.arch.sys.efer.has(Efer::LME);
+        let is_pae = is_pae_paging(cr0, cr4, self.arch.sys.efer);
         if !is_pae || !matches!(self.nested_paging(), Some(NestedPaging::Ept { .. })) {
             return Ok(());
         }

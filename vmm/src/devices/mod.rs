@@ -135,7 +135,7 @@ impl Board {
     }
 
     pub fn port_write(&mut self, now: u64, port: u16, size: u8, value: u32) {
-        let Chipset { pit, rtc, fw_cfg, pic_masks, .. } = &mut self.chipset;
+        let Chipset { interrupts, pit, rtc, fw_cfg, pic_masks } = &mut self.chipset;
         let value = value & ones(size) as u32;
         let byte = value as u8;
         match port {
@@ -148,6 +148,9 @@ impl Board {
             port::RTC_INDEX => rtc.select(byte),
             port::RTC_DATA => rtc.write(byte),
             port::FW_CFG_SELECTOR => fw_cfg.select(value as u16),
+            port::TEST_PINS..=port::TEST_PINS_LAST => {
+                interrupts.set_line((port - port::TEST_PINS) as u8, value != 0);
+            }
             _ if Peripherals::has_port(port) => {
                 self.on_peripherals(|them| them.port_write(now, port, size, value));
             }

@@ -5,9 +5,9 @@ use std::collections::HashSet;
 use std::fmt;
 use std::sync::Mutex;
 
-use vpmu::{Armed, CounterId, Meaning, Notice, Pmu};
+use vpmu::{Armed, CounterId, Notice, Pmu};
 
-use super::counters::{Source, name};
+use super::counters::{Quantity, Source};
 
 #[derive(Default)]
 pub struct Journal {
@@ -26,7 +26,7 @@ pub struct Use {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Event {
-    meaning: Option<Meaning>,
+    quantity: Option<Quantity>,
     rings: [bool; 2],
 }
 
@@ -50,7 +50,7 @@ impl Journal {
     ///
     /// Linux moves events between counters and CPUs, so the event is what may be mixed.
     pub fn record(&self, armed: &Armed, source: Source) {
-        let event = Event { meaning: armed.meaning, rings: armed.rings };
+        let event = Event { quantity: Quantity::of(armed), rings: armed.rings };
         let new = Use { counter: armed.id, event, source };
         let mut uses = self.uses.lock().unwrap();
         if uses.contains(&new) {
@@ -80,7 +80,7 @@ impl Journal {
 
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let name = self.meaning.map_or("precise or model-specific events", name);
+        let name = self.quantity.map_or("precise or model-specific events", Quantity::name);
         let rings = match self.rings {
             [true, true] => "all rings",
             [true, false] => "kernel mode",

@@ -6,7 +6,7 @@ use std::fmt;
 
 use x86::Features;
 
-use crate::engine::counters::{Obstacle, name};
+use crate::engine::counters::Obstacle;
 use crate::engine::kvm::{Error, Host, Support};
 use crate::engine::{self, Engine, isa};
 use trial::Flaw;
@@ -105,7 +105,7 @@ fn counters(Host { backing, obstacle, .. }: &Host) -> String {
     if let Some(obstacle) = obstacle {
         return format!("none: {obstacle}");
     }
-    let events: Vec<_> = backing.hardware.iter().copied().map(name).collect();
+    let events: Vec<_> = backing.hardware.iter().map(|(quantity, _)| quantity.name()).collect();
     let rings = if backing.kernel_mode { "in all rings" } else { "in user mode only" };
     format!("{}, {rings}", events.join(", "))
 }

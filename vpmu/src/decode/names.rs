@@ -41,6 +41,9 @@ pub fn write(f: &mut fmt::Formatter, config: &Config, register: Register, msr: u
         Register::Lbr(LbrRegister::From(n)) if amd => write!(f, "LastBranchStackFromIp{n}"),
         Register::Lbr(LbrRegister::To(n)) if amd => write!(f, "LastBranchStackToIp{n}"),
         Register::Lbr(LbrRegister::Select) if amd => f.write_str("LastBranchStackSelect"),
+        Register::Lbr(LbrRegister::Last(n)) => f.write_str(
+            ["LastBranchFromIP", "LastBranchToIP", "LastExceptionFromIP", "LastExceptionToIP"][n],
+        ),
         Register::Lbr(LbrRegister::Enable) => f.write_str("DbgExtnCfg"),
         Register::GlobalControl if amd => f.write_str("PerfCntrGlobalCtl"),
         Register::GlobalStatus if amd => f.write_str("PerfCntrGlobalStatus"),

@@ -175,14 +175,17 @@ pub const LLC_LOADS: Quantity =
     modelled("last-level reads", &[LoadLlc, LoadRam, FurtherLoadLlc, FurtherLoadRam]);
 pub const LLC_STORES: Quantity = modelled("last-level writes", &[StoreLlc, StoreRam]);
 const LLC_DEMANDS: Quantity = both("", LLC_LOADS, LLC_STORES);
-pub const LLC_REFERENCES: Quantity =
-    both("last-level references", LLC_DEMANDS, modelled("", &[StreamedLlc, StreamedRam]));
+pub const LLC_REFERENCES: Quantity = both(
+    "last-level references",
+    LLC_DEMANDS,
+    modelled("", &[StreamedLlc, StreamedRam, FetchLlc, FetchRam]),
+);
 pub const LLC_HITS: Quantity = modelled("last-level hits", &[LoadLlc, FurtherLoadLlc, StoreLlc]);
 pub const LLC_LOAD_MISSES: Quantity =
     modelled("last-level read misses", &[LoadRam, FurtherLoadRam]);
 pub const LLC_STORE_MISSES: Quantity = modelled("last-level write misses", &[StoreRam]);
 pub const LLC_MISSES: Quantity =
-    modelled("last-level misses", &[LoadRam, FurtherLoadRam, StoreRam, StreamedRam]);
+    modelled("last-level misses", &[LoadRam, FurtherLoadRam, StoreRam, StreamedRam, FetchRam]);
 pub const PREFETCHES: Quantity =
     modelled("lines prefetched into the last level", &[Prefetch, StreamedRam]);
 pub const LLC_FILLS: Quantity = both("last-level misses and prefetches", LLC_MISSES, PREFETCHES);

@@ -24,6 +24,16 @@ pub enum Meaning {
     CacheMisses,
 }
 
+/// Retired instructions that only some hosts' PMUs can tell from the rest.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum InstructionKind {
+    ConditionalBranch,
+    Load,
+    Store,
+}
+
 /// A counter that is counting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -32,6 +42,9 @@ pub struct Armed {
     pub id: CounterId,
     /// What it counts, or `None` if only [`Pmu::retire`] can move it rightly.
     pub meaning: Option<Meaning>,
+    /// What it counts, where [`Pmu::add`] would do and it has no meaning.
+    #[doc(hidden)]
+    pub kind: Option<InstructionKind>,
     /// Whether it counts in ring 0, and in the outer rings.
     pub rings: [bool; 2],
     /// The number of events that will overflow it. Never 0.
@@ -49,6 +62,7 @@ impl Pmu {
             Armed {
                 id,
                 meaning: meaning(&counter.program).filter(|_| !precise),
+                kind: kind(&counter.program).filter(|_| !precise),
                 rings: counter.program.rings,
                 until_overflow: counter.until_overflow(self.config.counter_mask()),
                 interrupt: counter.program.interrupt,
@@ -60,14 +74,21 @@ impl Pmu {
     /// Processor Trace, branch single-stepping, an event with no [`Meaning`], or an interrupt that
     /// must skid.
     pub fn needs_every_instruction(&self) -> bool {
+        self.needs_more_than_counts() || self.armed().any(|armed| armed.meaning.is_none())
+    }
+
+    /// The same, whatever the events are.
+    #[doc(hidden)]
+    pub fn needs_more_than_counts(&self) -> bool {
         let skids = *self.config.skid().end() != 0;
         self.active.lbr
+            || self.active.last_branch
             || self.active.ibs
             || self.is_tracing()
             || self.active.bts != [false; 2]
             || self.debugctl.btf()
             || self.is_skidding()
-            || self.armed().any(|armed| armed.meaning.is_none() || armed.interrupt && skids)
+            || self.armed().any(|armed| armed.interrupt && skids)
     }
 
     /// Adds events to a counter, with the overflow and PMI that follow but no PEBS record or
@@ -89,6 +110,16 @@ impl Pmu {
     }
 }
 
+fn kind(program: &Program) -> Option<InstructionKind> {
+    const KINDS: [(Signals, InstructionKind); 3] = [
+        (Signals::of(&[Signal::Conditional]), InstructionKind::ConditionalBranch),
+        (Signals::of(&[Signal::Load]), InstructionKind::Load),
+        (Signals::of(&[Signal::Store]), InstructionKind::Store),
+    ];
+    let found = KINDS.iter().find(|(signals, _)| *signals == program.signals);
+    found.filter(|_| program.filter.is_none()).map(|&(_, kind)| kind)
+}
+
 fn meaning(program: &Program) -> Option<Meaning> {
     const MEANINGS: [(Signals, Meaning); 7] = [
         (Signals::of(&[Signal::Cycle]), Meaning::Cycles),
@@ -99,9 +130,9 @@ fn meaning(program: &Program) -> Option<Meaning> {
         (quantity::LLC_REFERENCES.signals, Meaning::CacheReferences),
         (quantity::LLC_MISSES.signals, Meaning::CacheMisses),
     ];
-    // An offcore event can ask for the same without the timing model's prefetches.
+    // An offcore event can ask for the same without the timing model's prefetches and code.
     let demanded =
-        |all: Signals| all.without(Signals::range(Signal::StreamedLlc, Signal::StreamedRam));
+        |all: Signals| all.without(Signals::range(Signal::StreamedLlc, Signal::FetchRam));
     let found =
         MEANINGS.iter().find(|(signals, _)| demanded(*signals) == demanded(program.signals));
     found.filter(|_| program.filter.is_none()).map(|&(_, meaning)| meaning)

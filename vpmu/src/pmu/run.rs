@@ -72,6 +72,9 @@ impl Pmu {
         if self.active.branch_kinds {
             branches.clone().for_each(|branch| self.note_kind(&branch));
         }
+        if self.active.last_branch {
+            branches.clone().for_each(|branch| self.note_last(&branch));
+        }
         let Self { active, tallies, .. } = self;
         if active.fetches {
             let new = || FetchSide::new(self.config.caches());
@@ -96,6 +99,13 @@ impl Pmu {
     pub(super) fn note_kind(&mut self, branch: &Branch) {
         if let Some(signal) = retirement_signal(branch) {
             self.tallies[usize::from(branch.from_user)].note(signal);
+        }
+    }
+
+    #[inline]
+    pub(super) fn note_last(&mut self, branch: &Branch) {
+        if self.active.last_branch && branch.taken {
+            self.lbr.record_last(branch);
         }
     }
 

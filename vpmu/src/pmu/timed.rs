@@ -21,7 +21,7 @@ impl Pmu {
     /// [`Self::demand`], for the CPU by its own cycles, and for the model.
     pub fn timed_demand(&self, guest: &mut impl Guest) -> (Demand, Budget) {
         let (active, slots) = (&self.active, self.config.model().spec().slots);
-        let records = active.lbr || active.ibs || active.bts != [false; 2];
+        let records = active.lbr || active.last_branch || active.ibs || active.bts != [false; 2];
         let describes_branches = records || self.trace.follows_branches();
         let branches = describes_branches || active.branch_kinds;
         let mut budget = Budget {
@@ -73,6 +73,7 @@ impl Pmu {
     pub fn timed_branches(&mut self, branches: impl Iterator<Item = (Branch, bool)>) {
         for (branch, missed) in branches {
             self.note_kind(&branch);
+            self.note_last(&branch);
             self.record(&branch, missed);
             self.trace.branches(std::iter::once(branch));
         }

@@ -8,6 +8,7 @@ use x86::{Attributes, Cr0, Cr4, Efer, Physical, Sreg, Vector};
 use super::Vmcb;
 use super::intercepts::is_set;
 use crate::core::Core;
+use crate::memory::{are_valid_pdptes, is_pae_paging, pdpt_address};
 use crate::msr::is_valid_pat;
 use crate::nested::{Checked, ensure};
 
@@ -21,13 +22,15 @@ impl Core {
 
         ensure(is_set(controls, ExitCode::VMRUN), "VMRUN is not intercepted")?;
         ensure(vmcb.get(GUEST_ASID) as u32 != 0, "the guest's ASID is 0")?;
-        let fits =
-            |map: Physical, size| map.is_addressable() && (map + (size - 1)).is_addressable();
+        let fits = |map: Physical, size| map.is_addressable() && (map + size).is_addressable();
         ensure(fits(controls.io_map, IO_MAP_SIZE), "the I/O permissions map is out of reach")?;
         ensure(fits(controls.msr_map, MSR_MAP_SIZE), "the MSR permissions map is out of reach")?;
         if let Some(NestedPaging::Npt { cr3, .. }) = guest.paging {
             ensure(Physical(cr3).is_addressable(), "N_CR3 has a reserved bit")?;
             ensure(is_valid_pat(vmcb.get(G_PAT)), "G_PAT has a reserved memory type")?;
+        } else if is_pae_paging(Cr0(vmcb.get(CR0)), Cr4(vmcb.get(CR4)), Efer(vmcb.get(EFER))) {
+            let entries = self.read_pdptes(pdpt_address(vmcb.get(CR3)));
+            ensure(are_valid_pdptes(entries), "a PDPTE of the guest's has a reserved bit")?;
         }
         let event = Interruption(vmcb.get(EVENTINJ));
         let is_legal = match event.kind() {
@@ -47,8 +50,8 @@ impl Core {
         ensure(cr0.has(Cr0::CD) || !cr0.has(Cr0::NW), "the guest's CR0 has NW without CD")?;
         ensure(self.known_cr4().has(cr4), "the guest's CR4 has a reserved bit")?;
         ensure(self.known_efer().has(efer), "the guest's EFER has a reserved bit")?;
+        ensure(Physical(vmcb.get(CR3)).is_addressable(), "the guest's CR3 has a reserved bit")?;
         if efer.has(Efer::LME) && cr0.has(Cr0::PG) {
-            ensure(Physical(vmcb.get(CR3)).is_addressable(), "the guest's CR3 has a reserved bit")?;
             ensure(cr4.has(Cr4::PAE), "the guest is in long mode without CR4.PAE")?;
             ensure(cr0.has(Cr0::PE), "the guest is in long mode without CR0.PE")?;
             let is_both = vmcb.segment(Sreg::CS).has(Attributes::L | Attributes::DB);

@@ -24,8 +24,7 @@ impl Core {
         controls: &SvmControls,
         cause: Cause,
     ) -> Option<ExitCode> {
-        let write_cr0 = |value: Cr0| {
-            let is_selected = (value ^ self.arch.sys.cr0) & !(Cr0::TS | Cr0::MP) != Cr0::NONE;
+        let write_cr0 = |is_selected: bool| {
             let is_plain = is_set(controls, ExitCode::CR0_WRITE) || !is_selected;
             if is_plain { ExitCode::CR0_WRITE } else { ExitCode::CR0_SEL_WRITE }
         };
@@ -36,9 +35,11 @@ impl Core {
                 .then_some(ExitCode::MSR)?,
             Cause::Instruction(mnemonic) => of_instruction(mnemonic)?,
             Cause::ReadCr { number, .. } => ExitCode::CR0_READ.nth(number),
-            Cause::WriteCr { number: 0, value, .. } => write_cr0(Cr0(value)),
+            Cause::WriteCr { number: 0, value, .. } => {
+                write_cr0(!(Cr0::TS | Cr0::MP).has(Cr0(value) ^ self.arch.sys.cr0))
+            }
             Cause::WriteCr { number, .. } => ExitCode::CR0_WRITE.nth(number),
-            Cause::Lmsw { word, .. } => write_cr0(self.arch.sys.cr0.with_status_word(word)),
+            Cause::Lmsw { .. } => write_cr0(true),
             Cause::MoveDr { number, write: false, .. } => ExitCode::DR_READ.nth(number),
             Cause::MoveDr { number, write: true, .. } => ExitCode::DR_WRITE.nth(number),
             Cause::Io(Io { port, size, .. }) => {

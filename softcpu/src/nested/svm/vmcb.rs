@@ -124,6 +124,7 @@ impl Vmcb {
         let (segments, msrs) = of_vmload(sys);
         segments.into_iter().for_each(|(offset, segment)| *segment = self.segment_at(offset));
         msrs.for_each(|(offset, msr)| *msr = self.get(offset));
+        sys.kernel_gs_base = Linear(sys.kernel_gs_base).canonical().0;
     }
 
     pub fn vmsave(&mut self, sys: &mut System) {

@@ -7,8 +7,9 @@ use x86::{Cr0, Cr4, Msr, PAGE_SIZE};
 use super::vmcs;
 use crate::core::Core;
 
-/// The VMX-preemption timer counts when this bit of the TSC changes.
-pub const TIMER_RATE: u32 = 5;
+/// The VMX-preemption timer counts when this bit of the TSC changes. KVM would not use a faster
+/// one at 3 GHz.
+pub const TIMER_RATE: u32 = 3;
 /// In each list of MSRs.
 pub const MOST_ENTRIES: u64 = 512;
 

@@ -10,7 +10,7 @@ use x86::{Attributes, Cr0, Cr4, Efer, Kind, Linear, Msr, Physical, Rflags, Sreg,
 
 use super::{Vmcs, capabilities};
 use crate::core::Core;
-use crate::memory::{are_valid_pdptes, pdpt_address};
+use crate::memory::{are_valid_pdptes, is_pae_paging, pdpt_address};
 use crate::msr::is_valid_pat;
 use crate::nested::{Checked, Platform, ensure};
 
@@ -41,9 +41,8 @@ impl Core {
         )
         .map_err(|check| (BAD_LINK_POINTER, check))?;
 
-        let is_pae = Cr0(vmcs.get(Field::GUEST_CR0)).has(Cr0::PG)
-            && Cr4(vmcs.get(Field::GUEST_CR4)).has(Cr4::PAE)
-            && !vmcs.is_long_mode();
+        let (cr0, cr4) = (Cr0(vmcs.get(Field::GUEST_CR0)), Cr4(vmcs.get(Field::GUEST_CR4)));
+        let is_pae = is_pae_paging(cr0, cr4, Efer::LME.when(vmcs.is_long_mode()));
         let pdptes = || match vmcs.processor_controls().has(ProcessorControls::EPT) {
             true => vmcs.pdptes(),
             false => self.read_pdptes(pdpt_address(vmcs.get(Field::GUEST_CR3))),

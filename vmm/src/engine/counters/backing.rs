@@ -1,13 +1,13 @@
 //! What this host can count for a guest, found by counting a known loop.
 
-use std::arch::x86_64::__cpuid;
 use std::fmt;
 use std::io::ErrorKind;
 use std::path::Path;
 
-use vpmu::{Armed, Meaning, Pmu};
+use vpmu::{Armed, Counts, Pmu};
 
 use super::event::{self, Event, Kind};
+use super::quantity::{Code, Quantity};
 
 const PMUS: &str = "/sys/bus/event_source/devices";
 const KERNEL: [bool; 2] = [true, false];
@@ -16,18 +16,8 @@ const ALL_RINGS: [bool; 2] = [true, true];
 /// How far a count of the known loop may be off, as a fraction of it.
 const TOLERANCE: u64 = 50;
 
-const MEANINGS: [Meaning; 7] = [
-    Meaning::Cycles,
-    Meaning::ReferenceCycles,
-    Meaning::Instructions,
-    Meaning::Branches,
-    Meaning::BranchMisses,
-    Meaning::CacheReferences,
-    Meaning::CacheMisses,
-];
-
-/// How many counters count each of [`MEANINGS`].
-type Mix = [usize; MEANINGS.len()];
+/// How many counters count each quantity.
+type Mix = [usize; Quantity::ALL.len()];
 
 /// Where counts come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,10 +30,12 @@ pub enum Source {
     MachineClock,
 }
 
-/// User-mode code that also mispredicts a branch and misses every cache.
+/// User-mode code that also mispredicts a branch and misses every cache. So that no event can pass
+/// for another, it has branches that are taken, not taken and unconditional, and an instruction that
+/// loads twice.
 pub struct KnownLoop<'a> {
-    pub instructions: u64,
-    pub branches: u64,
+    /// All but the cycles.
+    pub counts: Counts,
     pub run: &'a mut dyn FnMut(),
 }
 
@@ -67,7 +59,7 @@ pub enum Obstacle {
 #[derive(Clone, Debug)]
 pub struct Backing {
     /// The events that hardware has been seen to count.
-    pub hardware: Vec<Meaning>,
+    pub hardware: Vec<(Quantity, Code)>,
     /// Hardware may count ring 0 too.
     pub kernel_mode: bool,
     pub task_clock: bool,
@@ -98,37 +90,42 @@ impl Backing {
         if !Path::new(PMUS).join("cpu").exists() {
             return Err(Obstacle::NoPmu);
         }
-        let KnownLoop { instructions, branches, ref mut run } = *known;
-        let mut count = |meaning, rings| {
-            let mut event = Event::open(self.kind(meaning, rings))?;
+        let KnownLoop { counts, ref mut run } = *known;
+        let guest_only = self.guest_only;
+        let mut count = |code, rings| {
+            let mut event = Event::open(Kind::Hardware { code, rings, guest_only })?;
             let before = event.start()?;
             run();
             Ok(event.read()? - before)
         };
         let near = |expected: u64, counted: u64| counted.abs_diff(expected) <= expected / TOLERANCE;
 
-        let counted = count(Meaning::Instructions, USER).map_err(|error| match error {
+        let (instructions, expected) =
+            (Quantity::Instructions.candidates()[0], counts.instructions);
+        let counted = count(instructions, USER).map_err(|error| match error {
             event::Error::Io(error) if error.kind() == ErrorKind::PermissionDenied => {
                 Obstacle::Forbidden
             }
             error => Obstacle::Event(error.to_string()),
         })?;
-        if !near(instructions, counted) {
-            return Err(Obstacle::Miscounted { expected: instructions, counted });
+        if !near(expected, counted) {
+            return Err(Obstacle::Miscounted { expected, counted });
         }
-        let kernel_mode =
-            count(Meaning::Instructions, KERNEL).is_ok_and(|n| n <= instructions / TOLERANCE);
+        self.kernel_mode = count(instructions, KERNEL).is_ok_and(|n| n <= expected / TOLERANCE);
         // A hypervisor under this host may accept an event and never count it.
-        let works = |&meaning: &Meaning| match meaning {
-            Meaning::Instructions => true,
-            // Elsewhere these are not the last level's: see `amd_zen1_perfmon_event_map`.
-            Meaning::CacheReferences | Meaning::CacheMisses if !host_is_intel() => false,
-            Meaning::Branches => count(meaning, USER).is_ok_and(|counted| near(branches, counted)),
-            _ => count(meaning, USER).is_ok_and(|counted| counted > 0),
+        let working = |quantity: Quantity| {
+            let is_right = |n| quantity.within(&counts).map_or(n > 0, |expected| near(expected, n));
+            let works =
+                |&code: &Code| code == instructions || count(code, USER).is_ok_and(is_right);
+            Some((quantity, quantity.candidates().into_iter().find(works)?))
         };
-        self.hardware = MEANINGS.into_iter().filter(works).collect();
-        self.kernel_mode = kernel_mode;
+        self.hardware = Quantity::ALL.into_iter().filter_map(working).collect();
         Ok(())
+    }
+
+    /// The host's event for a quantity, if it has one.
+    pub fn code(&self, quantity: Quantity) -> Option<Code> {
+        self.hardware.iter().find(|(counted, _)| *counted == quantity).map(|&(_, code)| code)
     }
 
     /// Whether the host can serve all that the guest has armed.
@@ -137,17 +134,17 @@ impl Backing {
         let wanted = mix(in_hardware);
         let includes =
             |refused: &Mix| refused.iter().zip(wanted).all(|(&those, these)| those <= these);
-        !pmu.needs_every_instruction()
+        !pmu.needs_more_than_counts()
             && pmu.armed().all(|armed| self.source(&armed) != Source::SoftwareCpu)
             && !self.refused.iter().any(includes)
     }
 
     pub(super) fn source(&self, armed: &Armed) -> Source {
-        let Some(meaning) = armed.meaning else { return Source::SoftwareCpu };
+        let Some(quantity) = Quantity::of(armed) else { return Source::SoftwareCpu };
         // A clock cannot tell one ring from another.
-        let is_time = matches!(meaning, Meaning::Cycles | Meaning::ReferenceCycles)
+        let is_time = matches!(quantity, Quantity::Cycles | Quantity::ReferenceCycles)
             && armed.rings == ALL_RINGS;
-        if self.hardware.contains(&meaning) && (self.kernel_mode || armed.rings == USER) {
+        if self.code(quantity).is_some() && (self.kernel_mode || armed.rings == USER) {
             Source::Hardware
         } else if !is_time {
             Source::SoftwareCpu
@@ -158,8 +155,16 @@ impl Backing {
         }
     }
 
-    pub(super) fn kind(&self, meaning: Meaning, rings: [bool; 2]) -> Kind {
-        Kind::Hardware { meaning, rings, guest_only: self.guest_only }
+    /// The host's event for a counter, unless its source needs none.
+    pub(super) fn kind(&self, armed: &Armed, source: Source) -> Option<Kind> {
+        match source {
+            Source::Hardware => {
+                let code = self.code(Quantity::of(armed)?)?;
+                Some(Kind::Hardware { code, rings: armed.rings, guest_only: self.guest_only })
+            }
+            Source::TaskClock => Some(Kind::TaskClock),
+            Source::MachineClock | Source::SoftwareCpu => None,
+        }
     }
 
     /// Stops asking for what the host has just failed to give, beside `others` in hardware.
@@ -174,13 +179,8 @@ impl Backing {
 
 fn mix(counters: impl Iterator<Item = Armed>) -> Mix {
     let mut mix = Mix::default();
-    let place = |armed: Armed| MEANINGS.iter().position(|&meaning| Some(meaning) == armed.meaning);
-    counters.filter_map(place).for_each(|place| mix[place] += 1);
+    counters.filter_map(|armed| Quantity::of(&armed)).for_each(|it| mix[it as usize] += 1);
     mix
-}
-
-fn host_is_intel() -> bool {
-    __cpuid(0).ebx.to_le_bytes() == *b"Genu"
 }
 
 impl fmt::Display for Source {
@@ -191,17 +191,5 @@ impl fmt::Display for Source {
             Self::TaskClock => "the host's task clock",
             Self::MachineClock => "the machine clock",
         })
-    }
-}
-
-pub fn name(meaning: Meaning) -> &'static str {
-    match meaning {
-        Meaning::Cycles => "cycles",
-        Meaning::ReferenceCycles => "reference cycles",
-        Meaning::Instructions => "instructions",
-        Meaning::Branches => "branches",
-        Meaning::BranchMisses => "branch misses",
-        Meaning::CacheReferences => "cache references",
-        Meaning::CacheMisses => "cache misses",
     }
 }

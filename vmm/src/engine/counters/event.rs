@@ -9,10 +9,14 @@ use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd};
 
 use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
-use vpmu::Meaning;
 
-/// Some hosts refuse a shorter period, and with a period of 1 Linux traces branches instead.
-const SHORTEST_PERIOD: u64 = 128;
+use super::quantity::Code;
+
+/// Some hosts refuse a shorter period (`hsw_limit_period`), and with a period of 1 Linux traces
+/// branches instead. rr allows conditional branches a skid of only 100.
+const SHORTEST_PERIOD: u64 = 32;
+const SHORTEST_INSTRUCTION_PERIOD: u64 = 128;
+const INSTRUCTIONS: Code = (perf::PERF_TYPE_HARDWARE, perf::PERF_COUNT_HW_INSTRUCTIONS as u64);
 /// Hours of any event, and within every host's limit.
 const LONGEST_PERIOD: u64 = 1 << 46;
 
@@ -23,7 +27,7 @@ const F_OWNER_TID: c_int = 0;
 pub enum Kind {
     /// `rings` is for ring 0 and then for the others. With `guest_only` they are the guest's, and
     /// nothing counts outside KVM's guest mode.
-    Hardware { meaning: Meaning, rings: [bool; 2], guest_only: bool },
+    Hardware { code: Code, rings: [bool; 2], guest_only: bool },
     /// Nanoseconds. Opening it takes the right to watch the kernel, without which the host would
     /// drop the overflows that fall inside KVM_RUN.
     TaskClock,
@@ -62,9 +66,8 @@ impl Event {
         attr.set_disabled(1);
         attr.set_pinned(1);
         match kind {
-            Kind::Hardware { meaning, rings: [kernel, user], guest_only } => {
-                (attr.type_, attr.config) =
-                    (perf::PERF_TYPE_HARDWARE, generic_event(meaning).into());
+            Kind::Hardware { code, rings: [kernel, user], guest_only } => {
+                (attr.type_, attr.config) = code;
                 attr.set_exclude_kernel((!kernel).into());
                 attr.set_exclude_user((!user).into());
                 attr.set_exclude_host(guest_only.into());
@@ -123,7 +126,11 @@ impl Event {
     /// Setting the period also restarts an event that the host has throttled. That happens only at
     /// an overflow, after which this is called before the guest runs on, so no count is lost to it.
     pub fn signal_after(&mut self, events: u64) -> io::Result<()> {
-        let period = events.clamp(SHORTEST_PERIOD, LONGEST_PERIOD);
+        let shortest = match self.kind {
+            Kind::Hardware { code: INSTRUCTIONS, .. } => SHORTEST_INSTRUCTION_PERIOD,
+            _ => SHORTEST_PERIOD,
+        };
+        let period = events.clamp(shortest, LONGEST_PERIOD);
         let both_far = period == LONGEST_PERIOD && self.signal_at > self.count + LONGEST_PERIOD / 2;
         if self.count + period != self.signal_at && !both_far {
             // SAFETY: the ioctl reads one u64 at the address that it is given.
@@ -131,19 +138,6 @@ impl Event {
             self.signal_at = self.count + period;
         }
         Ok(())
-    }
-}
-
-/// The host's kernel knows its own vendor's encoding of each of these.
-fn generic_event(meaning: Meaning) -> u32 {
-    match meaning {
-        Meaning::Cycles => perf::PERF_COUNT_HW_CPU_CYCLES,
-        Meaning::ReferenceCycles => perf::PERF_COUNT_HW_REF_CPU_CYCLES,
-        Meaning::Instructions => perf::PERF_COUNT_HW_INSTRUCTIONS,
-        Meaning::Branches => perf::PERF_COUNT_HW_BRANCH_INSTRUCTIONS,
-        Meaning::BranchMisses => perf::PERF_COUNT_HW_BRANCH_MISSES,
-        Meaning::CacheReferences => perf::PERF_COUNT_HW_CACHE_REFERENCES,
-        Meaning::CacheMisses => perf::PERF_COUNT_HW_CACHE_MISSES,
     }
 }
 

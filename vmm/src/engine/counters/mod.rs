@@ -5,14 +5,16 @@
 
 mod backing;
 mod event;
+mod quantity;
 
 use std::time::Duration;
 
-use vpmu::{Armed, Meaning, Pmu};
+use vpmu::{Armed, Pmu};
 
 use super::rate::Rate;
-pub use backing::{Backing, KnownLoop, Obstacle, Source, name};
+pub use backing::{Backing, KnownLoop, Obstacle, Source};
 use event::{Event, Kind};
+pub use quantity::Quantity;
 
 /// Stopped events are kept, since Linux stops its counters at every context switch.
 const SPARE_EVENTS: usize = 16;
@@ -70,10 +72,11 @@ impl Counters {
     }
 
     /// Counts an instruction that vmm has completed for the guest, and hardware never saw retire.
-    /// Says whether any counter took it.
-    pub fn add_back(&self, pmu: &mut Pmu, user: bool) -> bool {
+    /// `access` says if it is a load or a store. The result says whether any counter took it.
+    pub fn add_back(&self, pmu: &mut Pmu, user: bool, access: Option<Quantity>) -> bool {
         let counts = |armed: &Armed| {
-            armed.meaning == Some(Meaning::Instructions) && armed.rings[usize::from(user)]
+            [Some(Quantity::Instructions), access].contains(&Quantity::of(armed))
+                && armed.rings[usize::from(user)]
         };
         let takers = self.feeds.iter().map(|feed| &feed.armed).filter(|armed| counts(armed));
         takers.inspect(|armed| pmu.add(armed.id, 1)).count() > 0
@@ -95,7 +98,7 @@ impl Counters {
                     log::warn!(
                         "{} has missed some {} because {error}; vmm counts on without it",
                         armed.id,
-                        armed.meaning.map_or("events", name),
+                        Quantity::of(&armed).map_or("events", Quantity::name),
                     );
                     self.narrow(armed, source);
                 }
@@ -157,17 +160,13 @@ impl Counters {
     }
 
     fn is_wanted(&self, feed: &Feed, pmu: &Pmu) -> bool {
-        let what = |armed: &Armed| (armed.id, armed.meaning, armed.rings);
+        let what = |armed: &Armed| (armed.id, Quantity::of(armed), armed.rings);
         feed.source == self.backing.source(&feed.armed)
             && pmu.armed().any(|armed| what(&armed) == what(&feed.armed))
     }
 
     fn start(&mut self, armed: Armed, source: Source) -> Result<Feed, event::Error> {
-        let kind = match (source, armed.meaning) {
-            (Source::Hardware, Some(meaning)) => Some(self.backing.kind(meaning, armed.rings)),
-            (Source::TaskClock, _) => Some(Kind::TaskClock),
-            _ => None,
-        };
+        let kind = self.backing.kind(&armed, source);
         let mut event = kind.map(|kind| self.reuse_or_open(kind)).transpose()?;
         let count = event.as_mut().map_or(Ok(self.ticks), Event::start)?;
         let mut feed = Feed { armed, source, event, told: 0 };

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use kvm_ioctls::Kvm;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use vpmu::Counts;
 use x86::{Attributes, Cr0, Cr4, Feature, Features, Gpr, Msr, Rflags, Segment, Sreg, State};
 
 use super::clock::host_tsc;
@@ -42,19 +43,35 @@ const READ_COUNTER: &[u8] = &[
     0x0F, 0x33, // rdpmc
     0xE6, 0x80, // out 0x80, al
 ];
-/// ECX laps that miss every cache, then EBX laps that do nothing.
+/// ECX laps that miss every cache, then EBX laps of what a [`KnownLoop`] needs.
 const LOOPS: &[u8] = &[
     0x0F, 0xAE, 0x3E, // 1: clflush [esi]
     0x0F, 0xAE, 0xF0, //    mfence
     0x8B, 0x06, //          mov eax, [esi]
     0x49, //                dec ecx
     0x75, 0xF5, //          jnz 1b
-    0x4B, //             2: dec ebx
-    0x75, 0xFD, //          jnz 2b
+    0x01, 0x06, //       2: add [esi], eax
+    0x8B, 0x06, //          mov eax, [esi]
+    0x8B, 0x06, //          mov eax, [esi]
+    0x89, 0xF7, //          mov edi, esi
+    0xA7, //                cmpsd
+    0x83, 0xEE, 0x04, //    sub esi, 4
+    0x74, 0x02, //          jz 3f
+    0xEB, 0x00, //          jmp 3f
+    0x4B, //             3: dec ebx
+    0x75, 0xED, //          jnz 2b
     0xE6, 0x80, //          out 0x80, al
 ];
 const MISSING_LAPS: u64 = 100;
-const EMPTY_LAPS: u64 = 500_000;
+const MIXED_LAPS: u64 = 100_000;
+const LOOP_COUNTS: Counts = Counts {
+    cycles: 0,
+    instructions: 5 * MISSING_LAPS + 10 * MIXED_LAPS,
+    branches: MISSING_LAPS + 3 * MIXED_LAPS,
+    conditional_branches: MISSING_LAPS + 2 * MIXED_LAPS,
+    loads: MISSING_LAPS + 4 * MIXED_LAPS,
+    stores: MIXED_LAPS,
+};
 
 /// Long enough for a guest TSC that stops between runs to fall behind.
 const PAUSE: Duration = Duration::from_micros(100);
@@ -98,9 +115,7 @@ impl Host {
 
         let mut failure = None;
         let run = &mut || failure = guest.run_loops().err().or(failure.take());
-        let instructions = 5 * MISSING_LAPS + 2 * EMPTY_LAPS;
-        let mut known = KnownLoop { instructions, branches: MISSING_LAPS + EMPTY_LAPS, run };
-        let (backing, obstacle) = Backing::find(&mut known, true);
+        let (backing, obstacle) = Backing::find(&mut KnownLoop { counts: LOOP_COUNTS, run }, true);
         failure.map_or(Ok(()), Err)?;
 
         // With no IDT, the #GP that vmm needs from RDPMC ends in a triple fault.
@@ -175,11 +190,11 @@ impl Guest {
 
     fn run_loops(&mut self) -> Result<(), Error> {
         // A counter that fails to leave the host out counts this too.
-        (0..EMPTY_LAPS / 4).for_each(|lap| _ = black_box(lap));
+        (0..MIXED_LAPS / 2).for_each(|lap| _ = black_box(lap));
         self.start(
             LOOPS,
             3,
-            &[(Gpr::RCX, MISSING_LAPS), (Gpr::RBX, EMPTY_LAPS), (Gpr::RSI, PAGE_SIZE)],
+            &[(Gpr::RCX, MISSING_LAPS), (Gpr::RBX, MIXED_LAPS), (Gpr::RSI, PAGE_SIZE)],
         )?;
         self.expect(Exit::PortWrite(PORT), "a loop")
     }

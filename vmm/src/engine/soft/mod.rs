@@ -393,7 +393,8 @@ impl Soft {
             (Request::Rdpmc { .. }, _) => self.timing.note(number, Incident::Rdpmc { user }),
             (Request::Tsc, _) => self.timing.note(number, Incident::Rdtsc { user }),
             (Request::WriteMsr { msr, .. }, _) if msr == Msr::IA32_PRED_CMD.0 => {
-                self.timing.forget_branches(number)
+                self.timing.forget_branches(number);
+                self.timing.note(number, Incident::Barrier);
             }
             (Request::WriteMsr { msr, value }, Some(pmu)) => {
                 self.timing.note(number, Incident::Programming { counts: pmu.wants_timing() });

@@ -2,6 +2,7 @@
 //! VMX-preemption timer.
 
 use softcpu::{Crossing, Exit, Platform, Side};
+use timing::Incident;
 use x86::{Msr, Vector};
 
 use super::report::View;
@@ -61,6 +62,7 @@ impl Soft {
     pub(super) fn cross(&mut self, parts: &mut Parts) -> Exit {
         let processor = &mut parts.processors[self.current];
         let (now, tsc) = (self.now, processor.tsc(self.now));
+        let counted = processor.pmu.wants_timing();
         while self.cpu.must_cross() {
             self.cpu.set_tsc(tsc);
             let apic = parts.board.apic(self.current);
@@ -76,6 +78,10 @@ impl Soft {
                 processor.pmu.write_held_records(&mut View { cpu: &mut self.cpu, tsc });
                 processor.pass_on(parts.board.apic(self.current));
             }
+        }
+        // To the timing model, a counter of one side starts and stops here.
+        if processor.pmu.wants_timing() != counted {
+            self.timing.note(self.current, Incident::Programming { counts: !counted });
         }
         Exit::Yield
     }

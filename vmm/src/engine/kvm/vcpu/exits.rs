@@ -4,6 +4,7 @@ use kvm_ioctls::SyncReg;
 use x86::{Cr0, Msr, Rflags};
 
 use super::{End, Vcpu};
+use crate::engine::counters::Quantity;
 use crate::engine::kvm::error::{During, Error};
 use crate::engine::kvm::fd::{Exit, little_endian};
 use crate::engine::kvm::shared::Devices;
@@ -97,7 +98,12 @@ impl Vcpu {
             }
             _ => unreachable!("{exit:?} is not for a device"),
         };
-        self.add_back(processor);
+        let access = match exit {
+            Exit::MmioRead { .. } => Some(Quantity::Loads),
+            Exit::MmioWrite { .. } => Some(Quantity::Stores),
+            _ => None,
+        };
+        self.add_back(processor, access);
         kind
     }
 
@@ -173,7 +179,7 @@ impl Vcpu {
     fn reply_to_msr(&mut self, value: Option<u64>, processor: &mut Processor) {
         self.fd.reply_to_msr(value);
         match value {
-            Some(_) => self.add_back(processor),
+            Some(_) => self.add_back(processor, None),
             None => self.interruptible = false,
         }
     }
@@ -189,7 +195,7 @@ impl Vcpu {
         let nmi = self.fd.kvm.get_vcpu_events().during("KVM_GET_VCPU_EVENTS")?.nmi;
         self.nmi_blocked = nmi.masked != 0;
         self.halted = self.nmi_blocked || nmi.pending == 0;
-        self.add_back(processor);
+        self.add_back(processor, None);
         // A clock may have overflowed a counter just before its ticks stopped.
         self.signalled(processor);
         Ok(())
@@ -217,7 +223,7 @@ impl Vcpu {
             Some(rdpmc) if let Some(value) = processor.rdpmc(rdpmc.counter) => {
                 rdpmc.unwind(&mut self.fd);
                 rdpmc.finish(&mut self.fd, value);
-                self.add_back_in(rdpmc.user, processor);
+                self.add_back_in(rdpmc.user, processor, None);
                 self.interruptible = Rflags(self.fd.registers().regs.rflags).has(Rflags::IF);
             }
             _ => {
@@ -231,13 +237,13 @@ impl Vcpu {
     }
 
     /// Counts the instruction that caused this exit.
-    fn add_back(&mut self, processor: &mut Processor) {
+    fn add_back(&mut self, processor: &mut Processor, access: Option<Quantity>) {
         let user = self.fd.registers().sregs.ss.dpl != 0;
-        self.add_back_in(user, processor);
+        self.add_back_in(user, processor, access);
     }
 
-    fn add_back_in(&mut self, user: bool, processor: &mut Processor) {
-        if self.counters.add_back(&mut processor.pmu, user) {
+    fn add_back_in(&mut self, user: bool, processor: &mut Processor, access: Option<Quantity>) {
+        if self.counters.add_back(&mut processor.pmu, user, access) {
             processor.pass_on(self.shared.devices().board.apic(self.number));
         }
     }
