@@ -242,6 +242,11 @@ pub fn host_perf() -> Result<Command> {
 /// An initramfs that any virtual machine can boot. It holds /bin/busybox, and an init that runs the
 /// shell `script` with /proc and /dev mounted and then reboots.
 pub fn initramfs(script: &str) -> Result<PathBuf> {
+    initramfs_with(script, &[])
+}
+
+/// The same, with more static programs in /bin.
+pub fn initramfs_with(script: &str, programs: &[&Program]) -> Result<PathBuf> {
     let init = format!(
         "#!/bin/busybox sh
          /bin/busybox mount -t proc proc /proc
@@ -249,14 +254,15 @@ pub fn initramfs(script: &str) -> Result<PathBuf> {
          {script}
          /bin/busybox reboot -f"
     );
-    let entry = |name, kind: u32, contents: Vec<u8>| {
+    let entry = |name: &str, kind: u32, contents: Vec<u8>| {
         (cpio::NewcBuilder::new(name).mode(kind | 0o755), Cursor::new(contents))
     };
     let folders = ["bin", "dev", "proc"].map(|name| entry(name, libc::S_IFDIR, Vec::new()));
-    let files = [
-        entry("bin/busybox", libc::S_IFREG, fs::read(Program::busybox()?.0)?),
-        entry("init", libc::S_IFREG, init.into()),
-    ];
+    let mut files = vec![entry("init", libc::S_IFREG, init.into())];
+    for Program(path) in programs.iter().copied().chain([&Program::busybox()?]) {
+        let name = format!("bin/{}", path.file_name().unwrap_or_default().display());
+        files.push(entry(&name, libc::S_IFREG, fs::read(path)?));
+    }
     new_file("initramfs", cpio::write_cpio(folders.into_iter().chain(files), Vec::new())?)
 }
 

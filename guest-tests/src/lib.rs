@@ -5,6 +5,7 @@
 
 mod bare;
 pub mod files;
+mod hypervisor;
 mod linux;
 pub mod oracle;
 mod process;
@@ -12,6 +13,7 @@ mod suite;
 mod vmm;
 
 pub use files::{Kernel, Program};
+pub use hypervisor::Hypervisor;
 pub use linux::{Check, Guest, Setup};
 pub use process::{Output, run, run_for};
 pub use suite::Suite;

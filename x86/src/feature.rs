@@ -146,6 +146,7 @@ features! {
         NP = 0,
         NRIPS = 3,
         FLUSH_BY_ASID = 6,
+        DECODE_ASSISTS = 7,
     }
     AMD_FEATURES_2, 0, EAX {
         SRSO_NO = 29,

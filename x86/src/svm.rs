@@ -21,6 +21,8 @@ pub mod vmcb {
     pub const EVENTINJ: usize = 0xA8;
     pub const N_CR3: usize = 0xB0;
     pub const NRIP: usize = 0xC8;
+    /// A byte that says how many of the next 15 are valid.
+    pub const INSTRUCTION_BYTES: usize = 0xD0;
 
     /// The six segment registers in the order of their numbers, 16 bytes each.
     pub const SEGMENTS: usize = 0x400;

@@ -8,6 +8,7 @@ mod gate;
 mod kvm;
 mod measure;
 mod memory;
+mod nested;
 mod real;
 mod speed;
 mod turns;
@@ -54,6 +55,11 @@ const SECTIONS: &[Section] = &[
     ("cachegrind", "Counting user instructions, beside Cachegrind", speed::beside_cachegrind),
     ("scale", "Ten times the work", speed::ten_times_the_work),
     ("kvm", "Exits and moves on KVM, beside KVM alone", kvm::costs),
+    (
+        "nested",
+        "The KVM engine on a host with a PMU, beside KVM's own PMU",
+        nested::beside_kvms_own_pmu,
+    ),
     ("memory", "Resident memory beyond the guest's RAM", memory::beyond_guest_ram),
 ];
 

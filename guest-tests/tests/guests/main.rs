@@ -9,6 +9,7 @@ mod disks;
 mod engines;
 mod gdb;
 mod host;
+mod hypervisor;
 mod isa;
 mod machine;
 mod misbehaving;
@@ -35,6 +36,7 @@ fn main() -> std::process::ExitCode {
         engines::register(suite);
         gdb::register(suite);
         host::register(suite);
+        hypervisor::register(suite);
         isa::register(suite);
         machine::register(suite);
         misbehaving::register(suite);

@@ -158,7 +158,7 @@ impl Core {
     }
 
     fn finish_exit(&mut self, mut exit: VmExit, platform: &mut dyn Platform) -> Checked {
-        let Some(guest) = self.arch.sys.nested.guest.take() else { return Ok(()) };
+        let Some(guest) = self.arch.sys.nested.guest else { return Ok(()) };
         // A PEBS record can cause an exit before the event to inject has had its turn.
         exit.during = exit.during.or(guest.injection.map(Event::injected));
         match &guest.controls {

@@ -8,6 +8,7 @@ mod damage;
 mod debugger;
 mod forms;
 mod machine;
+mod nested;
 mod observer;
 mod program;
 mod regions;
@@ -19,7 +20,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use fastrand::Rng;
-use softcpu::{Exit, Translation};
+use softcpu::{Crossing, Exit, Translation};
 use x86::Sreg;
 
 use crate::debugger::Debugger;
@@ -132,6 +133,31 @@ fn a_run_that_is_taken_back_leaves_no_mark() {
         for way in [Translation::Off, Translation::Eager] {
             plain.assert_same(&play(way, Debugger::rewinding(seed)), "rewound");
         }
+    }
+}
+
+#[test]
+fn random_control_blocks_and_nested_tables_stay_within_ram() {
+    const ROUNDS: usize = 100;
+    for is_vmx in [false, true] {
+        let (mut reasons, mut checks, mut translated) = (HashSet::new(), HashSet::new(), 0);
+        for seed in seeds().take(seeds().count().div_ceil(3)) {
+            println!("seed {seed}");
+            let mut rng = Rng::with_seed(seed);
+            let rounds = [(); ROUNDS].map(|()| nested::Round::random(&mut rng));
+            let (crossings, instructions) = nested::agreed(is_vmx, &rounds);
+            translated += instructions;
+            for crossing in crossings {
+                match crossing {
+                    Crossing::Exit { reason, .. } => _ = reasons.insert(reason),
+                    Crossing::Failure(check) => _ = checks.insert(check),
+                    Crossing::Entry { .. } => {}
+                }
+            }
+        }
+        println!("{} reasons, {} checks, {translated} translated", reasons.len(), checks.len());
+        let is_varied = reasons.len() >= 25 && checks.len() >= 15 && translated > 100_000;
+        assert!(is_varied || seeds().count() < 300, "{reasons:?} {checks:?}");
     }
 }
 

@@ -44,7 +44,9 @@ impl InstructionSet {
     pub fn nested(self, model: Model) -> Option<Self> {
         let added: &[_] = match model {
             Model::Core2 | Model::Nehalem => return None,
-            _ if model.vendor() == vpmu::Vendor::Amd => &[SVM, NP, NRIPS, FLUSH_BY_ASID],
+            _ if model.vendor() == vpmu::Vendor::Amd => {
+                &[SVM, NP, NRIPS, FLUSH_BY_ASID, DECODE_ASSISTS]
+            }
             _ => &[VMX],
         };
         Some(Self { features: self.features.with(added), ..self })

@@ -6,7 +6,7 @@ use guest_tests::{Check, Engine, Guest, Kernel, Program, Result, Setup, Suite, V
 use guest_tests::{checks, files, host_backs_instructions, run, skip_for_hardware, statistic};
 
 /// The tests in `src/bin/host_counters.rs` that disturb nothing else on their host.
-const ANYWHERE: [&str; 4] = [
+pub const ANYWHERE: [&str; 4] = [
     "trusts_only_what_counts_the_known_loop",
     "counters_with_one_select_stay_distinct",
     "an_overflow_signals",
@@ -44,7 +44,7 @@ fn program() -> Result<Program> {
     files::once("host_counters", || files::stage(built)).map(Program)
 }
 
-fn in_guest(guest: &mut Guest, name: &str) -> Result<String> {
+pub fn in_guest(guest: &mut Guest, name: &str) -> Result<String> {
     let program = program()?;
     guest.bring(&program.0);
     Ok(guest.run(format!("{program} {name}"))?.stderr())

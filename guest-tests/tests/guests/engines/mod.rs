@@ -4,6 +4,7 @@ mod choice;
 mod host_counters;
 mod hosts;
 mod nested;
+mod on_counters;
 
 use std::process::Stdio;
 use std::time::{Duration, Instant};
@@ -32,6 +33,7 @@ pub fn register(suite: &mut Suite) {
     host_counters::register(suite);
     hosts::register(suite);
     nested::register(suite);
+    on_counters::register(suite);
 }
 
 fn on_kvm(tests: &str) -> Result<Output> {

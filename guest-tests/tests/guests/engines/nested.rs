@@ -34,8 +34,8 @@ const RECORD_CHECKS: [&str; 4] = [
     "samples_are_of_each_periods_last_instruction",
 ];
 
-/// The software CPU is very slow inside QEMU, so only some checks run there.
-fn pick(mut checks: Vec<Check>, names: &[&str]) -> Vec<Check> {
+/// For where all would be slow, as the software CPU is inside QEMU.
+pub fn pick(mut checks: Vec<Check>, names: &[&str]) -> Vec<Check> {
     checks.retain(|check| names.contains(&check.name()));
     assert_eq!(checks.len(), names.len(), "one of {names:?} has gone");
     checks

@@ -27,16 +27,16 @@ fn linux_with(program: &Program) -> Result<Vmm> {
 }
 
 /// A file for `--pmu-trace`.
-struct TraceFile(PathBuf);
+pub struct TraceFile(PathBuf);
 
 impl TraceFile {
-    fn of(vmm: Vmm) -> Result<(Vmm, Self)> {
+    pub fn of(vmm: Vmm) -> Result<(Vmm, Self)> {
         let path = files::new_folder()?.join("trace.json");
         Ok((vmm.file("--pmu-trace", &path), Self(path)))
     }
 
     /// The events of a trace that must be complete, and have one to a line.
-    fn events(&self) -> Result<Vec<Value>> {
+    pub fn events(&self) -> Result<Vec<Value>> {
         let text = fs::read_to_string(&self.0)?;
         let events: Vec<Value> = serde_json::from_str(&text)?;
         assert_eq!(text.lines().count(), events.len() + 2);
@@ -47,6 +47,6 @@ impl TraceFile {
 }
 
 /// The `args` of the events with this name.
-fn named<'a>(events: &'a [Value], name: &str) -> Vec<&'a Value> {
+pub fn named<'a>(events: &'a [Value], name: &str) -> Vec<&'a Value> {
     events.iter().filter(|event| event["name"] == name).map(|event| &event["args"]).collect()
 }

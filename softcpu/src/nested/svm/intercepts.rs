@@ -1,4 +1,4 @@
-//! Which causes SVM intercepts, and what it says of each (APM 2, 15.8 to 15.14).
+//! Which causes SVM intercepts, and what it says of each (APM 2, 15.8 to 15.14, and 15.33).
 
 use iced_x86::Mnemonic;
 use x86::Gpr::RCX;
@@ -116,6 +116,12 @@ pub(super) fn information(exit: &VmExit, next_rip: u64, rflags: Rflags) -> [u64;
     let bit = |condition: bool, number: u32| u64::from(condition) << number;
     match exit.cause {
         Cause::Instruction(Mnemonic::Wrmsr) => [1, 0],
+        Cause::Instruction(Mnemonic::Int) => [exit.op.map_or(0, |op| op.imm & 0xFF), 0],
+        Cause::ReadCr { gpr, .. } | Cause::WriteCr { gpr, .. } => {
+            [bit(true, 63) | u64::from(gpr), 0]
+        }
+        Cause::MoveDr { gpr, .. } => [gpr.into(), 0],
+        Cause::Invlpg(address) => [address.0, 0],
         Cause::Io(Io { port, size, is_in, is_string, repeats }) => {
             let (address_size, segment) = exit.op.filter(|_| is_string).map_or((0, 0), |op| {
                 (u64::from(op.address_size / 2), if is_in { 0 } else { op.segment as u64 })

@@ -8,7 +8,7 @@ use x86::Gpr::RCX;
 use x86::nested::{Controls, Guest, Injection, Interruption, NestedPaging, SvmControls};
 use x86::svm::vmcb::*;
 use x86::svm::{ExitCode, VirtualInterrupts};
-use x86::{Dr6, Dr7, Msr, Physical, Rflags, Shadow, Vector};
+use x86::{Dr6, Dr7, MAX_INSTRUCTION_LENGTH, Msr, Physical, Rflags, Shadow, Vector};
 
 pub(crate) use self::vmcb::Vmcb;
 use super::{Cause, Checked, Crossing, Platform, VmExit};
@@ -96,7 +96,10 @@ impl Core {
             Interruption::new(kind, described.vector(), described.error_code())
         });
 
-        let (sys, mut vmcb) = (&self.arch.sys, Vmcb::read(&self.ram, guest.block));
+        let mut vmcb = Vmcb::read(&self.ram, guest.block);
+        self.note_faulting_instruction(&mut vmcb, exit);
+        self.arch.sys.nested.guest = None;
+        let sys = &self.arch.sys;
         vmcb.save(&self.arch);
         vmcb.save_guests_own(sys);
         if guest.paging.is_some() {
@@ -132,6 +135,18 @@ impl Core {
         });
         self.come_back_from_vmrun();
         Ok(())
+    }
+
+    /// After a page fault of either kind in an instruction, its bytes as far as its page has them.
+    fn note_faulting_instruction(&mut self, vmcb: &mut Vmcb, exit: &VmExit) {
+        let is_page_fault =
+            matches!(exit.cause, Cause::NestedFault(_)) || exit.cause.vector() == Some(Vector::PF);
+        let ip = self.arch.linear_ip();
+        let place = exit.op.filter(|_| is_page_fault).and_then(|_| self.look_up(ip));
+        let length = place.map_or(0, |_| MAX_INSTRUCTION_LENGTH.min(ip.left_in_page()));
+        let bytes = &mut [0; MAX_INSTRUCTION_LENGTH][..length];
+        self.ram.read(place.unwrap_or_default(), bytes);
+        vmcb.set_instruction(bytes);
     }
 
     /// To a single-stepping host, all that the guest has done is one instruction.

@@ -37,6 +37,11 @@ impl Vmcb {
         self.bytes[offset..][..8].copy_from_slice(&value.to_le_bytes());
     }
 
+    pub(super) fn set_instruction(&mut self, bytes: &[u8]) {
+        self.bytes[INSTRUCTION_BYTES] = bytes.len() as u8;
+        self.bytes[INSTRUCTION_BYTES + 1..][..bytes.len()].copy_from_slice(bytes);
+    }
+
     /// The base is made canonical, as it is in a register (APM 2, 15.5.1).
     fn segment_at(&self, offset: usize) -> Segment {
         let head = self.get(offset);

@@ -30,6 +30,7 @@ impl Core {
         exit: &VmExit,
         platform: &mut dyn Platform,
     ) -> Checked {
+        self.arch.sys.nested.guest = None;
         let mut vmcs = Vmcs::read(&self.ram, guest.block);
         let acknowledges = vmcs.exit_controls().has(ExitControls::ACKNOWLEDGE_INTERRUPT);
         let event = match exit.cause {
