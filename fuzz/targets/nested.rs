@@ -19,7 +19,7 @@ use arbitrary::Arbitrary;
 use fuzz::Number;
 use libfuzzer_sys::fuzz_target;
 use random_code::nested::{self, Round};
-use random_code::{debugger, observer};
+use random_code::{debugger, observer, program};
 
 #[derive(Arbitrary, Debug)]
 struct Input {

@@ -11,6 +11,8 @@ use vpmu::{Config, Model};
 use x86::{Linear, Physical};
 
 const IP: u64 = 0x1000;
+/// Its physical address.
+const CODE: u64 = 1 << 30;
 const LENGTH: u8 = 2;
 
 #[derive(Clone, Copy)]
@@ -85,7 +87,7 @@ impl Rig {
                 last: true,
             });
             let shapes = &[shape];
-            let code = Code::single(Straight { linear: IP, physical: 1 << 30, shapes });
+            let code = Code::single(Straight { linear: IP, physical: CODE, shapes });
             let accesses = access.as_slice();
             count += 1;
             let stretch =
@@ -193,4 +195,14 @@ fn a_run_ends_with_the_instruction_that_spends_its_budget() {
         rig.cycles_each(0, often(plain(Class::Integer)));
         assert_eq!(rig.run(0, &budget, miss_at_the_hundredth()).1, 100);
     }
+}
+
+#[test]
+fn code_that_flushes_itself_misses_the_last_level_each_time() {
+    let misses = |flushed: u64| {
+        let steps = std::iter::repeat_n(access(AccessKind::Flush, flushed), 100);
+        let (report, _) = Rig::new(Departures::default()).run(0, &Budget::NONE, steps);
+        report.tallies[1].sum(Signals::of(&[Signal::FetchRam]))
+    };
+    assert_eq!([misses(0), misses(CODE)], [1, 100]);
 }

@@ -11,6 +11,10 @@ use crate::measure::{Bench, Target, optional, report};
 
 /// Of `loop.S`: a second's work at 3 GHz.
 const LAPS: u64 = 500_000_000;
+/// perf's default set, but for the stalled cycles that it adds on AMD, which move the machine.
+const EVENTS: &str = "cycles,instructions,branches,branch-misses";
+/// Seconds for Linux to finish what it started at boot.
+const SETTLING: u32 = 3;
 /// These two are in `pmis.c`.
 const MARK_PORT: u64 = 0x99;
 const PERIOD: u64 = 1_000_003;
@@ -89,17 +93,18 @@ pub fn beside_kvms_own_pmu(bench: &Bench) -> Result {
         (Program::build("loop.S", &format!("-DN={LAPS}"))?, Program::build("pmis.c", "")?);
     let (perf, busybox, kernel) = (Program::perf()?, Program::busybox()?, Kernel::V6_12.path()?);
     for host in Hypervisor::BOTH {
-        let model = host.model;
-        let script = format!(
-            "{pmis} mark; {looping}; {pmis} mark; {perf} stat -o /dev/null {looping}; {pmis} mark; {pmis}"
-        );
+        // Under the timing model, a counted run would be shorter, and so have fewer ticks.
+        let (model, host) = (host.model, Hypervisor { options: "--timing fixed", ..host });
+        let work = format!("{pmis} mark; {looping}; {pmis} mark");
+        let stat = format!("{perf} stat -o /dev/null -e {EVENTS} {busybox} sh -c '{work}'");
+        let script = format!("{busybox} sleep {SETTLING}; {work}; {stat}; {pmis}");
         let vmm = Vmm::new(Engine::Kvm).file("--kernel", &kernel).args(["--cpu", model]);
         let vmm = [&looping, &pmis, &perf].iter().fold(vmm, |vmm, it| vmm.file("--with", &it.0));
         let vmm = vmm.env("LD_LIBRARY_PATH", files::tool_libraries()?);
         let vmm = vmm.file("--", &busybox.0).args(["sh", "-c", &script]);
         let ours = Timeline::of(host, |machine| host.launch_on(machine, &vmm))?;
         let overhead = |label: &str, plain: f64| {
-            let percent = 100.0 * (ours.span(1) / plain - 1.0);
+            let percent = 100.0 * (ours.span(2) / plain - 1.0);
             report(
                 &format!("{model}: perf stat, beyond {label}"),
                 percent,
@@ -108,10 +113,12 @@ pub fn beside_kvms_own_pmu(bench: &Bench) -> Result {
             );
         };
         overhead("a plain run on vmm's KVM engine", ours.span(0));
+        report(&format!("{model}: perf's start"), ours.span(1) / 1e6, "million", Target::None);
         ours.report_pmi(&format!("{model}: vmm's PMU"));
 
         let Some(qemu) = optional(bench.peer("qemu-system-x86_64"))? else { continue };
-        let initrd = files::initramfs_with("pmis mark; loop; pmis mark; pmis", &[&looping, &pmis])?;
+        let script = format!("busybox sleep {SETTLING}; pmis mark; loop; pmis mark; pmis");
+        let initrd = files::initramfs_with(&script, &[&looping, &pmis])?;
         let options =
             "-accel kvm -cpu host -m 512 -nodefaults -display none -serial stdio -no-reboot";
         let mut command = vec![qemu.get_program().into()];

@@ -74,6 +74,15 @@ fn a_bad_value_is_told_what_is_allowed() {
 }
 
 #[test]
+fn nested_names_what_it_cannot_go_with() {
+    let desk = Desk::with_kernel(&multiboot(EXIT));
+    desk.refuses("--kernel k --nested --engine kvm", "--nested needs the software CPU");
+    desk.refuses("--kernel k --nested --cpu nehalem", "haswell or later");
+    assert_refused(&desk.vmm("stat --nested -- true").output().unwrap(), "run perf stat");
+    assert_exits(&desk.run("--kernel k --nested --isa v2 --cpu zen2"), STATUS);
+}
+
+#[test]
 fn help_version_and_completions_go_to_standard_output() {
     for (arguments, text) in [
         ("--help", "Examples:"),

@@ -170,3 +170,19 @@ fn amds_stack_has_its_own_switch_and_filter_and_goes_by_age() {
     let jump = [0x7FFF_FFFF_8100_0000, 0x9FFF_FFFF_8100_0000];
     assert_eq!(stack(&rig), [mispredicted | 0x1000, valid | 0x2000, jump[0], jump[1], 0, 0]);
 }
+
+/// APM 2, 13.1.1.9: an interrupt moves the last branch to the second pair of registers.
+#[test]
+fn amd_keeps_the_last_branch_and_the_one_before_an_interrupt() {
+    for model in [Model::Zen2, Model::Zen4] {
+        let last = |rig: &Rig| [0x1DB, 0x1DC, 0x1DD, 0x1DE].map(|msr| rig.read(msr));
+        let mut rig = recording(model);
+        rig.run([branch(Jump, 1, 2), branch(Call, 3, 4), not_taken(5)]);
+        assert_eq!(last(&rig), [3, 4, 0, 0]);
+        rig.run([branch(Interrupt, 6, KERNEL)]);
+        rig.write(DEBUGCTL, 0);
+        rig.run([branch(Jump, KERNEL, KERNEL)]);
+        assert_eq!(last(&rig), [6, KERNEL, 3, 4]);
+        assert!(rig.pmu.write_msr(0x1DB, 0).is_err());
+    }
+}

@@ -1,18 +1,22 @@
 //! The commands of docs/experiments.md must print what that page says, which it works out from
 //! the programs' text.
 
+use std::num::NonZeroU64;
 use std::os::unix::fs::symlink;
 use std::{env, fs};
 
 use guest_tests::{Kernel, Program, Result, Suite, files, run};
 
 const PAGE: &str = include_str!("../../../../docs/experiments.md");
+/// Stands for output that depends on the build.
+const SOME_COUNTS: &str = "…";
 
 pub fn register(suite: &mut Suite) {
     let mut sections = PAGE.split("\n## ");
     let set_up = sections.next().expect("a page has a beginning");
     for section in sections {
         let title = section.lines().next().unwrap_or_default().to_lowercase().replace(' ', "_");
+        let title = title.replace('\'', "");
         suite.test(format!("research/experiments/{title}"), move || experiment(set_up, section));
     }
 }
@@ -30,9 +34,15 @@ fn commands(text: &str) -> Vec<(String, String)> {
 
 fn experiment(set_up: &str, section: &str) -> Result {
     let folder = files::new_folder()?;
-    symlink(Kernel::V6_12.path()?, folder.join("vmlinuz"))?;
+    fs::copy(Kernel::V6_12.path()?, folder.join("vmlinuz"))?;
+    let (modules, beside) = (Kernel::V6_12.modules()?, folder.join("lib/modules"));
+    fs::create_dir_all(&beside)?;
+    symlink(&modules, beside.join(modules.file_name().unwrap_or_default()))?;
     symlink(files::in_repository("guest-tests"), folder.join("guest-tests"))?;
     let tools = [files::vmm()?, Program::perf()?.0, Program::installed("jq")?.0];
+    for tool in ["cpio", "qemu-system-x86_64"].into_iter().filter(|it| section.contains(it)) {
+        Program::installed(tool)?;
+    }
     fs::create_dir(folder.join("bin"))?;
     for (tool, name) in tools.iter().zip(["vmm", "perf", "jq"]) {
         symlink(tool, folder.join("bin").join(name))?;
@@ -46,7 +56,12 @@ fn experiment(set_up: &str, section: &str) -> Result {
         shell.args(["-c", &format!("exec 2>&1; {command}")]).current_dir(&folder);
         shell.env("PATH", &path).env("LD_LIBRARY_PATH", files::tool_libraries()?);
         let printed = run(&mut shell)?.success()?.stdout();
-        assert_eq!(words(&printed), words(&expected), "{command}");
+        if expected.trim() == SOME_COUNTS {
+            let mut counts = printed.trim().split('\n').map(str::parse::<NonZeroU64>);
+            assert!(counts.all(|count| count.is_ok()), "{command}: {printed}");
+        } else {
+            assert_eq!(words(&printed), words(&expected), "{command}");
+        }
     }
     Ok(())
 }
