@@ -52,6 +52,11 @@ impl Arch {
     pub fn system_replaced(&mut self) {
         // With 64-bit addresses and no paging, a physical address would not fit a block's key.
         self.sys.efer &= !Efer::LMA.when(!self.sys.cr0.has(Cr0::PG));
+        self.rflags &= !Rflags::VM.when(self.long_mode() || !self.sys.cr0.has(Cr0::PE));
+        if self.is_virtual_8086() {
+            let attributes = Segment::in_virtual_8086(0).attributes;
+            self.sys.segments.iter_mut().for_each(|segment| segment.attributes = attributes);
+        }
         self.mode_changed();
     }
 
@@ -138,8 +143,9 @@ impl Arch {
         require(!self.sys.cr0.has(Cr0::TS), Fault::DeviceNotAvailable)
     }
 
+    /// Neither real nor virtual-8086 mode.
     pub fn protected_mode(&self) -> bool {
-        self.sys.cr0.has(Cr0::PE)
+        self.sys.cr0.has(Cr0::PE) && !self.is_virtual_8086()
     }
 
     /// 64-bit or compatibility mode.

@@ -181,8 +181,18 @@ impl Cpu {
     /// What has retired since the last call.
     pub fn take_retired(&mut self) -> Retired {
         self.core.records.tsc_base = self.core.records.tsc();
-        self.reported += instructions(&self.core.records.retired);
+        let instructions = instructions(&self.core.records.retired);
+        self.reported += instructions;
+        self.core.run.fruitless_deliveries *= u32::from(instructions == 0);
         std::mem::take(&mut self.core.records.retired)
+    }
+
+    /// Whether the processor has gone from fault to fault for long, and retired nothing. That takes
+    /// no cycles, so the embedder must let time pass. Call it after [`Self::take_retired`].
+    #[inline]
+    pub fn take_fault_storm(&mut self) -> bool {
+        let deliveries = &mut self.core.run.fruitless_deliveries;
+        *deliveries >= crate::run::MAX_DELIVERIES && std::mem::take(deliveries) != 0
     }
 
     /// Whether the kernel has written CR3 or run WRFSBASE since the last call, as it does to switch

@@ -38,8 +38,9 @@ impl Cpu {
             core.arch.mode_changed();
             return Err(InvalidState);
         }
+        let mode = core.arch.rflags & Rflags::VM;
         core.arch.set_registers(state);
-        core.arch.rflags &= !Rflags::VM;
+        core.arch.rflags = core.arch.rflags & !Rflags::VM | mode;
         Ok(())
     }
 

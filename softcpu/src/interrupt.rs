@@ -2,10 +2,10 @@
 
 use x86::Gpr::RSP;
 use x86::nested::{Injection, Interruption};
-use x86::selector::without_rpl;
+use x86::selector::{TI, without_rpl};
 use x86::{
-    Attributes, Dr6, Dr7, Gate, Kind, Linear, Rflags, Segment, SelectorError, Shadow, Sreg, Vector,
-    tss,
+    Attributes, Cr0, DescriptorTable, Dr6, Dr7, Gate, Kind, Linear, Rflags, Segment, SelectorError,
+    Shadow, Sreg, Vector, tss,
 };
 
 use crate::arch::RIP;
@@ -16,6 +16,7 @@ use crate::fault::{Fault, Result, require};
 use crate::nested::{Cause, TaskSource};
 use crate::privilege::Privilege;
 use crate::retired::{Branch, BranchKind};
+use crate::virtual_8086::DATA_SEGMENTS;
 use crate::word::mask;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -150,7 +151,7 @@ impl Fault {
 /// The words that delivery pushes, in the order of their pushing.
 #[derive(Default)]
 struct Frame {
-    words: [u64; 6],
+    words: [u64; 10],
     length: usize,
 }
 
@@ -193,6 +194,7 @@ impl Core {
     pub fn deliver(&mut self, mut event: Event) -> Option<Exit> {
         let (from, from_user) = (self.arch.linear_ip().0, self.arch.privilege().is_user());
         self.run.deliveries = self.run.deliveries.saturating_add(1);
+        self.run.fruitless_deliveries = self.run.fruitless_deliveries.saturating_add(1);
         self.records.delivered = true;
         self.run.debugger.note_step();
         self.arch.sys.halted = false;
@@ -243,9 +245,13 @@ impl Core {
     /// One attempt at delivery. The handler will return to RIP.
     pub fn vector_to(&mut self, event: Event) -> Result {
         (self.flight.delivering, self.flight.unblocked_nmis) = (Some(event), false);
-        match self.arch.protected_mode() {
-            true => self.vector_in_protected_mode(event)?,
-            false => self.vector_in_real_mode(event)?,
+        if !self.arch.sys.cr0.has(Cr0::PE) {
+            self.vector_in_real_mode(event, self.arch.sys.idtr)?;
+            self.arch.rflags &= !Rflags::AC;
+        } else if event.origin == Origin::Int && self.redirects(event.vector)? {
+            self.vector_in_real_mode(event, DescriptorTable { base: 0, limit: u16::MAX })?;
+        } else {
+            self.vector_in_protected_mode(event)?;
         }
         self.flight.delivering = None;
         Ok(())
@@ -259,6 +265,8 @@ impl Core {
         require(target.dpl() <= self.arch.cpl() && fits_mode, bad_selector(selector))?;
         let cpl = if target.is_conforming() { self.arch.cpl() } else { target.dpl() };
         let code = self.code_segment(target, cpl)?;
+        let saved: &[_] = if self.arch.is_virtual_8086() { &DATA_SEGMENTS } else { &[] };
+        require(saved.is_empty() || cpl == 0, bad_selector(selector))?;
         let word_size = match gate_kind {
             _ if self.arch.long_mode() => 8,
             Kind::INTERRUPT_GATE | Kind::TRAP_GATE => 4,
@@ -269,6 +277,9 @@ impl Core {
 
         let (stack, pointer) = self.handler_stack(cpl, gate.ist())?;
         let mut frame = Frame::default();
+        for &register in saved.iter().rev() {
+            frame.push(self.arch.sys.segments[register].selector.into());
+        }
         if self.arch.long_mode() || cpl < self.arch.cpl() {
             frame.push(self.arch.sys.segments[Sreg::SS].selector.into());
             frame.push(self.arch.regs[RSP]);
@@ -281,6 +292,7 @@ impl Core {
         }
         let pointer = self.write_frame(&frame, word_size, &stack, pointer)?;
 
+        saved.iter().for_each(|&register| self.arch.sys.segments[register] = Segment::null(0, 0));
         self.arch.sys.segments[Sreg::SS] = stack;
         self.enter_code(code, offset);
         self.set_stack_pointer(pointer);
@@ -323,8 +335,22 @@ impl Core {
         Ok(gate)
     }
 
-    /// Only a hypervisor can, for its guest.
+    /// Checks the new TSS. Only a hypervisor can do the rest, for its guest.
     pub fn switch_task<T>(&mut self, selector: u16, source: TaskSource) -> Result<T> {
+        let code = without_rpl(selector);
+        let (wrong, [narrow, wide]) = match source {
+            TaskSource::Iret => (Fault::InvalidTss(code), [Kind::BUSY_TSS_16, Kind::BUSY_TSS]),
+            _ => (bad_selector(selector), [Kind::TSS_16, Kind::TSS]),
+        };
+        require(selector & TI == 0, wrong)?;
+        let task = match self.descriptor(selector) {
+            Err(Fault::GeneralProtection(_)) => return Err(wrong),
+            task => task?,
+        };
+        require([narrow, wide].contains(&task.kind()), wrong)?;
+        require(task.has(Attributes::P), Fault::SegmentNotPresent(code))?;
+        let least_limit = if task.kind() == wide { 0x67 } else { 0x2B };
+        require(task.limit >= least_limit, Fault::InvalidTss(code))?;
         self.intercept(Cause::TaskSwitch { selector, source }).and(Err(Fault::Unimplemented))
     }
 
@@ -381,20 +407,20 @@ impl Core {
         }
     }
 
-    fn vector_in_real_mode(&mut self, event: Event) -> Result {
+    fn vector_in_real_mode(&mut self, event: Event, table: DescriptorTable) -> Result {
         let offset = 4 * u64::from(event.vector.0);
-        require(offset + 3 <= self.arch.sys.idtr.limit.into(), crate::fault::GP)?;
-        let target =
-            self.read_system::<u32>(self.table_address(self.arch.sys.idtr.base, offset))?;
+        require(offset + 3 <= table.limit.into(), crate::fault::GP)?;
+        let target = self.read_system::<u32>(self.table_address(table.base, offset))?;
         let (code, stack) = (self.arch.sys.segments[Sreg::CS], self.arch.sys.segments[Sreg::SS]);
         let mut frame = Frame::default();
         let back = self.arch.regs[RIP].wrapping_add(event.length);
-        for word in [self.arch.full_rflags().0, code.selector.into(), back] {
+        for word in [self.arch.pushed_flags().0, code.selector.into(), back] {
             frame.push(word);
         }
         let pointer = self.write_frame(&frame, 2, &stack, self.arch.regs[RSP])?;
         self.set_stack_pointer(pointer);
-        self.arch.rflags &= !(Rflags::IF | Rflags::TF | Rflags::AC | Rflags::RF);
+        let enabling = if self.arch.is_iopl_sensitive() { Rflags::VIF } else { Rflags::IF };
+        self.arch.rflags &= !(enabling | Rflags::TF | Rflags::RF);
         self.enter_code(code.in_real_mode((target >> 16) as u16), (target & 0xFFFF).into());
         Ok(())
     }

@@ -36,6 +36,7 @@ mod status;
 mod step;
 mod translate;
 mod traps;
+mod virtual_8086;
 mod word;
 
 pub use arithmetic::{Arithmetic, Operation, Width};

@@ -24,7 +24,7 @@ const MAX_CYCLES: u64 = 1 << 19;
 const MAX_TRACED_CYCLES: u64 = 1 << 14;
 const MAX_LEG_CYCLES: u64 = 1 << 16;
 /// A guest can fault for ever without retiring anything, so a run is also limited by that.
-const MAX_DELIVERIES: u32 = 256;
+pub(crate) const MAX_DELIVERIES: u32 = 256;
 /// A REP string instruction costs one cycle however long it is, so a run also ends with the
 /// instruction that brings its iterations to this number. That one is always stepped.
 pub(crate) const MAX_ITERATIONS: u64 = 1 << 20;
@@ -54,6 +54,8 @@ pub(crate) struct Run {
     began_in_user: bool,
     /// The interrupts and exceptions of this run.
     pub deliveries: u32,
+    /// Those since the last run that retired anything.
+    pub fruitless_deliveries: u32,
     /// The iterations of REP string instructions in this run.
     pub iterations: u64,
     pub debugger: Debugger,
@@ -71,6 +73,7 @@ impl Default for Run {
             deadline: Deadline::default(),
             began_in_user: false,
             deliveries: 0,
+            fruitless_deliveries: 0,
             iterations: 0,
             debugger: Debugger::default(),
         }

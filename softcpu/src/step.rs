@@ -36,6 +36,7 @@ impl Core {
     /// Whether something other than a limit or an access concerns the next instruction alone.
     pub fn must_step_once(&self) -> bool {
         self.arch.rflags.has_any(Rflags::TF | Rflags::RF)
+            || self.arch.has_open_virtual_interrupt()
             || self.arch.sys.shadow != Shadow::None
             || self.arch.sys.pending_debug != Dr6::NONE
             || self.run.debugger.traps.step
@@ -59,7 +60,8 @@ impl Core {
         if breakpoints != Dr6::NONE && resume == Rflags::NONE && !after_ss {
             return Step::Diverted(self.raise_debug(breakpoints));
         }
-        let fetched = require(self.can_fetch(op.length.max(1).into()), GP);
+        let fits = self.can_fetch(op.length.max(1).into());
+        let fetched = require(fits && !self.arch.has_open_virtual_interrupt(), GP);
         // A wait needs no shadow, since nothing is delivered before the reply.
         let shadow = std::mem::take(&mut self.arch.sys.shadow);
         self.flight.follows_ss = after_ss;
@@ -77,8 +79,9 @@ impl Core {
             self.arch.regs[RIP] = rip;
             self.arch.rflags |= resume;
             self.flight.after_ss = after_ss && fault == Fault::Wait;
-            // A delivery ends the shadow, but a VM exit saves it.
-            if !matches!(fault, Fault::Wait | Fault::Unfinished | Fault::LongString) {
+            // A VM exit saves the shadow, unless a delivery has begun.
+            let goes_on = matches!(fault, Fault::Wait | Fault::Unfinished | Fault::LongString);
+            if !goes_on && self.flight.delivering.is_none() {
                 self.arch.sys.shadow = shadow;
             }
             let exit = self.abandon(op, fault);

@@ -44,6 +44,7 @@ macro_rules! features {
 features! {
     FEATURES, 0, EDX {
         FPU = 0 => FPU | FPU287 | FPU387,
+        VME = 1,
         DE = 2,
         PSE = 3,
         TSC = 4 => TSC,

@@ -170,6 +170,11 @@ impl Segment {
         Self { selector, base: (selector as u64) << 4, ..*self }
     }
 
+    /// Any register in virtual-8086 mode: 64 KiB of data that ring 3 may write.
+    pub const fn in_virtual_8086(selector: u16) -> Self {
+        Self { selector, base: (selector as u64) << 4, limit: 0xFFFF, attributes: Attributes(0xF3) }
+    }
+
     #[inline]
     pub const fn has(&self, attributes: Attributes) -> bool {
         self.attributes.has(attributes)

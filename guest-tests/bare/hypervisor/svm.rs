@@ -18,6 +18,10 @@ bare::tests![
     a_nested_fault_retires_nothing,
     rdtsc_has_its_offset_or_exits,
     a_bad_state_is_refused,
+    faults_come_before_intercepts_of_registers,
+    cr8_is_written_to_v_tpr_too,
+    a_faulting_instruction_is_given_across_pages,
+    breakpoints_are_discarded_while_gif_is_clear,
 ];
 
 const SVME: u64 = 1 << 12;
@@ -28,16 +32,23 @@ const HOST_ONLY: u64 = 1 << 41;
 // Offsets in the VMCB.
 const TSC_OFFSET: u64 = 0x50;
 const ASID: u64 = 0x58;
+const V_TPR: u64 = 0x60;
 const EXITCODE: u64 = 0x70;
 const EXITINFO1: u64 = 0x78;
 const EXITINFO2: u64 = 0x80;
 const NP_ENABLE: u64 = 0x90;
+const EVENTINJ: u64 = 0xA8;
 const N_CR3: u64 = 0xB0;
+const INSTRUCTION_BYTES: u64 = 0xD0;
 const CR4: u64 = 0x548;
 const RIP: u64 = 0x578;
 const RAX: u64 = 0x5F8;
 
 // Exit codes.
+const CR0_WRITE: Hex = Hex(0x10);
+const DR4_READ: Hex = Hex(0x24);
+const UD: Hex = Hex(0x46);
+const GP: Hex = Hex(0x4D);
 const NMI: Hex = Hex(0x61);
 const RDTSC: Hex = Hex(0x6E);
 const RDPMC: Hex = Hex(0x6F);
@@ -209,10 +220,64 @@ fn rdtsc_has_its_offset_or_exits() {
 }
 
 fn a_bad_state_is_refused() {
-    for (name, offset, value) in [("ASID 0", ASID, 0), ("long mode without PAE", CR4, 0)] {
+    for (name, offset, value) in [
+        ("ASID 0", ASID, 0),
+        ("long mode without PAE", CR4, 0),
+        ("#BR in 64-bit mode", EVENTINJ, 0x8000_0305),
+        ("a reserved vector", EVENTINJ, 0x8000_030F),
+    ] {
         let guest = countdown();
         guest.set(offset, value);
         expect(name, INVALID, guest.run(INSTRUCTIONS | OS | EN | GUEST_ONLY));
     }
     expect("instructions of the guest", 0, Pmu::detect().read(0));
+}
+
+/// APM 2, table 15-7.
+fn faults_come_before_intercepts_of_registers() {
+    const DE: u64 = 1 << 3;
+    let guest = Guest::new(snippet!("mov rax, dr4")).intercept(DR4_READ).intercept(UD);
+    guest.set(CR4, cpu::cr4() & !DE);
+    expect("reading DR4", DR4_READ, guest.run(0));
+    guest.set(CR4, cpu::cr4() | DE);
+    expect("and with CR4.DE", UD, guest.run(0));
+    let guest = Guest::new(snippet!("mov cr0, rax")).intercept(CR0_WRITE).intercept(GP);
+    expect("writing 0 to CR0", CR0_WRITE, guest.run(0));
+    guest.set(RAX, 1 << 31);
+    expect("and PG without PE", GP, guest.run(0));
+}
+
+fn cr8_is_written_to_v_tpr_too() {
+    let guest = Guest::new(snippet!("mov eax, 9", "mov cr8, rax", "vmmcall"));
+    expect("exit code", VMMCALL, guest.run(0));
+    expect("V_TPR", 9, guest.get(V_TPR));
+    expect("the host's CR8", 9, snippet!("mov rax, cr8", "mov cr8, rcx").finish().rax);
+}
+
+fn a_faulting_instruction_is_given_across_pages() {
+    const MOV_RAX_FROM_RAX: [u8; 3] = [0x48, 0x8B, 0x00];
+    let (tables, pages) = (Tables::new(), memory::allocate(3));
+    let (start, data) = (pages + 0xFFF, pages + 0x2000);
+    write(start, MOV_RAX_FROM_RAX);
+    tables.set(data, 0);
+    let guest = Guest::new(Snippet::new(start, start));
+    for (at, value) in [(NP_ENABLE, 1), (N_CR3, tables.root), (RAX, data)] {
+        guest.set(at, value);
+    }
+    expect("exit code", NPF, guest.run(0));
+    expect("their number, and the bytes", Hex(0x8B_480F), Hex(guest.get(INSTRUCTION_BYTES)));
+}
+
+fn breakpoints_are_discarded_while_gif_is_clear() {
+    write_msr(IA32_EFER, read_msr(IA32_EFER) | SVME);
+    let code = snippet!(
+        "mov dr0, rax",
+        "mov dr7, rcx",
+        "clgi",
+        "inc byte ptr [rax]",
+        "stgi",
+        "mov dr7, rdx"
+    );
+    let watched = code.with(|frame| (frame.rax, frame.rcx) = (memory::allocate(1), 0x1_0001));
+    expect("the ending", bare::Ending::Finished, watched.run().ending());
 }

@@ -19,6 +19,9 @@ bare::tests![
     a_pebs_record_waits_for_its_page,
     the_preemption_timer_wakes_a_halted_guest,
     a_bad_state_is_refused,
+    a_pebs_record_outlasts_a_saved_counter,
+    time_passes_for_a_guest_that_only_faults,
+    the_preemption_timer_ignores_writes_to_the_tsc,
 ];
 
 const VMXE: u64 = 1 << 13;
@@ -240,6 +243,14 @@ fn rdpmc_exits_or_reads_the_counter() {
 }
 
 fn a_pebs_record_waits_for_its_page() {
+    record_into_a_missing_page(|| {});
+}
+
+fn a_pebs_record_outlasts_a_saved_counter() {
+    record_into_a_missing_page(|| write_msr(IA32_PMC0, read_msr(IA32_PMC0)));
+}
+
+fn record_into_a_missing_page(meanwhile: fn()) {
     const BASIC_RECORD: u64 = 32;
     const PERIOD: u64 = 6000;
     let (tables, area, buffer) = (Tables::new(), memory::allocate(1), memory::allocate(1));
@@ -261,6 +272,7 @@ fn a_pebs_record_waits_for_its_page() {
     expect("its address", Hex(buffer), Hex(get(GUEST_PHYSICAL_ADDRESS)));
     expect("laps left", LAPS - PERIOD / 2, guest.rax);
     expect("records so far", 0, records());
+    meanwhile();
     tables.set(buffer, Tables::OPEN);
     expect("exit reason", VMCALL, guest.run());
     expect("records in all", (1 + 2 * LAPS) / PERIOD, records());
@@ -281,6 +293,36 @@ fn the_preemption_timer_wakes_a_halted_guest() {
     expect("exit reason", TIMER, reason);
     expect_within("the timer's ticks", TICKS..=TICKS + TICKS / 100, ticks);
     expect("activity state", 1, get(ACTIVITY_STATE));
+}
+
+/// Its handler of #UD is a UD2, on an interrupt stack.
+fn time_passes_for_a_guest_that_only_faults() {
+    const GUEST_TR_LIMIT: u64 = 0x480E;
+    const GUEST_IDTR_LIMIT: u64 = 0x4812;
+    const GUEST_GDTR_LIMIT: u64 = 0x4810;
+    const GUEST_TR_BASE: u64 = 0x6814;
+    const GUEST_IDTR_BASE: u64 = 0x6818;
+    let (code, [idt, tss]) = (snippet!("ud2"), [(); 2].map(|()| memory::allocate(1)));
+    let gate = code.start & 0xFFFF | u64::from(KERNEL_CODE) << 16 | 0x8E01 << 32;
+    write(idt + 16 * 6, gate | code.start >> 16 << 48);
+    write(tss + 0x24, tss + 0x1000);
+    let mut guest = Guest::new(code);
+    set_bit(PIN_CONTROLS, 6);
+    set(TIMER_VALUE, 100_000);
+    set(GUEST_IDTR_BASE, idt);
+    set(GUEST_TR_BASE, tss);
+    [GUEST_TR_LIMIT, GUEST_IDTR_LIMIT, GUEST_GDTR_LIMIT].into_iter().for_each(|it| set(it, 0xFF));
+    expect("exit reason", TIMER, guest.run());
+}
+
+fn the_preemption_timer_ignores_writes_to_the_tsc() {
+    const IA32_TSC_ADJUST: u32 = 0x3B;
+    let mut guest = Guest::new(countdown());
+    set_bit(PIN_CONTROLS, 6);
+    set(TIMER_VALUE, 100 * LAPS);
+    set_list(ENTRY_LOAD_LIST, IA32_TSC_ADJUST, 1 << 40);
+    set_list(EXIT_LOAD_LIST, IA32_TSC_ADJUST, 0);
+    expect("exit reason", VMCALL, guest.run());
 }
 
 fn a_bad_state_is_refused() {

@@ -1,7 +1,6 @@
 //! Control and debug registers, and the TLB and cache instructions.
 
 use iced_x86::{Instruction, Mnemonic};
-use x86::svm::VirtualInterrupts;
 use x86::{Attributes, Cr0, Cr4, Dr6, Dr7, Efer, Feature, Physical, Sreg};
 
 use super::place::{First, Source, Target};
@@ -57,9 +56,7 @@ fn read_control<T: Word>(core: &mut Core, op: &Op) -> Result {
         2 => core.arch.sys.cr2,
         3 => core.arch.sys.cr3,
         4 => shadowed(core, 4, core.arch.sys.cr4.0),
-        _ if let Some(interrupts) = core.virtual_interrupts() => {
-            (*interrupts & VirtualInterrupts::V_TPR).0
-        }
+        _ if let Some(value) = core.virtual_cr8() => value,
         _ => core.ask_value(Request::ReadCr8)?,
     };
     core.arch.set_gpr::<T>(op.dst, value);
@@ -68,6 +65,15 @@ fn read_control<T: Word>(core: &mut Core, op: &Op) -> Result {
 
 fn write_control<T: Word>(core: &mut Core, op: &Op) -> Result {
     let value = core.arch.gpr::<T>(op.src);
+    let is_legal = match op.dst {
+        0 => is_legal_cr0(Cr0(value)),
+        2 => true,
+        3 => Physical(value).is_addressable(),
+        4 => core.known_cr4().has(Cr4(value) & !core.arch.sys.cr4),
+        _ => value < 16,
+    };
+    // SVM's intercepts come after such checks (APM 2, 15.9), and VMX's exits before them.
+    require(is_legal || core.is_vmx_guest(), GP)?;
     privileged(core, Cause::WriteCr { number: op.dst, gpr: op.src, value })?;
     match op.dst {
         0 => write_own_cr0(core, Cr0(value))?,
@@ -77,13 +83,20 @@ fn write_control<T: Word>(core: &mut Core, op: &Op) -> Result {
             core.records.effect = Some(Effect::MoveToCr3);
         }
         4 => write_cr4(core, Cr4(guarded(core, 4, core.arch.sys.cr4.0, value)))?,
-        _ if value >= 16 => return Err(GP),
-        _ if let Some(interrupts) = core.virtual_interrupts() => {
-            *interrupts = *interrupts & !VirtualInterrupts::V_TPR | VirtualInterrupts(value);
+        _ => {
+            require(is_legal, GP)?;
+            if core.virtual_cr8().is_none() {
+                core.ask(Request::WriteCr8 { value: value as u8 })?;
+            }
+            core.set_virtual_tpr(value);
         }
-        _ => drop(core.ask(Request::WriteCr8 { value: value as u8 })?),
     }
     Ok(())
+}
+
+fn is_legal_cr0(value: Cr0) -> bool {
+    let needs = |bit, other| !value.has(bit) || value.has(other);
+    value.0 >> 32 == 0 && needs(Cr0::PG, Cr0::PE) && needs(Cr0::NW, Cr0::CD)
 }
 
 fn write_own_cr0(core: &mut Core, value: Cr0) -> Result {
@@ -91,9 +104,7 @@ fn write_own_cr0(core: &mut Core, value: Cr0) -> Result {
 }
 
 pub(crate) fn write_cr0(core: &mut Core, value: Cr0) -> Result {
-    let needs = |bit, other| !value.has(bit) || value.has(other);
-    require(value.0 >> 32 == 0 && needs(Cr0::PG, Cr0::PE) && needs(Cr0::NW, Cr0::CD), GP)?;
-    require(core.vmx_allows(value, core.arch.sys.cr4), GP)?;
+    require(is_legal_cr0(value) && core.vmx_allows(value, core.arch.sys.cr4), GP)?;
     let changed = value ^ core.arch.sys.cr0;
     if changed.has_any(Cr0::PG | Cr0::CD | Cr0::NW) {
         core.load_pdptes(value, core.arch.sys.cr3, core.arch.sys.cr4)?;
@@ -148,6 +159,7 @@ impl Core {
             | Cr4::PCE
             | Cr4::OSFXSR
             | Cr4::OSXMMEXCPT
+            | (Cr4::VME | Cr4::PVI).when(self.features.has(Feature::VME))
             | Cr4::VMXE.when(self.features.has(Feature::VMX))
             | Cr4::FSGSBASE.when(self.features.has(Feature::FSGSBASE))
             | Cr4::OSXSAVE.when(self.features.has(Feature::XSAVE))
@@ -161,6 +173,10 @@ fn smsw<T: Word>(core: &mut Core, op: &Op) -> Result {
 
 fn lmsw(core: &mut Core, op: &Op) -> Result {
     core.arch.require_ring_0()?;
+    // SVM's intercept does not wait for the operand.
+    if !core.is_vmx_guest() {
+        core.intercept(Cause::Lmsw { word: 0, address: None })?;
+    }
     let word = First::read::<u16>(core, op)?;
     let address = op.has_memory().then(|| core.unchecked_address(op.segment, core.offset(op)));
     core.intercept(Cause::Lmsw { word, address })?;
@@ -183,21 +199,23 @@ fn invlpg(core: &mut Core, op: &Op) -> Result {
 }
 
 /// The register that `number` names, if it may be touched. DR4 and DR5 are aliases.
-fn debug_register(core: &mut Core, number: u8, gpr: u8, write: bool) -> Result<usize> {
-    // Under VMX this one exit comes even before the check of privilege.
-    if !core.is_vmx_guest() {
-        core.arch.require_ring_0()?;
+fn debug_register(core: &mut Core, number: u8, gpr: u8, written: Option<u64>) -> Result<usize> {
+    // VMX's exit comes before every check, and SVM's intercept after them all.
+    let cause = Cause::MoveDr { number, gpr, write: written.is_some() };
+    if core.is_vmx_guest() {
+        core.intercept(cause)?;
     }
-    core.intercept(Cause::MoveDr { number, gpr, write })?;
     core.arch.require_ring_0()?;
     let alias = matches!(number, 4 | 5);
     require(!alias || !core.arch.sys.cr4.has(Cr4::DE), Fault::InvalidOpcode)?;
     require(!core.arch.sys.dr7.has(Dr7::GD), Fault::GeneralDetect)?;
+    require(number < 4 || written.is_none_or(|value| value >> 32 == 0), GP)?;
+    core.intercept(cause)?;
     Ok(usize::from(if alias { number + 2 } else { number }))
 }
 
 fn read_debug<T: Word>(core: &mut Core, op: &Op) -> Result {
-    let value = match debug_register(core, op.src, op.dst, false)? {
+    let value = match debug_register(core, op.src, op.dst, None)? {
         number @ 0..4 => core.arch.sys.dr[number],
         6 => core.arch.sys.dr6.0,
         _ => core.arch.sys.dr7.0,
@@ -208,9 +226,8 @@ fn read_debug<T: Word>(core: &mut Core, op: &Op) -> Result {
 
 fn write_debug<T: Word>(core: &mut Core, op: &Op) -> Result {
     let value = core.arch.gpr::<T>(op.src);
-    match debug_register(core, op.dst, op.src, true)? {
+    match debug_register(core, op.dst, op.src, Some(value))? {
         number @ 0..4 => core.arch.sys.dr[number] = value,
-        _ if value >> 32 != 0 => return Err(GP),
         6 => core.arch.sys.dr6 = Dr6::written(value),
         _ => core.arch.sys.dr7 = Dr7::written(value),
     }

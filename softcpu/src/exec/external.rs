@@ -47,7 +47,7 @@ pub(super) fn begin_io(core: &mut Core, io: Io) -> Result {
 }
 
 fn check_port(core: &mut Core, port: u16, size: u8) -> Result {
-    if core.arch.cpl() <= core.arch.rflags.iopl() {
+    if core.arch.cpl() <= core.arch.rflags.iopl() && !core.arch.is_virtual_8086() {
         return Ok(());
     }
     let tss = core.arch.sys.tr;

@@ -1,10 +1,10 @@
 //! Far jumps, calls and returns, software interrupts and IRET.
 //!
-//! Call gates, task switches and virtual-8086 mode are not implemented, and say so.
+//! Call gates and task switches are not implemented, and say so.
 
 use iced_x86::{Code, Instruction, Mnemonic, OpKind};
 use x86::Gpr::RSP;
-use x86::selector::{self, rpl, without_rpl};
+use x86::selector::{rpl, without_rpl};
 use x86::{Attributes, Dr6, Kind, Linear, Rflags, Segment, Sreg, Vector};
 
 use super::alone;
@@ -18,6 +18,7 @@ use crate::nested::{Cause, TaskSource};
 use crate::op::{Handler, MEMORY, Op};
 use crate::retired::{BranchKind, Effect};
 use crate::status::Status;
+use crate::virtual_8086::DATA_SEGMENTS;
 use crate::word::{Word, sized};
 
 pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> {
@@ -74,8 +75,12 @@ fn transfer<T: Word, const CALL: bool>(core: &mut Core, op: &Op) -> Result {
             Kind::CALL_GATE => return Err(Fault::Unimplemented),
             _ if core.arch.long_mode() => {}
             Kind::CALL_GATE_16 => return Err(Fault::Unimplemented),
-            // A task gate has its selector where a segment has its base.
-            Kind::TASK_GATE => return core.switch_task(target.base as u16, source),
+            Kind::TASK_GATE => {
+                let absent = Fault::SegmentNotPresent(without_rpl(selector));
+                require(target.has(Attributes::P), absent)?;
+                // A task gate has its selector where a segment has its base.
+                return core.switch_task(target.base as u16, source);
+            }
             Kind::TSS | Kind::TSS_16 => return core.switch_task(selector, source),
             _ => {}
         }
@@ -108,20 +113,12 @@ fn iret<T: Word>(core: &mut Core, _: &Op) -> Result {
     core.flight.unblocked_nmis =
         core.iret_unblocks_nmis() && std::mem::take(&mut core.arch.sys.nmi_blocked);
     if core.arch.protected_mode() && core.arch.rflags.has(Rflags::NT) {
-        return if core.arch.long_mode() { Err(GP) } else { return_to_task(core) };
+        require(!core.arch.long_mode(), GP)?;
+        let link = core.read_system::<u16>(Linear(core.arch.sys.tr.base))?;
+        return core.switch_task(link, TaskSource::Iret);
     }
+    core.arch.require_flags(T::BYTES)?;
     far_return::<T>(core, true, 0).map(|()| core.flight.unblocked_nmis = false)
-}
-
-/// Any program can set NT, so the fault for having no task to return to is implemented.
-fn return_to_task(core: &mut Core) -> Result {
-    let link = core.read_system::<u16>(Linear(core.arch.sys.tr.base))?;
-    let is_busy = match core.descriptor(link) {
-        Err(Fault::GeneralProtection(_)) => false,
-        task => matches!(task?.kind(), Kind::BUSY_TSS | Kind::BUSY_TSS_16),
-    };
-    require(is_busy && link & selector::TI == 0, Fault::InvalidTss(without_rpl(link)))?;
-    core.switch_task(link, TaskSource::Iret)
 }
 
 /// RETF, which drops `released` bytes of parameters, or IRET.
@@ -134,9 +131,14 @@ fn far_return<T: Word>(core: &mut Core, is_iret: bool, released: u64) -> Result 
 
     let (mut code, mut stack) = (core.arch.sys.segments[Sreg::CS].in_real_mode(selector), None);
     let old_cpl = core.arch.cpl();
+    let is_monitor = core.arch.protected_mode() && old_cpl == 0;
+    if let Some(flags) = flags.filter(|flags| flags.has(Rflags::VM))
+        && is_monitor
+        && !core.arch.long_mode()
+    {
+        return core.return_to_virtual_8086((selector, offset), flags, pointer);
+    }
     if core.arch.protected_mode() {
-        let to_vm86 = flags.is_some_and(|flags| flags.has(Rflags::VM));
-        require(!(to_vm86 && old_cpl == 0 && !core.arch.long_mode()), Fault::Unimplemented)?;
         let cpl = rpl(selector);
         require(cpl >= old_cpl, bad_selector(selector))?;
         let target = core.descriptor(selector)?;
@@ -151,7 +153,10 @@ fn far_return<T: Word>(core: &mut Core, is_iret: bool, released: u64) -> Result 
     let offset = core.entry_point(&code, offset)?;
 
     if let Some(flags) = flags {
+        core.arch.check_popped_flags(flags)?;
         restore_flags(core, flags, T::MASK);
+        let monitors = (Rflags::VIF | Rflags::VIP).when(is_monitor) & Rflags(T::MASK);
+        core.arch.rflags = core.arch.rflags & !monitors | flags & monitors;
     }
     let Some(stack) = stack else {
         core.set_stack_pointer(pointer);
@@ -169,7 +174,7 @@ fn far_return<T: Word>(core: &mut Core, is_iret: bool, released: u64) -> Result 
 
 fn drop_inner_segments(core: &mut Core) {
     let cpl = core.arch.cpl();
-    for register in [Sreg::ES, Sreg::DS, Sreg::FS, Sreg::GS] {
+    for register in DATA_SEGMENTS {
         let segment = &mut core.arch.sys.segments[register];
         if segment.has(Attributes::P) && !segment.is_conforming() && segment.dpl() < cpl {
             *segment = Segment { base: segment.base, ..Segment::null(0, 0) };
@@ -179,7 +184,9 @@ fn drop_inner_segments(core: &mut Core) {
 
 fn int(core: &mut Core, op: &Op) -> Result {
     core.intercept_instruction(Mnemonic::Int)?;
-    software_interrupt(core, Event::new(Vector(op.imm as u8), Origin::Int))
+    let vector = Vector(op.imm as u8);
+    require(!core.arch.is_iopl_sensitive() || core.redirects(vector)?, GP)?;
+    software_interrupt(core, Event::new(vector, Origin::Int))
 }
 
 fn trap(core: &mut Core, event: Event) -> Result {

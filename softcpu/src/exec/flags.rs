@@ -43,17 +43,18 @@ fn set_direction<const SET: bool>(core: &mut Core, _: &Op) -> Result {
 }
 
 fn cli(core: &mut Core, _: &Op) -> Result {
-    require(core.arch.cpl() <= core.arch.rflags.iopl(), GP)?;
-    core.arch.rflags &= !Rflags::IF;
+    core.arch.rflags &= !core.arch.interrupt_flag()?;
     Ok(())
 }
 
 fn sti(core: &mut Core, _: &Op) -> Result {
-    require(core.arch.cpl() <= core.arch.rflags.iopl(), GP)?;
-    if !core.arch.rflags.has(Rflags::IF) {
+    let flag = core.arch.interrupt_flag()?;
+    if flag == Rflags::VIF {
+        require(!core.arch.rflags.has(Rflags::VIP), GP)?;
+    } else if !core.arch.rflags.has(Rflags::IF) {
         core.arch.sys.shadow = Shadow::Sti;
     }
-    core.arch.rflags |= Rflags::IF;
+    core.arch.rflags |= flag;
     Ok(())
 }
 
@@ -71,15 +72,18 @@ fn sahf(core: &mut Core, _: &Op) -> Result {
 
 fn pushf<T: Word>(core: &mut Core, _: &Op) -> Result {
     core.intercept_instruction(Mnemonic::Pushf)?;
-    core.push::<T>((core.arch.full_rflags() & !(Rflags::RF | Rflags::VM)).0)
+    core.arch.require_flags(T::BYTES)?;
+    core.push::<T>(core.arch.pushed_flags().0)
 }
 
 fn popf<T: Word>(core: &mut Core, _: &Op) -> Result {
     core.intercept_instruction(Mnemonic::Popf)?;
+    core.arch.require_flags(T::BYTES)?;
     let mut pointer = core.arch.regs[RSP];
-    let value = core.pop_at::<T>(&mut pointer)?;
+    let value = Rflags(core.pop_at::<T>(&mut pointer)?);
+    core.arch.check_popped_flags(value)?;
     core.set_stack_pointer(pointer);
-    restore_flags(core, Rflags(value) & !Rflags::RF, T::MASK);
+    restore_flags(core, value & !Rflags::RF, T::MASK);
     Ok(())
 }
 
@@ -100,4 +104,8 @@ pub(super) fn restore_flags(core: &mut Core, value: Rflags, width: u64) {
     }
     changeable &= Rflags(width);
     core.arch.set_rflags(core.arch.full_rflags() & !changeable | value & changeable);
+    if core.arch.is_iopl_sensitive() {
+        let flags = &mut core.arch.rflags;
+        *flags = *flags & !Rflags::VIF | Rflags::VIF.when(value.has(Rflags::IF));
+    }
 }

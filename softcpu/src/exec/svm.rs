@@ -34,17 +34,22 @@ pub(super) fn decode(instruction: &Instruction, op: &mut Op) -> Option<Handler> 
 }
 
 fn begin(core: &mut Core, mnemonic: Mnemonic) -> Result {
+    require_svm(core)?;
+    core.intercept_instruction(mnemonic)
+}
+
+fn require_svm(core: &Core) -> Result {
     let is_enabled = core.arch.sys.efer.has(Efer::SVME) && core.arch.protected_mode();
     require(is_enabled, Fault::InvalidOpcode)?;
-    core.arch.require_ring_0()?;
-    core.intercept_instruction(mnemonic)
+    core.arch.require_ring_0()
 }
 
 /// The VMCB that rAX names.
 fn block(core: &mut Core, op: &Op, mnemonic: Mnemonic) -> Result<Physical> {
-    begin(core, mnemonic)?;
+    require_svm(core)?;
     let address = Physical(core.arch.regs[RAX] & mask(op.address_size));
-    require(address.is_frame(), GP).map(|()| address)
+    require(address.is_frame(), GP)?;
+    core.intercept_instruction(mnemonic).map(|()| address)
 }
 
 fn vmrun(core: &mut Core, op: &Op) -> Result {

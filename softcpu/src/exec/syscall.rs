@@ -3,7 +3,7 @@
 use iced_x86::{Code, Instruction};
 use x86::Gpr::{R11, RCX, RDX};
 use x86::selector::{is_null, without_rpl};
-use x86::{Attributes, Efer, Rflags, Segment, Sreg};
+use x86::{Attributes, Cr0, Efer, Rflags, Segment, Sreg};
 
 use super::alone;
 use crate::arch::RIP;
@@ -86,7 +86,7 @@ fn sysret<T: Word>(core: &mut Core, _: &Op) -> Result {
 
 fn sysenter_selector(core: &Core) -> Result<u16> {
     let selector = core.arch.sys.sysenter_cs as u16;
-    require(core.arch.protected_mode() && !is_null(selector), GP).map(|()| selector)
+    require(core.arch.sys.cr0.has(Cr0::PE) && !is_null(selector), GP).map(|()| selector)
 }
 
 fn sysenter(core: &mut Core, _: &Op) -> Result {
@@ -99,7 +99,7 @@ fn sysenter(core: &mut Core, _: &Op) -> Result {
         core.arch.sys.sysenter_eip,
     )?;
     core.set_stack_pointer(core.arch.sys.sysenter_esp);
-    core.arch.rflags &= !Rflags::IF;
+    core.arch.rflags &= !(Rflags::IF | Rflags::VM);
     Ok(())
 }
 

@@ -171,7 +171,7 @@ impl Core {
         }
         let hits = self.data_breakpoints(linear, size as u64, kind == AccessKind::Store);
         require(hits == Dr6::NONE || self.run.stepping, Fault::Retry)?;
-        self.arch.sys.pending_debug |= hits;
+        self.arch.sys.pending_debug |= self.unless_masked(hits);
         self.watch(linear, size, kind == AccessKind::Store)
     }
 

@@ -43,7 +43,7 @@ impl Core {
         self.arch.sys.nested.guest.as_ref()?.paging.as_ref()
     }
 
-    /// `MARKS` sets accessed and dirty bits.
+    /// `MARKS` sets accessed and dirty bits, and makes a fault's exit due.
     #[inline(never)]
     pub(super) fn walk_nested<const MARKS: bool>(
         &mut self,
@@ -66,7 +66,9 @@ impl Core {
                 Purpose::Pdptes => Linear(0),
             };
             let fault = NestedFault { address, code, linear, is_asynchronous: false };
-            self.intercept(Cause::NestedFault(fault)).expect_err("a nested fault always exits");
+            if MARKS {
+                self.intercept(Cause::NestedFault(fault)).expect_err("a nested fault always exits");
+            }
             Miss::Nested
         })
     }

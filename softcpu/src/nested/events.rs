@@ -33,13 +33,13 @@ impl Cpu {
         self.core.interrupt_fate() == Fate::Exits
     }
 
-    /// Lets the VMX-preemption timer see the TSC. Returns the cycles that it has left, if it runs.
-    pub fn advance_preemption_timer(&mut self, tsc: u64) -> Option<u64> {
+    /// Lets the VMX-preemption timer see the time. Returns the cycles that it has left, if it runs.
+    pub fn advance_preemption_timer(&mut self, now: u64) -> Option<u64> {
         let Controls::Vmx(controls) = &mut self.core.arch.sys.nested.guest.as_mut()?.controls
         else {
             return None;
         };
-        let left = timer_left(controls, tsc)?;
+        let left = timer_left(controls, now)?;
         controls.timer_expired |= left == 0;
         Some(left).filter(|_| !controls.timer_expired)
     }
@@ -54,13 +54,14 @@ impl Cpu {
     pub fn offer_init(&mut self) -> bool {
         let is_intercepted = self.core.intercepts(Cause::Init);
         let Some(guest) = &mut self.core.arch.sys.nested.guest else { return false };
-        guest.init = is_intercepted;
-        matches!(guest.controls, Controls::Vmx(_))
+        // An injected event comes first, and its delivery may exit.
+        guest.init = is_intercepted && guest.injection.is_none();
+        guest.init && matches!(guest.controls, Controls::Vmx(_))
     }
 }
 
-pub(super) fn timer_left(controls: &VmxControls, tsc: u64) -> Option<u64> {
-    let left = (controls.timer_deadline.wrapping_sub(tsc) as i64).max(0) as u64;
+pub(super) fn timer_left(controls: &VmxControls, now: u64) -> Option<u64> {
+    let left = (controls.timer_deadline.wrapping_sub(now) as i64).max(0) as u64;
     controls.pin.has(PinControls::PREEMPTION_TIMER).then_some(left)
 }
 
@@ -151,8 +152,6 @@ impl Core {
             None => match (self.run.limits.interrupt_window, self.interrupt_fate()) {
                 (true, Fate::Taken) => return None,
                 (true, Fate::Exits) => self.exit_for(Cause::Interrupt),
-                // An entry is the only way into virtual-8086 mode.
-                _ if self.arch.rflags.has(Rflags::VM) => Some(self.unimplemented()),
                 _ => {
                     let vector = self.virtual_interrupt()?;
                     self.exit_for(Cause::InterruptWindow).or_else(|| self.take_virtual(vector))

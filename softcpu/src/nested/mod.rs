@@ -34,6 +34,8 @@ pub trait Platform {
     /// Puts the interrupt that waits in service.
     fn acknowledge(&mut self) -> Option<Vector>;
     fn note(&mut self, crossing: Crossing);
+    /// A clock at the TSC's rate that no write to the TSC moves.
+    fn now(&self) -> u64;
 }
 
 /// What has become of a VM entry or exit.
@@ -92,8 +94,7 @@ impl Cpu {
         self.core.flight.crossing.is_some()
     }
 
-    /// Makes the VM entry or exit that is due, at the TSC that has last been set. The result is
-    /// [`Exit::Yield`] or [`Exit::Shutdown`].
+    /// Makes the VM entry or exit that is due. The result is [`Exit::Yield`] or [`Exit::Shutdown`].
     pub fn cross(&mut self, platform: &mut dyn Platform) -> Exit {
         let core = &mut *self.core;
         let crossed = match core.flight.crossing.take() {

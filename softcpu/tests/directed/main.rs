@@ -22,5 +22,6 @@ mod strings;
 mod tracing;
 mod traps;
 mod user_mode;
+mod virtual_8086;
 mod warm_start;
 mod xsave;

@@ -123,6 +123,10 @@ impl Platform for Outside {
     fn note(&mut self, crossing: Crossing) {
         self.0.push(crossing);
     }
+
+    fn now(&self) -> u64 {
+        0
+    }
 }
 
 struct Machine {

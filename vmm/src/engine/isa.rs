@@ -45,9 +45,9 @@ impl InstructionSet {
         let added: &[_] = match model {
             Model::Core2 | Model::Nehalem => return None,
             _ if model.vendor() == vpmu::Vendor::Amd => {
-                &[SVM, NP, NRIPS, FLUSH_BY_ASID, DECODE_ASSISTS]
+                &[VME, SVM, NP, NRIPS, FLUSH_BY_ASID, DECODE_ASSISTS]
             }
-            _ => &[VMX],
+            _ => &[VME, VMX],
         };
         Some(Self { features: self.features.with(added), ..self })
     }

@@ -159,10 +159,12 @@ impl Processor {
         apic: &mut LocalApic,
         now: u64,
     ) -> Result<(), GeneralProtection> {
+        /// They extend the sign of bit 31, so their own value may change them.
+        const IA32_PMCS: std::ops::Range<u32> = 0xC1..0xC9;
         match self.pmu.check_write(msr, value) {
             Err(MsrError::NotOurs) => return self.write_other_msr(msr, value, apic, now),
             Err(_) => return Err(GeneralProtection),
-            Ok(()) if self.pmu.read_msr(msr) == Ok(value) => {}
+            Ok(()) if self.pmu.read_msr(msr) == Ok(value) && !IA32_PMCS.contains(&msr) => {}
             Ok(()) => {
                 self.trace(Access::Load { msr, value });
                 self.finish_write(PmuWrite { msr, value }, apic);

@@ -52,9 +52,7 @@ impl Pmu {
         } else {
             value
         };
-        if let Register::Counter(id) | Register::LegacyCounter(id) = register {
-            self.held[id.index()] = None;
-        }
+        let before = self.held.iter().any(Option::is_some).then_some(self.counters);
         match register {
             Register::Counter(id) => self.counters[id.index()].value = value,
             Register::LegacyCounter(id) => {
@@ -99,6 +97,9 @@ impl Pmu {
             Register::Ibs(register) => self.ibs.write(register, value),
             Register::Trace(register) => self.trace.write(register, value),
             Register::GlobalStatus | Register::GlobalInUse | Register::Capabilities => {}
+        }
+        if let Some(before) = before {
+            self.lose_held_records(&before);
         }
         self.refresh();
         Ok(())

@@ -316,8 +316,10 @@ impl Pmu {
                     records.reached_threshold |= written.reached_threshold;
                     counter.value = written.reset & mask;
                 }
-                Err(Loss::NoArea | Loss::Unmapped) if guest.exits_for_access() => {
-                    self.held[id.index()] = Some(Held { excess, ip, last });
+                Err(Loss::NoArea | Loss::Unmapped)
+                    if self.ds_area != 0 && guest.exits_for_access() =>
+                {
+                    self.held[id.index()] = Some(Held { counter: id, ip, last });
                     self.global_status &= !id.bit();
                     break;
                 }

@@ -26,6 +26,7 @@ impl Core {
         ensure(fits(controls.io_map, IO_MAP_SIZE), "the I/O permissions map is out of reach")?;
         ensure(fits(controls.msr_map, MSR_MAP_SIZE), "the MSR permissions map is out of reach")?;
         if let Some(NestedPaging::Npt { cr3, .. }) = guest.paging {
+            ensure(self.arch.sys.cr0.has(Cr0::PG), "nested paging is on, and the host's is off")?;
             ensure(Physical(cr3).is_addressable(), "N_CR3 has a reserved bit")?;
             ensure(is_valid_pat(vmcb.get(G_PAT)), "G_PAT has a reserved memory type")?;
         } else if is_pae_paging(Cr0(vmcb.get(CR0)), Cr4(vmcb.get(CR4)), Efer(vmcb.get(EFER))) {
@@ -35,12 +36,16 @@ impl Core {
         let event = Interruption(vmcb.get(EVENTINJ));
         let is_legal = match event.kind() {
             Interruption::INTERRUPT | Interruption::NMI | Interruption::SOFTWARE_INTERRUPT => true,
-            Interruption::EXCEPTION => {
-                event.vector() != Vector::NMI && event.vector().0 < Vector::FIRST_INTERRUPT.0
-            }
+            Interruption::EXCEPTION => match event.vector() {
+                Vector::BR => !is_64_bit(vmcb),
+                // APM 2, table 8-1.
+                Vector(vector) => {
+                    matches!(vector, 0 | 1 | 3..=8 | 10..=14 | 16..=19 | 21 | 28..=30)
+                }
+            },
             _ => false,
         };
-        ensure(is_legal || !event.is_valid(), "EVENTINJ has a reserved type, or names no exception")
+        ensure(is_legal || !event.is_valid(), "EVENTINJ has no event that the guest could meet")
     }
 
     /// Those that a host's state must pass too.
@@ -59,4 +64,9 @@ impl Core {
         }
         Ok(())
     }
+}
+
+fn is_64_bit(vmcb: &Vmcb) -> bool {
+    let is_long = Efer(vmcb.get(EFER)).has(Efer::LME) && Cr0(vmcb.get(CR0)).has(Cr0::PG);
+    is_long && vmcb.segment(Sreg::CS).has(Attributes::L)
 }

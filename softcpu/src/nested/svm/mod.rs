@@ -22,6 +22,7 @@ impl Core {
         if let Err(check) = self.check_vmrun(&vmcb, &guest) {
             platform.note(Crossing::Failure(check));
             vmcb.set(EXITCODE, ExitCode::INVALID.0);
+            [EXITINFO1, EXITINFO2, EXITINTINFO].into_iter().for_each(|field| vmcb.set(field, 0));
             vmcb.write_back(&mut self.ram);
             return self.come_back_from_vmrun();
         }
@@ -87,7 +88,8 @@ impl Core {
         }
         let next_rip = self.arch.next_rip(exit.op.map_or(0, |op| op.length.into()));
         let information = intercepts::information(exit, next_rip, self.arch.rflags);
-        let is_software = matches!(exit.cause, Cause::Exception(event) if event.is_instruction());
+        let is_software = matches!(exit.cause, Cause::Exception(event)
+            if event.is_instruction() || event.vector == Vector::BR);
         let during = exit.during.map_or(Interruption::default(), |event| {
             let described = event.describe();
             let kind = described.kind();
@@ -128,7 +130,6 @@ impl Core {
         self.switch_registers(|core| {
             host.load(&mut core.arch);
             core.arch.rflags &= !Rflags::VM;
-            core.arch.sys.dr7 = Dr7::FIXED;
             if guest.paging.is_some() {
                 core.arch.sys.pat = host.get(G_PAT);
             }
@@ -137,32 +138,45 @@ impl Core {
         Ok(())
     }
 
-    /// After a page fault of either kind in an instruction, its bytes as far as its page has them.
+    /// After a page fault of either kind in an instruction, its bytes as far as they are mapped.
     fn note_faulting_instruction(&mut self, vmcb: &mut Vmcb, exit: &VmExit) {
         let is_page_fault =
             matches!(exit.cause, Cause::NestedFault(_)) || exit.cause.vector() == Some(Vector::PF);
         let ip = self.arch.linear_ip();
-        let place = exit.op.filter(|_| is_page_fault).and_then(|_| self.look_up(ip));
-        let length = place.map_or(0, |_| MAX_INSTRUCTION_LENGTH.min(ip.left_in_page()));
-        let bytes = &mut [0; MAX_INSTRUCTION_LENGTH][..length];
-        self.ram.read(place.unwrap_or_default(), bytes);
-        vmcb.set_instruction(bytes);
+        let wanted = if is_page_fault && exit.op.is_some() { MAX_INSTRUCTION_LENGTH } else { 0 };
+        let (mut bytes, mut length) = ([0; MAX_INSTRUCTION_LENGTH], 0);
+        while length < wanted
+            && let at = ip + length as u64
+            && let Some(place) = self.look_up(at)
+        {
+            let end = wanted.min(length + at.left_in_page());
+            self.ram.read(place, &mut bytes[length..end]);
+            length = end;
+        }
+        vmcb.set_instruction(&bytes[..length]);
     }
 
     /// To a single-stepping host, all that the guest has done is one instruction.
     fn come_back_from_vmrun(&mut self) {
+        self.arch.sys.dr7 = Dr7::FIXED;
         let nested = &mut self.arch.sys.nested;
         (nested.gif_clear, nested.owed_trap) =
             (true, Dr6::BS.when(self.arch.rflags.has(Rflags::TF)));
     }
 
     /// What stands for CR8 in a guest with V_INTR_MASKING.
-    pub fn virtual_interrupts(&mut self) -> Option<&mut VirtualInterrupts> {
-        match &mut self.arch.sys.nested.guest.as_mut()?.controls {
-            Controls::Svm(SvmControls { interrupts, .. }) => {
-                interrupts.has(VirtualInterrupts::V_INTR_MASKING).then_some(interrupts)
-            }
-            Controls::Vmx(_) => None,
+    pub fn virtual_cr8(&self) -> Option<u64> {
+        let Controls::Svm(svm) = &self.arch.sys.nested.guest.as_ref()?.controls else {
+            return None;
+        };
+        let is_masked = svm.interrupts.has(VirtualInterrupts::V_INTR_MASKING);
+        is_masked.then_some((svm.interrupts & VirtualInterrupts::V_TPR).0)
+    }
+
+    /// Any guest's write to CR8 does this (APM 2, 15.21.2).
+    pub fn set_virtual_tpr(&mut self, value: u64) {
+        if let Some(Guest { controls: Controls::Svm(svm), .. }) = &mut self.arch.sys.nested.guest {
+            svm.interrupts = svm.interrupts & !VirtualInterrupts::V_TPR | VirtualInterrupts(value);
         }
     }
 }

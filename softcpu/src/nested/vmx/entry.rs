@@ -47,7 +47,7 @@ impl Core {
             return self.fail_entry(vmcs, ExitReason::MSR_LOADING, number, platform);
         }
         Vmcs::set_launched(&mut self.ram, block, true);
-        self.begin_guest(&vmcs);
+        self.begin_guest(&vmcs, platform.now());
         platform.note(Crossing::Entry { block, rip: self.arch.regs[RIP] });
         Ok(())
     }
@@ -106,9 +106,9 @@ impl Core {
     }
 
     /// Takes the controls and the non-register state ("Special Features of VM Entry").
-    fn begin_guest(&mut self, vmcs: &Vmcs) {
+    fn begin_guest(&mut self, vmcs: &Vmcs, now: u64) {
         let (processor, sys) = (vmcs.processor_controls(), &mut self.arch.sys);
-        let ticks = (self.records.tsc() >> TIMER_RATE) + vmcs.get(Field::PREEMPTION_TIMER);
+        let ticks = (now >> TIMER_RATE) + vmcs.get(Field::PREEMPTION_TIMER);
         let controls = VmxControls {
             pin: vmcs.pin_controls(),
             processor,

@@ -50,7 +50,11 @@ impl Core {
         });
 
         self.save_guest_registers(&mut vmcs, exit, platform);
-        self.save_non_register_state(&mut vmcs, guest, controls, exit);
+        self.save_non_register_state(&mut vmcs, guest, exit);
+        if vmcs.exit_controls().has(ExitControls::SAVE_PREEMPTION_TIMER) {
+            let left = timer_left(controls, platform.now()).unwrap_or(0);
+            vmcs.set(Field::PREEMPTION_TIMER, left.div_ceil(1 << TIMER_RATE));
+        }
         let entry = vmcs.entry_controls() & !EntryControls::IA32E_MODE_GUEST
             | EntryControls::IA32E_MODE_GUEST.when(self.arch.long_mode());
         vmcs.set(Field::ENTRY_CONTROLS, entry.0.into());
@@ -115,13 +119,7 @@ impl Core {
         }
     }
 
-    fn save_non_register_state(
-        &self,
-        vmcs: &mut Vmcs,
-        guest: &Guest,
-        controls: &VmxControls,
-        exit: &VmExit,
-    ) {
+    fn save_non_register_state(&self, vmcs: &mut Vmcs, guest: &Guest, exit: &VmExit) {
         let sys = &self.arch.sys;
         vmcs.set(Field::ACTIVITY_STATE, if sys.halted { HALTED } else { ACTIVE });
         let blocking = Blocking::STI.when(sys.shadow == Shadow::Sti)
@@ -138,10 +136,6 @@ impl Core {
             | PendingDebug::ENABLED_BREAKPOINT.when(traps.has_any(Dr6::BREAKPOINTS));
         vmcs.set(Field::PENDING_DEBUG, pending.when(!matches!(exit.cause, Cause::Debug(_))).0);
 
-        if vmcs.exit_controls().has(ExitControls::SAVE_PREEMPTION_TIMER) {
-            let left = timer_left(controls, self.records.tsc()).unwrap_or(0);
-            vmcs.set(Field::PREEMPTION_TIMER, left.div_ceil(1 << TIMER_RATE));
-        }
         if let Some(NestedPaging::Ept { pdptes, .. }) = guest.paging {
             (0..).zip(pdptes).for_each(|(n, entry)| vmcs.set(Field::GUEST_PDPTE0.nth(n), entry));
         }

@@ -6,7 +6,7 @@ use x86::vmx::{
     ACTIVE, Blocking, EntryControls, Field, HALTED, PendingDebug, PinControls, ProcessorControls,
     UNUSABLE,
 };
-use x86::{Attributes, Cr0, Cr4, Efer, Kind, Linear, Msr, Physical, Rflags, Sreg, Vector};
+use x86::{Attributes, Cr0, Cr4, Efer, Kind, Linear, Msr, Physical, Rflags, Segment, Sreg, Vector};
 
 use super::{Vmcs, capabilities};
 use crate::core::Core;
@@ -113,10 +113,9 @@ impl Vmcs {
             self.check_base(number)?;
             if self.rflags().has(Rflags::VM) {
                 let segment = self.segment(number);
+                let proper = Segment::in_virtual_8086(segment.selector);
                 ensure(
-                    segment.base == u64::from(segment.selector) << 4
-                        && segment.limit == 0xFFFF
-                        && self.rights(number) == 0xF3,
+                    segment == proper && self.rights(number) == u64::from(proper.attributes.0),
                     "a segment of the guest's does not suit virtual-8086 mode",
                 )?;
             } else if number == CS || self.is_usable(number) {

@@ -24,7 +24,7 @@ impl Core {
         // Real mode has no error codes.
         let describe = |event: Option<Event>| {
             event.map_or(Interruption::default(), |event| {
-                let error_code = event.error_code.filter(|_| self.arch.protected_mode());
+                let error_code = event.error_code.filter(|_| self.arch.sys.cr0.has(x86::Cr0::PE));
                 Event { error_code, ..event }.describe()
             })
         };

@@ -42,6 +42,8 @@ use trials::Trials;
 
 /// The most cycles in a turn, when another processor wants to run. The seed chooses how many.
 const LONGEST_TURN: u64 = 100_000;
+/// The time of some hundreds of faults with no instruction between them. No counter counts it.
+const FAULT_STORM: u64 = 1 << 16;
 /// After this many timers in a row have woken nobody, the machine is taken to be halted for good.
 const FRUITLESS_TIMERS: u32 = 1000;
 /// How often such a machine is looked at again.
@@ -334,6 +336,9 @@ impl Soft {
         }
         let processor = &mut parts.processors[self.current];
         self.account(processor, parts.board, demand);
+        if self.cpu.take_fault_storm() {
+            self.now = self.now.saturating_add(FAULT_STORM);
+        }
         if self.nesting.is_some() {
             self.follow_side(processor, parts.board);
         }

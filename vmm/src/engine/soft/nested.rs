@@ -40,7 +40,7 @@ impl Soft {
     pub(super) fn attend_to_nested(&mut self, parts: &mut Parts) -> Option<u64> {
         let processor = &mut parts.processors[self.current];
         self.follow_side(processor, parts.board);
-        let timer = self.cpu.advance_preemption_timer(processor.tsc(self.now));
+        let timer = self.cpu.advance_preemption_timer(self.now);
         let apic = parts.board.apic(self.current);
         if apic.has_held_init() && self.cpu.offer_init() {
             apic.drop_held_init();
@@ -64,7 +64,6 @@ impl Soft {
         let (now, tsc) = (self.now, processor.tsc(self.now));
         let counted = processor.pmu.wants_timing();
         while self.cpu.must_cross() {
-            self.cpu.set_tsc(tsc);
             let apic = parts.board.apic(self.current);
             let mut boundary = Boundary { processor, apic, now, exits: 0 };
             let exit = self.cpu.cross(&mut boundary);
@@ -115,5 +114,9 @@ impl Platform for Boundary<'_> {
     fn note(&mut self, crossing: Crossing) {
         self.exits += u64::from(matches!(crossing, Crossing::Exit { .. }));
         self.processor.note_crossing(crossing);
+    }
+
+    fn now(&self) -> u64 {
+        self.now
     }
 }
