@@ -90,9 +90,11 @@ fn compiled_c_matches_the_host(guest: &mut Guest) -> Result {
     let programs = [guest.program("v3.c", FLAGS)?, guest.program("mixed.c", FLAGS)?];
     let counted = |program| format!("perf stat -x, -e instructions:u,branches:u {program}");
     let stats = guest.run_all(programs.each_ref().map(counted))?;
-    for (program, stat) in programs.iter().zip(stats) {
+    // perf loses the status of a program that has ended before it waits.
+    let alone = guest.run_all(programs.each_ref().map(ToString::to_string))?;
+    for ((program, stat), alone) in programs.iter().zip(stats).zip(alone) {
         let trace = Trace::of(program)?;
-        assert_eq!(stat.status, trace.exit_status);
+        assert_eq!(alone.status, trace.exit_status);
         assert!(stat.stdout == run(&mut program.command())?.stdout, "{program} gives other bytes");
         assert_eq!(stat.count("instructions:u")?, trace.instructions.len() as u64);
         assert_eq!(stat.count("branches:u")?, trace.branches().count() as u64);

@@ -44,7 +44,7 @@ impl Aim {
             }
             addresses.push(is_safe(case, linear).then_some(linear)?);
         }
-        Some(addresses)
+        (!copies_onto_an_alias(case, &addresses)).then_some(addresses)
     }
 
     fn point(&mut self, case: &mut Case, access: &UsedMemory, values: &mut Values) {
@@ -118,6 +118,14 @@ fn offset(case: &Case, aligned: bool, values: &mut Values) -> u64 {
         _ => 16,
     };
     offset & !(alignment - 1)
+}
+
+/// Fast strings tell an overlap by the linear addresses, so Zen 5 misses one between the two windows.
+fn copies_onto_an_alias(case: &Case, addresses: &[u64]) -> bool {
+    let stores = case.instruction.op0_kind() == OpKind::MemoryESRDI;
+    let is_apart = matches!(addresses, [one, other] if one.abs_diff(*other) >= WINDOW_SIZE);
+    let are_mapped = addresses.iter().all(|&linear| window_offset(linear).is_some());
+    case.repeat_counter().is_some() && stores && is_apart && are_mapped
 }
 
 fn is_locked(case: &Case) -> bool {

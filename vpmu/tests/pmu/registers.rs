@@ -95,7 +95,7 @@ fn a_register_that_the_model_lacks_faults() {
             Model::Zen2,
             &[PMC0, GLOBAL_CTRL, 0x345, DS_AREA, 0x680, AMD_GLOBAL_STATUS, AMD_DBG_EXTN_CFG],
         ),
-        (Model::Zen4, &[GLOBAL_STATUS, 0x1C8, 0x1C9, 0x1DD]),
+        (Model::Zen4, &[GLOBAL_STATUS, 0x1C8, 0x1C9, 0x1E0]),
     ];
     for (model, msrs) in lacking {
         let mut pmu = Rig::new(model).pmu;

@@ -32,9 +32,10 @@ fn matches_the_oracle(guest: &mut Guest, flags: &str) -> Result {
     let flags = format!("-nostdlib -ffreestanding -fno-stack-protector {flags}");
     let program = guest.program("mixed.c", &flags)?;
     let trace = Trace::of(&program)?;
-    let [stat] =
-        guest.run_all([format!("perf stat -x, -e instructions:u,branches:u,faults {program}")])?;
-    assert_eq!(stat.status, trace.exit_status);
+    let stat = format!("perf stat -x, -e instructions:u,branches:u,faults {program}");
+    // perf loses the status of a program that has ended before it waits.
+    let [alone, stat] = guest.run_all([program.to_string(), stat])?;
+    assert_eq!(alone.status, trace.exit_status);
     assert_eq!(stat.count("instructions:u")?, trace.instructions.len() as u64);
     assert_eq!(stat.count("branches:u")?, trace.branches().count() as u64);
     assert!(stat.count("faults")? >= PAGES_TOUCHED);
