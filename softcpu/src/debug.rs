@@ -26,15 +26,8 @@ impl Core {
         (0..4).fold(Dr6::NONE, |all, number| all | Dr6::breakpoint(number).when(hits(number)))
     }
 
-    /// While SVM's GIF is clear, matches are discarded (APM 2, 15.17).
-    #[inline]
-    pub fn unless_masked(&self, hits: Dr6) -> Dr6 {
-        hits.when(!self.arch.sys.nested.gif_clear)
-    }
-
     pub fn instruction_breakpoints(&self) -> Dr6 {
-        let wanted = |condition| condition == Condition::Execute;
-        self.unless_masked(self.breakpoints(self.arch.linear_ip(), 1, wanted))
+        self.breakpoints(self.arch.linear_ip(), 1, |condition| condition == Condition::Execute)
     }
 
     pub fn data_breakpoints(&self, linear: Linear, size: u64, write: bool) -> Dr6 {

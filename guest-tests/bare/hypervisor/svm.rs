@@ -19,9 +19,10 @@ bare::tests![
     rdtsc_has_its_offset_or_exits,
     a_bad_state_is_refused,
     faults_come_before_intercepts_of_registers,
+    an_exception_is_no_external_event,
     cr8_is_written_to_v_tpr_too,
     a_faulting_instruction_is_given_across_pages,
-    breakpoints_are_discarded_while_gif_is_clear,
+    watchpoints_are_discarded_while_gif_is_clear,
 ];
 
 const SVME: u64 = 1 << 12;
@@ -247,6 +248,14 @@ fn faults_come_before_intercepts_of_registers() {
     expect("and PG without PE", GP, guest.run(0));
 }
 
+fn an_exception_is_no_external_event() {
+    const IDTR: u64 = 0x480;
+    let guest = Guest::new(snippet!("ud2")).intercept(GP);
+    guest.set(IDTR, 0);
+    expect("exit code", GP, guest.run(0));
+    expect("the error code names #UD's gate", Hex(6 << 3 | 2), Hex(guest.get(EXITINFO1)));
+}
+
 fn cr8_is_written_to_v_tpr_too() {
     let guest = Guest::new(snippet!("mov eax, 9", "mov cr8, rax", "vmmcall"));
     expect("exit code", VMMCALL, guest.run(0));
@@ -268,7 +277,7 @@ fn a_faulting_instruction_is_given_across_pages() {
     expect("their number, and the bytes", Hex(0x8B_480F), Hex(guest.get(INSTRUCTION_BYTES)));
 }
 
-fn breakpoints_are_discarded_while_gif_is_clear() {
+fn watchpoints_are_discarded_while_gif_is_clear() {
     write_msr(IA32_EFER, read_msr(IA32_EFER) | SVME);
     let code = snippet!(
         "mov dr0, rax",

@@ -171,7 +171,8 @@ impl Core {
         }
         let hits = self.data_breakpoints(linear, size as u64, kind == AccessKind::Store);
         require(hits == Dr6::NONE || self.run.stepping, Fault::Retry)?;
-        self.arch.sys.pending_debug |= self.unless_masked(hits);
+        // APM 2, 15.17.
+        self.arch.sys.pending_debug |= hits.when(!self.arch.sys.nested.gif_clear);
         self.watch(linear, size, kind == AccessKind::Store)
     }
 
