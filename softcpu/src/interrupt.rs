@@ -4,8 +4,8 @@ use x86::Gpr::RSP;
 use x86::nested::{Injection, Interruption};
 use x86::selector::{TI, without_rpl};
 use x86::{
-    Attributes, Cr0, DescriptorTable, Dr6, Dr7, Feature, Gate, Kind, Linear, Rflags, Segment, SelectorError,
-    Shadow, Sreg, Vector, tss,
+    Attributes, Cr0, DescriptorTable, Dr6, Dr7, Feature, Gate, Kind, Linear, Rflags, Segment,
+    SelectorError, Shadow, Sreg, Vector, tss,
 };
 
 use crate::arch::RIP;
@@ -208,7 +208,8 @@ impl Core {
             let Err(fault) = self.vector_to(event) else { break };
             // To AMD, whose hypervisors look, no exception is external (APM 2, 8.4.1).
             let is_exception = matches!(event.origin, Origin::Fault | Origin::Exception);
-            let is_internal = event.is_software() || is_exception && self.features.has(Feature::SVM);
+            let is_internal =
+                event.is_software() || is_exception && self.features.has(Feature::SVM);
             let fault = if is_internal { fault } else { fault.external() };
             let Some(second) = Event::exception(fault) else { return self.raise(fault) };
             if let Some(exit) = self.exit_for(Cause::Exception(second)) {

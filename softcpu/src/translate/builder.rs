@@ -17,6 +17,7 @@ use super::operands::names_vectors;
 use super::plan::{Plan, Start, has_plain_address};
 use super::routines::Routines;
 use super::section::{Condition, Section, Site};
+use super::stack::Pushed;
 use super::tally::{Progress, Reserve};
 use crate::arch::RIP;
 use crate::blocks::Variant;
@@ -67,6 +68,8 @@ pub(super) struct Builder {
     pub side_exits: Vec<(Site, Edge)>,
     /// Each with the jumps that lead to it, repeated if there is only one, and the copies there.
     pub cold: Vec<([Site; 2], Cold, Vectors)>,
+    /// The words of all runs of pushes.
+    pub pushed: Vec<Pushed>,
     /// For [`Region::link`] to place and aim at.
     pub constants: Vec<(Site, Constant)>,
 }
@@ -116,11 +119,13 @@ impl Builder {
             start: Point::default(),
             side_exits: Vec::new(),
             cold: Vec::new(),
+            pushed: Vec::new(),
             constants: Vec::new(),
         }
     }
 
     fn restart(&mut self, region: Start, [hot, cold]: [usize; 2]) {
+        self.pushed.clear();
         self.code.restart(hot);
         self.other_code.restart(cold);
         self.side_exits.clear();

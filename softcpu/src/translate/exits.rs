@@ -13,6 +13,7 @@ use super::layout::{MISS_SIZE, R11, WIDE_MISS};
 use super::memory::Demand;
 use super::plan::End;
 use super::section::{Condition, Site};
+use super::stack::Pushes;
 use super::stop::{Reason, Stop};
 use super::tally::{Progress, Reserve};
 
@@ -29,6 +30,7 @@ pub(super) enum Cold {
     Miss {
         demand: Demand,
         distance: i32,
+        pushes: Pushes,
         resume: usize,
         start: Point,
     },
@@ -259,8 +261,8 @@ impl Builder {
                 self.release_vectors();
                 self.stop(Reason::Spent, offset);
             }
-            Cold::Miss { demand, distance, resume, start } => {
-                self.reach(demand, distance, resume);
+            Cold::Miss { demand, distance, pushes, resume, start } => {
+                self.reach(demand, distance, pushes, resume);
                 self.bail(start);
             }
             Cold::Unit { routine, resume, start } => {

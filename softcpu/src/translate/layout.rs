@@ -4,6 +4,7 @@ use std::mem::offset_of;
 
 use x86::{Linear, PAGE_SIZE, Physical, Segment, Sreg};
 
+use super::memory::MAX_ACCESS;
 use super::section::Section;
 use super::x87;
 use crate::arithmetic::Totals;
@@ -15,7 +16,7 @@ use crate::observe::Piece;
 use crate::retired::{Access, Branch, Trace};
 
 /// The part of a core that only translated code uses. One-byte displacements reach all but its
-/// first four fields.
+/// first five fields.
 #[derive(Default)]
 #[repr(C, align(64))]
 pub(crate) struct Frame {
@@ -23,6 +24,8 @@ pub(crate) struct Frame {
     /// Where the next mark goes.
     pub(super) next_mark: usize,
     half_vector: [u64; 2],
+    /// Stands in for the bytes of an access across two pages whose frames do not adjoin.
+    pub(super) bounce: Bounce,
     pub(super) x87_image: x87::Image,
     /// The guest's registers that have no host register.
     spilled: [u64; SPILLED.len()],
@@ -57,6 +60,15 @@ pub(crate) struct Frame {
     next_piece: usize,
     /// The most accesses that translated code may add to the trace unchecked.
     access_room: u32,
+}
+
+#[repr(transparent)]
+pub(super) struct Bounce(pub [u8; MAX_ACCESS]);
+
+impl Default for Bounce {
+    fn default() -> Self {
+        Self([0; _])
+    }
 }
 
 /// The region that missed has upper halves in use.
@@ -195,6 +207,7 @@ pub(super) const CODE_FOOTPRINTS: i32 = far(offset_of!(Core, footprints.code));
 pub(super) const NEXT_MARK: i32 = far(offset_of!(Core, frame.next_mark));
 pub(super) const TALLY: i32 = far(offset_of!(Core, frame.tally));
 pub(super) const HALF_VECTOR: i32 = far(offset_of!(Core, frame.half_vector));
+pub(super) const BOUNCE: i32 = far(offset_of!(Core, frame.bounce));
 pub(super) const X87_IMAGE: i32 = far(offset_of!(Core, frame.x87_image));
 pub(super) const X87_CONTROL: i32 = far(offset_of!(Core, arch.fpu.0.control));
 pub(super) const X87_STATUS: i32 = far(offset_of!(Core, arch.fpu.0.status));

@@ -4,7 +4,8 @@
 //! access near the first *shares* the check, and only compares the offset.
 //!
 //! An access that fails either way calls `Routines::reach`, which vouches for its own bytes alone.
-//! It comes back with -1 for an offset, so that no other access can share them.
+//! It comes back with -1 for an offset, so that no other access can share them. For a load or a run
+//! of pushes across two frames, they are a copy in `Frame::bounce`.
 
 use std::mem::offset_of;
 
@@ -17,7 +18,9 @@ use super::exits::Cold;
 use super::gate;
 use super::item::Item;
 use super::layout::{NEXT_ACCESS, R11, RAX, TlbPlace, WIDE_MISS};
+use super::reach::Need;
 use super::section::{Condition, Site};
+use super::stack::Pushes;
 use crate::arch::RIP;
 use crate::op::Op;
 use crate::retired::BranchKind::Conditional;
@@ -161,17 +164,18 @@ impl Builder {
             // The index of a gather is no general register.
             self.require(!item.instruction.is_vsib());
             let demand = Demand::of(item);
-            self.check_for(demand, demand.writes() || store_follows(item, &demand, following))
+            let writable = demand.writes() || store_follows(item, &demand, following);
+            self.check_for(demand, writable, Pushes::NONE)
         })
     }
 
     /// Finds these bytes in guest RAM, or bails out.
     pub fn check(&mut self, demand: Demand) -> Checked {
-        self.check_for(demand, demand.writes())
+        self.check_for(demand, demand.writes(), Pushes::NONE)
     }
 
-    /// With `writable`, stores can share the check.
-    fn check_for(&mut self, demand: Demand, writable: bool) -> Checked {
+    /// With `writable`, stores can share the check. Any `pushes` are all that the access stores.
+    pub fn check_for(&mut self, demand: Demand, writable: bool, pushes: Pushes) -> Checked {
         let Demand { size, traits, alignment, .. } = demand;
         self.require((1..=MAX_ACCESS).contains(&size.into()));
         self.require(traits & (Op::LOADS | Op::STORES) != 0);
@@ -186,7 +190,7 @@ impl Builder {
         };
         let distance = distance.unwrap_or(0) as i32;
         let (resume, start) = (self.code.here(), self.start);
-        self.defer(misses, Cold::Miss { demand, distance, resume, start });
+        self.defer(misses, Cold::Miss { demand, distance, pushes, resume, start });
         let checked = Checked {
             place: Sum { index: Some(RAX), ..Sum::of(R11, distance) },
             size: size.into(),
@@ -237,12 +241,17 @@ impl Builder {
     }
 
     /// The cold code of a check. It falls through if the instruction must bail out.
-    pub fn reach(&mut self, demand: Demand, distance: i32, resume: usize) {
+    pub fn reach(&mut self, demand: Demand, distance: i32, pushes: Pushes, resume: usize) {
+        let need = match (demand.writes(), self.stage(pushes)) {
+            (false, _) => Need::Load,
+            (true, false) => Need::Store,
+            (true, true) => Need::StoreOfBounce,
+        };
         self.linear_address(&demand.address);
         let misaligned = self.test_alignment(demand);
         let size = demand.size | if self.vectors.wide { WIDE_MISS } else { 0 };
         emit!(self.code ; mov r11b, size as i8);
-        self.code.call_to(self.routines.reach(self.variant.is_user(), demand.writes()));
+        self.code.call_to(self.routines.reach(self.variant.is_user(), need));
         self.code.lea(8, R11, Sum::of(R11, -distance));
         self.code.jump_to(Condition::E, resume);
         misaligned.into_iter().for_each(|site| self.code.land(site));

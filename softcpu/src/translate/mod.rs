@@ -54,6 +54,7 @@ mod marks;
 mod memory;
 mod operands;
 mod plan;
+mod reach;
 mod routines;
 mod section;
 mod simd_traps;

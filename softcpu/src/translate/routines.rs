@@ -5,12 +5,12 @@ use x86::{Cr0, Cr4, Linear, PAGE_SIZE, Xcr0};
 use super::arena::Arena;
 use super::copies::COPIES;
 use super::layout::{self, *};
+use super::reach::{Need, reach};
 use super::section::{Condition, Section};
 use super::tally::{MAX_UNCHECKED, SLICE_SHIFT, Tally};
 use super::targets::{self, Slot};
 use super::{estimates, x87};
 use crate::core::Core;
-use crate::memory::Intent;
 use crate::op::Op;
 use crate::status::Status;
 
@@ -39,7 +39,7 @@ pub(super) struct Routines {
     pub target_miss: usize,
     /// Jumped to with the linear address in R11, to empty the shadow stack and go on there.
     pub lost_return: usize,
-    reach: [[usize; 2]; 2],
+    reach: [[usize; 3]; 2],
     /// Called with the address of an [`Op`] in R11.
     pub interpret: usize,
     /// Called to set `Frame::vector_ready`. They fail if that is set already, and the first does if
@@ -68,8 +68,8 @@ impl Routines {
 
     /// Called with a linear address in RAX, and `Frame::miss_size` in R11B. If it succeeds, RAX is
     /// -1, and RAX and R11 add up to the host address.
-    pub fn reach(&self, user: bool, write: bool) -> usize {
-        self.reach[usize::from(user)][usize::from(write)]
+    pub fn reach(&self, user: bool, need: Need) -> usize {
+        self.reach[usize::from(user)][need as usize]
     }
 
     /// # Safety
@@ -161,9 +161,10 @@ impl Routines {
         code.jump_to(Condition::NE, found);
         emit!(code ; inc eax ; ret);
 
-        for (user, write) in [(false, false), (false, true), (true, false), (true, true)] {
+        let needs = [Need::Load, Need::Store, Need::StoreOfBounce];
+        for (user, need) in needs.into_iter().flat_map(|need| [(false, need), (true, need)]) {
             let tlb = TlbPlace::data(user);
-            self.reach[usize::from(user)][usize::from(write)] = code.here();
+            self.reach[usize::from(user)][need as usize] = code.here();
             emit!(code
                 ; mov [BYTE r15 + MISS_SIZE], r11b
                 ; mov [BYTE r15 + MISS_ADDRESS], rax
@@ -172,13 +173,13 @@ impl Routines {
                 ; mov ecx, PAGE_SIZE as i32
                 ; sub ecx, r11d
             );
-            tlb.look_up(code, write);
+            tlb.look_up(code, need != Need::Load);
             emit!(code ; cmp rax, rcx ; pop rcx);
             let missed = code.jump(Condition::A);
             emit!(code ; add rax, [r15 + r11 * 8 + tlb.hosts()]);
             code.jump_to(Condition::ALWAYS, found);
             code.land(missed);
-            emit!(code ; mov eax, i32::from(write));
+            emit!(code ; mov eax, need as i32);
             code.jump_to(Condition::ALWAYS, slowly);
         }
     }
@@ -345,36 +346,6 @@ fn store_guest(code: &mut Section) {
     let unused = code.jump(Condition::NE);
     emit!(code ; fnsave [r15 + X87_IMAGE] ; mov BYTE [BYTE r15 + X87_PLACE], x87::Place::Image as i8);
     code.land(unused);
-}
-
-/// The host address of the access that missed, or 0 if the interpreter must make it.
-extern "sysv64" fn reach(core: &mut Core, write: bool) -> usize {
-    let size = usize::from(core.frame.miss_size & !WIDE_MISS);
-    let (linear, privilege) = (core.frame.miss_address, core.arch.privilege());
-    let (in_page, is_64_bit) = (size.min(linear.left_in_page()), core.arch.bitness() == 64);
-    let in_ram = |core: &Core, physical, size| {
-        core.ram.host_address(physical).filter(|_| !(write && core.ram.holds_code(physical, size)))
-    };
-    let host = if core.is_watched(linear, size as u64, write) {
-        None
-    } else if in_page == size {
-        core.data_address(linear, write, privilege).ok().and_then(|at| in_ram(core, at, size))
-    } else {
-        // A run of pushes would reach the second page first, so neither is walked here.
-        let intent = if write { Intent::Write } else { Intent::Read };
-        let mut piece = |at, size| {
-            let physical = core.tlb.physical(at, intent, privilege)?;
-            if write {
-                core.ram.will_write(physical);
-            }
-            in_ram(core, physical, size)
-        };
-        let next = linear + in_page as u64;
-        let wraps = !is_64_bit && next != next.wrapped_to_32_bits();
-        piece(linear, in_page)
-            .filter(|first| !wraps && piece(next, size - in_page) == Some(first + in_page))
-    };
-    host.unwrap_or(0)
 }
 
 /// Whether the instruction finished.

@@ -7,9 +7,26 @@ use super::address::{Address, home};
 use super::builder::Builder;
 use super::encode::{Binary, Rm, Sum};
 use super::item::Item;
-use super::layout::{GUEST_RSP, RAX, SCRATCH};
+use super::layout::{BOUNCE, GUEST_RSP, RAX, SCRATCH};
 use super::memory::{Checked, Demand, MAX_ACCESS};
 use crate::op::{IMMEDIATE, MEMORY, Op};
+
+#[derive(Clone, Copy)]
+pub(super) enum Pushed {
+    Immediate(i32),
+    Register(Rm),
+}
+
+/// Where the words of a run of pushes are in `Builder::pushed`, lowest first.
+#[derive(Clone, Copy)]
+pub(super) struct Pushes {
+    first: u16,
+    count: u8,
+}
+
+impl Pushes {
+    pub const NONE: Self = Self { first: 0, count: 0 };
+}
 
 impl Builder {
     /// How many of the first of `items` are emitted together.
@@ -56,16 +73,17 @@ impl Builder {
     }
 
     /// Checks the room for `count` words and moves the stack pointer down to it.
-    fn grow_stack(&mut self, count: usize) -> Checked {
+    fn grow_stack(&mut self, count: usize, pushes: Pushes) -> Checked {
         let bytes = count * self.word();
-        let room = self.check(Demand::new(self.on_stack(-(bytes as i64)), bytes, Op::STORES));
+        let demand = Demand::new(self.on_stack(-(bytes as i64)), bytes, Op::STORES);
+        let room = self.check_for(demand, true, pushes);
         self.move_stack(-(bytes as i32));
         room
     }
 
     /// Likewise for one word, with RAX free for its value.
     pub fn push_one(&mut self) -> Rm {
-        let room = self.grow_stack(1);
+        let room = self.grow_stack(1, Pushes::NONE);
         let room = self.free_rax(room);
         self.within(&room, 0, self.word(), true)
     }
@@ -76,19 +94,40 @@ impl Builder {
     }
 
     fn pushes(&mut self, run: &[Item]) {
-        let (room, word) = (self.grow_stack(run.len()), self.word());
+        let pushes = Pushes { first: self.pushed.len() as u16, count: run.len() as u8 };
+        self.pushed.extend(run.iter().rev().map(|Item { op, .. }| match op.dst {
+            IMMEDIATE => Pushed::Immediate(op.imm as i32),
+            register => Pushed::Register(home(register)),
+        }));
+        // A single word seldom lies across two pages.
+        let room = self.grow_stack(run.len(), if run.len() > 1 { pushes } else { Pushes::NONE });
         self.keeping_scratch(|builder| {
-            for (number, Item { op, .. }) in run.iter().rev().enumerate() {
-                let place = builder.within(&room, number * word, word, true);
-                match (op.dst != IMMEDIATE).then(|| home(op.dst)) {
-                    None => builder.code.with_immediate(Binary::Mov, word, place, op.imm as i32),
-                    Some(Rm::Register(host)) => {
-                        builder.code.with_register(Binary::Mov, word, place, host);
-                    }
-                    Some(spilled) => builder.code.copy(place, spilled),
-                }
-            }
+            let word = builder.word();
+            builder.store_pushes(pushes, |builder, at| builder.within(&room, at, word, true));
         });
+    }
+
+    /// Copies any words to `Frame::bounce`, and says whether it has.
+    pub fn stage(&mut self, pushes: Pushes) -> bool {
+        self.require(usize::from(pushes.count) * self.word() <= MAX_ACCESS);
+        self.store_pushes(pushes, |_, at| Rm::Core(BOUNCE + at as i32));
+        pushes.count != 0
+    }
+
+    fn store_pushes(&mut self, pushes: Pushes, place: impl Fn(&mut Self, usize) -> Rm) {
+        let word = self.word();
+        for number in 0..usize::from(pushes.count) {
+            let place = place(self, number * word);
+            match self.pushed[usize::from(pushes.first) + number] {
+                Pushed::Immediate(value) => {
+                    self.code.with_immediate(Binary::Mov, word, place, value)
+                }
+                Pushed::Register(Rm::Register(host)) => {
+                    self.code.with_register(Binary::Mov, word, place, host);
+                }
+                Pushed::Register(spilled) => self.code.copy(place, spilled),
+            }
+        }
     }
 
     fn pops(&mut self, run: &[Item]) {

@@ -116,3 +116,30 @@ fn upper_halves_outlive_an_early_lap_of_a_loop_that_ends_in_vzeroupper() {
         assert_eq!(machine.result(), 7000 + 999);
     }
 }
+
+#[test]
+fn a_stack_and_loads_may_lie_across_two_frames() {
+    const EDGE: u64 = DATA + PAGE;
+    let body = code!(
+        ; push rcx ; push 7 ; push rbx ; push rcx
+        ; mov esi, [rsp + 14]
+        ; pop rdx ; pop rdi ; pop rbp ; pop rbx
+        ; add eax, edx ; add eax, ebp
+    );
+    for (bitness, above) in [(64, 16), (32, 8)] {
+        let mut machine = Machine::new(Translation::Hot);
+        machine.put(entry_of(EDGE), &entry_for(EDGE + 4 * PAGE).to_le_bytes());
+        machine.put(MAIN, &[laps(&body), code!(; hlt)].concat());
+        let mut start = state(0, bitness);
+        start.gpr[Gpr::RSP] = EDGE + above;
+        machine.cpu.set_state(&start);
+        assert_eq!(machine.result(), LAPS * (LAPS + 1) / 2 + 7 * LAPS);
+        let (end, statistics) = (machine.cpu.state(), machine.cpu.statistics());
+        assert!(statistics.translated > 50 * statistics.interpreted, "{statistics:?}");
+        // The last lap has pushed 1, 7, 2 and 1. The load is from the middle two, or the first.
+        let loaded = if bitness == 64 { 7 << 16 } else { 0 };
+        assert_eq!([Gpr::RSI, Gpr::RDI, Gpr::RBX].map(|it| end.gpr[it]), [loaded, 2, 1]);
+        let ram = machine.ram();
+        assert_eq!([EDGE + 4 * PAGE, EDGE - above / 2].map(|at| ram[at as usize]), [7, 2]);
+    }
+}

@@ -241,7 +241,7 @@ fn statistics_tell_how_each_instruction_ran() {
 }
 
 #[test]
-fn a_load_across_pages_bails_out_unless_their_frames_adjoin() {
+fn a_store_across_pages_bails_out_unless_their_frames_adjoin() {
     for (frame, expected) in [(OTHER_PAGE, 1), (SPARE_FRAME, CALLS)] {
         let mut machine = Machine::new(Translation::Eager);
         machine.put(entry_of(OTHER_PAGE), &entry_for(frame).to_le_bytes());
@@ -250,11 +250,12 @@ fn a_load_across_pages_bails_out_unless_their_frames_adjoin() {
             MAIN,
             &code!(
                 ; mov ecx, CALLS as i32
-                ; lap: ; mov eax, [OTHER_PAGE as i32 - 2] ; dec ecx ; jnz <lap
+                ; lap: ; mov eax, [OTHER_PAGE as i32 - 2] ; mov [OTHER_PAGE as i32 - 2], eax
+                ; dec ecx ; jnz <lap
                 ; shr eax, 16 ; hlt
             ),
         );
-        // The first load has to fill the TLB.
+        // The first lap has to fill the TLB.
         assert_eq!((machine.result(), machine.cpu.statistics().bailouts), (0x3412, expected));
     }
 }
