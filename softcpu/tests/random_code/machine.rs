@@ -244,6 +244,7 @@ pub fn state(mode: Mode, rng: &mut Rng) -> State {
         (Rflags::STATUS | Rflags::TF | Rflags::DF | Rflags::IOPL | Rflags::NT | Rflags::AC).0,
     ));
     state.rflags |= Rflags::IF & !Rflags(some(Rflags::IF.0));
+    state.rflags |= Rflags(some((Rflags::VM | Rflags::VIF | Rflags::VIP).0));
     state.fpu.mxcsr ^= some(0xFFFF) as u32;
     state.fpu.control ^= some(0x0F3F) as u16;
     let system = &mut state.system;
@@ -252,6 +253,7 @@ pub fn state(mode: Mode, rng: &mut Rng) -> State {
         ^ Cr4(some(
             (Cr4::TSD | Cr4::DE | Cr4::PSE | Cr4::PGE | Cr4::PCE | Cr4::OSFXSR | Cr4::OSXMMEXCPT).0,
         ));
+    system.cr4 |= (Cr4::VME | Cr4::PVI) & !Cr4(some(u64::MAX));
     system.cr4 |= (Cr4::OSXSAVE | Cr4::FSGSBASE) & !Cr4(some(u64::MAX));
     system.xcr0 = Xcr0::X87 | Xcr0::SSE | Xcr0::AVX & !Xcr0(some(u64::MAX));
     system.efer = (Efer::SCE | Efer::NXE) ^ Efer(some((Efer::SCE | Efer::NXE).0));

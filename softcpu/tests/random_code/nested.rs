@@ -151,7 +151,7 @@ impl Machine {
         let memory = GuestMemoryMmap::from_regions(vec![region]).unwrap();
         let mut cpu = Cpu::new(memory.clone(), 1);
         let extension = if is_vmx { Feature::VMX } else { Feature::SVM };
-        cpu.set_features(machine::most_features().with(&[extension]));
+        cpu.set_features(machine::most_features().with(&[extension, Feature::VME]));
         cpu.set_translation(translation).unwrap();
         Self { cpu, memory, is_vmx, _guards: guards }
     }
