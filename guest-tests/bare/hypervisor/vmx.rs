@@ -22,6 +22,7 @@ bare::tests![
     a_pebs_record_outlasts_a_saved_counter,
     time_passes_for_a_guest_that_only_faults,
     the_preemption_timer_ignores_writes_to_the_tsc,
+    the_preemption_timer_moves_in_the_shortest_stay,
 ];
 
 const VMXE: u64 = 1 << 13;
@@ -323,6 +324,15 @@ fn the_preemption_timer_ignores_writes_to_the_tsc() {
     set_list(ENTRY_LOAD_LIST, IA32_TSC_ADJUST, 1 << 40);
     set_list(EXIT_LOAD_LIST, IA32_TSC_ADJUST, 0);
     expect("exit reason", VMCALL, guest.run());
+}
+
+fn the_preemption_timer_moves_in_the_shortest_stay() {
+    let mut guest = Guest::new(snippet!("nop", "vmcall"));
+    set_bit(PIN_CONTROLS, 6);
+    set_bit(EXIT_CONTROLS, 22);
+    set(TIMER_VALUE, LAPS);
+    expect("exit reason", VMCALL, guest.run());
+    expect_within("the saved value", LAPS - 100..=LAPS - 1, get(TIMER_VALUE));
 }
 
 fn a_bad_state_is_refused() {

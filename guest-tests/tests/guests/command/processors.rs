@@ -10,7 +10,7 @@ pub fn register(suite: &mut Suite) {
     for (kernel, cpus) in [(Kernel::V6_1, 2), (Kernel::V6_12, 4)] {
         suite.boot(
             &format!("command/processors/{cpus}"),
-            Setup::soft(kernel).options(&format!("--cpus {cpus}")),
+            Setup::soft(kernel).options(&format!("--timing fixed --cpus {cpus}")),
             checks![
                 a_migrating_thread_keeps_its_exact_count,
                 perf_record_samples_each_by_nmi_even_with_interrupts_off,
@@ -38,7 +38,7 @@ fn a_migrating_thread_keeps_its_exact_count(guest: &mut Guest) -> Result {
 /// A command that keeps every processor in the scheduler, much of which runs with interrupts off.
 /// It is long enough for each to be sampled there dozens of times.
 fn scheduling(guest: &mut Guest) -> Result<String> {
-    let flags = format!("-DCPUS={} -DHOPS=5000 -DN=1", cpus(guest)?);
+    let flags = format!("-DCPUS={} -DHOPS=20000 -DN=1", cpus(guest)?);
     Ok(guest.program("migrate.S", &flags)?.to_string())
 }
 

@@ -108,11 +108,12 @@ impl Core {
     /// Takes the controls and the non-register state ("Special Features of VM Entry").
     fn begin_guest(&mut self, vmcs: &Vmcs, now: u64) {
         let (processor, sys) = (vmcs.processor_controls(), &mut self.arch.sys);
-        let ticks = (now >> TIMER_RATE) + vmcs.get(Field::PREEMPTION_TIMER);
+        // A real entry outlasts a tick, so the first comes with the guest's first cycle.
+        let cycles = vmcs.get(Field::PREEMPTION_TIMER) << TIMER_RATE;
         let controls = VmxControls {
             pin: vmcs.pin_controls(),
             processor,
-            timer_deadline: ticks << TIMER_RATE,
+            timer_deadline: now.wrapping_add(cycles.saturating_sub((1 << TIMER_RATE) - 1)),
             timer_expired: false,
         };
         let pointer = EptPointer(vmcs.get(Field::EPT_POINTER));
