@@ -85,10 +85,12 @@ fn topdown_shares_add_up(guest: &mut Guest) -> Result {
     for share in ["retiring", "bad-spec", "fe-bound", "be-bound"] {
         shares.push(output.count(&format!("topdown-{share}"))?);
     }
-    // Each share is a number of 255ths, which Linux rounds down.
-    assert!(slots.abs_diff(shares.iter().sum()) <= 4, "{shares:?} of {slots}");
+    // Each share is a number of 255ths, which Linux rounds down. If one seems to have shrunk since a
+    // switch of tasks, `__icl_update_topdown_event` keeps the larger count.
+    let slack = 4 + output.count("context-switches")? * 3 * slots / 255;
+    assert!(slots.abs_diff(shares.iter().sum()) <= slack, "{shares:?} of {slots}");
     assert!(
-        shares[0].abs_diff(instructions * 5 / 6) <= slots / 100,
+        shares[0].abs_diff(instructions * 5 / 6) <= slots / 100 + slack,
         "each instruction but the conditional branch retires in one slot"
     );
     Ok(())
