@@ -89,10 +89,10 @@ fn compiled_c_matches_the_host(guest: &mut Guest) -> Result {
     require_v3()?;
     let programs = [guest.program("v3.c", FLAGS)?, guest.program("mixed.c", FLAGS)?];
     let counted = |program| format!("perf stat -x, -e instructions:u,branches:u {program}");
-    let stats = guest.run_all(programs.each_ref().map(counted))?;
     // perf loses the status of a program that has ended before it waits.
-    let alone = guest.run_all(programs.each_ref().map(ToString::to_string))?;
-    for ((program, stat), alone) in programs.iter().zip(stats).zip(alone) {
+    let commands = programs.iter().flat_map(|program| [program.to_string(), counted(program)]);
+    let outputs = guest.run_each(commands.collect())?;
+    for (program, [alone, stat]) in programs.iter().zip(outputs.as_chunks().0) {
         let trace = Trace::of(program)?;
         assert_eq!(alone.status, trace.exit_status);
         assert!(stat.stdout == run(&mut program.command())?.stdout, "{program} gives other bytes");
